@@ -1,0 +1,1 @@
+"""Comparing decoding methods, by the clock and by replay."""

@@ -1,0 +1,1 @@
+"""The hf-hybrid-spec command."""

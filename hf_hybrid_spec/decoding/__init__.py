@@ -1,0 +1,1 @@
+"""The decode loop: the only code that can affect the output."""

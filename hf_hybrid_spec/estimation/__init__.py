@@ -1,0 +1,1 @@
+"""How likely the target is to accept a proposed token."""

@@ -1,0 +1,1 @@
+"""Everything that touches Transformers, private and version-dependent use included."""

@@ -1,0 +1,1 @@
+"""Which proposed tokens are worth a place in the next target pass."""

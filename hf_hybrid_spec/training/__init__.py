@@ -1,0 +1,1 @@
+"""Recording traces, replaying them and fitting the predictor."""
