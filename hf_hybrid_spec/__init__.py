@@ -1,0 +1,59 @@
+"""Faster Hugging Face `generate()` with the same output.
+
+Importing the package teaches `model.generate` the `candidate_generator` argument.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hf_hybrid_spec.integration.wrapper import install, uninstall
+
+if TYPE_CHECKING:
+    from hf_hybrid_spec.decoding.stats import GenerationStats
+    from hf_hybrid_spec.drafting.history import History
+    from hf_hybrid_spec.estimation.predictor import PayoffPredictor
+    from hf_hybrid_spec.integration.entry import generate
+    from hf_hybrid_spec.integration.fallback import FallbackWarning
+    from hf_hybrid_spec.integration.generators import (
+        HybridCandidateGenerator,
+        ModelCandidateGenerator,
+        SuffixCandidateGenerator,
+    )
+
+__all__ = [
+    "FallbackWarning",
+    "GenerationStats",
+    "History",
+    "HybridCandidateGenerator",
+    "ModelCandidateGenerator",
+    "PayoffPredictor",
+    "SuffixCandidateGenerator",
+    "generate",
+    "install",
+    "uninstall",
+]
+
+# Loaded on first use, so that importing the package does not import PyTorch or Transformers.
+_HOMES = {
+    "FallbackWarning": "integration.fallback",
+    "GenerationStats": "decoding.stats",
+    "History": "drafting.history",
+    "HybridCandidateGenerator": "integration.generators",
+    "ModelCandidateGenerator": "integration.generators",
+    "PayoffPredictor": "estimation.predictor",
+    "SuffixCandidateGenerator": "integration.generators",
+    "generate": "integration.entry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+install()

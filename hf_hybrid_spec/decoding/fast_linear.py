@@ -103,6 +103,10 @@ def _is_plain(layer: nn.Module) -> bool:
     )
 
 
+def _is_compiled(model: nn.Module) -> bool:
+    return model._compiled_call_impl is not None or hasattr(model.forward, "get_compiler_config")
+
+
 @contextmanager
 def attached(model: nn.Module) -> Iterator[None]:
     """Route the model's linear layers through here; the last thread to leave undoes it.
@@ -112,7 +116,7 @@ def attached(model: nn.Module) -> Iterator[None]:
     layers: list[nn.Module] = []
     try:
         with _lock:
-            for layer in filter(_is_plain, model.modules()):
+            for layer in filter(_is_plain, () if _is_compiled(model) else model.modules()):
                 layers.append(layer)
                 _users[layer] += 1
                 vars(layer)["forward"] = partial(_forward, layer)  # type: ignore[arg-type]

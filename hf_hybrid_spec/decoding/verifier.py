@@ -1,0 +1,52 @@
+"""Running the target once over every row's draft."""
+
+import time
+
+from hf_hybrid_spec.decoding.emitter import Emitter
+from hf_hybrid_spec.decoding.runner import Runner, feed
+from hf_hybrid_spec.decoding.verdict import Verdict
+from hf_hybrid_spec.drafting.draft import Draft, Outcome
+from hf_hybrid_spec.scheduling.cost import Cost
+
+
+class Verifier:
+    """Between passes, the cache holds each row's tokens up to, but not with, the last."""
+
+    def __init__(self, runner: Runner, emitter: Emitter, cost: Cost, wants_cache: bool) -> None:
+        self._runner, self._emitter, self._cost = runner, emitter, cost
+        self._wants_cache = wants_cache
+        self.last: Verdict | None = None
+
+    def room(self) -> dict[int, int]:
+        """How deep each unfinished row's draft may go, under the length and position limits."""
+        runner, room = self._runner, self._emitter.room()
+        if self._emitter.in_step:
+            depth = min(*room.values(), *(runner.room(row) - 1 for row in runner.rows))
+            return dict.fromkeys(room, max(depth, 0))
+        return {row: max(min(depth, runner.room(row) - 1), 0) for row, depth in room.items()}
+
+    def verify(self, drafts: dict[int, Draft]) -> Verdict:
+        runner, tokens = self._runner, self._emitter.transcript.tokens
+        if not self._wants_cache:
+            runner.retain(list(drafts))
+        feeds = {row: draft.after(tokens[row][-1:]) for row, draft in drafts.items()}
+        width = max(map(len, feeds.values()))
+        self.last = None  # frees the last logits before the next are made
+        start = time.perf_counter()
+        self.last = Verdict(runner.rows, runner.run(feeds, last=width))
+        self._cost.observe(len(runner.rows) * width, time.perf_counter() - start)
+        return self.last
+
+    def keep(self, outcomes: dict[int, Outcome]) -> None:
+        self._runner.keep({r: [0, *(node + 1 for node in o.path)] for r, o in outcomes.items()})
+
+    def settle(self) -> None:
+        """Even out rows that ended apart: plain decoding's cache also holds their padding."""
+        if self._wants_cache and not self._emitter.in_step:
+            missing = {}
+            for row, tokens in enumerate(self._emitter.transcript.tokens):
+                wanted = self._emitter.output(row)[:-1]
+                valid = min(len(tokens) - 1, self._emitter.length(row), len(wanted))
+                self._runner.shorten(row, len(tokens) - 1 - valid)
+                missing[row] = wanted[valid:]
+            feed(self._runner, missing)

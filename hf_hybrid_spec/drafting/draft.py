@@ -1,0 +1,67 @@
+"""The draft record: what every source produces and the verifier consumes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+ROOT = -1
+SUFFIX, RECYCLED, MODEL = SOURCES = ("suffix", "recycled", "model")
+EXTERNAL = "external"  # drafted by a CandidateGenerator that is not ours
+TARGET = "target"  # emitted without having been drafted
+
+Top = dict[int, float]  # a model's likeliest next tokens, likeliest first, with probabilities
+
+
+@dataclass
+class Draft:
+    """A tree of proposed tokens for one row. A parent comes before its children."""
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)  # an index into `tokens`, or ROOT
+    sources: list[str] = field(default_factory=list)
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int], source: str = TARGET) -> "Draft":
+        return cls(list(tokens), list(range(ROOT, len(tokens) - 1)), [source] * len(tokens))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def after(self, tokens: Sequence[int]) -> "Draft":
+        """This tree, hung from the end of a chain of `tokens`."""
+        stem = Draft.chain(tokens)
+        parents = [parent + len(stem) for parent in self.parents]
+        return Draft(stem.tokens + self.tokens, stem.parents + parents, stem.sources + self.sources)
+
+    def depths(self) -> list[int]:
+        """How many ancestors each node has."""
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(0 if parent == ROOT else depths[parent] + 1)
+        return depths
+
+    def child(self, parent: int, token: int) -> int | None:
+        """The node under `parent` that holds `token`."""
+        for node in range(parent + 1, len(self.tokens)):
+            if self.tokens[node] == token and self.parents[node] == parent:
+                return node
+        return None
+
+    def follow(self, tokens: Sequence[int]) -> list[int]:
+        """The nodes that spell the longest prefix of `tokens`."""
+        path: list[int] = []
+        for token in tokens:
+            node = self.child(path[-1] if path else ROOT, token)
+            if node is None:
+                break
+            path.append(node)
+        return path
+
+
+@dataclass
+class Outcome:
+    """What a target pass made of one row's draft."""
+
+    draft: Draft
+    path: list[int]  # the accepted nodes
+    tokens: list[int]  # the emitted tokens: the path's, then as a rule one of the target's own
+    tops: dict[int, Top]  # the target's likeliest tokens after ROOT and after each node

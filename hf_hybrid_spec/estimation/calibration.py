@@ -1,0 +1,64 @@
+"""Turning the predictor's and the draft model's views of a node into one chance, learned online."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from hf_hybrid_spec.drafting.draft import SUFFIX
+from hf_hybrid_spec.estimation.node_features import Node
+
+_PRIOR = np.array(
+    [
+        *(0.0, 1.0),  # copied, no draft model: bias, predictor
+        *(0.0, 1.0),  # recycled, no draft model: bias, predictor
+        *(0.3, 0.55, 0.85),  # a free source and the draft model: bias, predictor, draft model
+        *(-0.5, 1.0),  # the draft model alone: bias, draft model
+    ]
+)
+_TRUST = np.diag([30.0, 120.0, 30.0, 120.0, 4.0, 20.0, 20.0, 4.0, 20.0])  # the prior's precision
+_MEMORY = 0.9995  # the weight that an observation keeps as each later one arrives
+_EDGE = 0.002  # the draft model's probabilities count as at least this far from 0 and 1
+
+
+def _inputs(node: Node) -> tuple[float, ...]:
+    if node.drafter_probability is None:
+        logit = node.logit or 0.0
+        pair = (1, logit, 0, 0) if node.source == SUFFIX else (0, 0, 1, logit)
+        return (*pair, 0, 0, 0, 0, 0)
+    odds = math.log((node.drafter_probability + _EDGE) / (1 - node.drafter_probability + _EDGE))
+    if node.logit is None:
+        return (0, 0, 0, 0, 0, 0, 0, 1, odds)
+    return (0, 0, 0, 0, 1, node.logit, odds, 0, 0)
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return 0.5 + 0.5 * np.tanh(logits / 2)
+
+
+class Calibration:
+    """Logistic regression, updated by one Newton step a pass.
+
+    Threads may share one: the state is replaced whole, and a lost update costs nothing.
+    """
+
+    def __init__(self) -> None:
+        self._state = _PRIOR, np.zeros_like(_TRUST)
+
+    def chances(self, nodes: Sequence[Node]) -> list[float]:
+        if not nodes:
+            return []
+        return _sigmoid(np.array([_inputs(node) for node in nodes]) @ self._state[0]).tolist()
+
+    def update(self, nodes: Sequence[Node], accepted: Sequence[bool]) -> None:
+        """Learn from the children of accepted nodes, whether they were verified or not."""
+        if not nodes:
+            return
+        weights, curvature = self._state
+        inputs = np.array([_inputs(node) for node in nodes])
+        chances = _sigmoid(inputs @ weights)
+        # The floor bounds the step where the prediction is both confident and wrong.
+        spread = np.maximum(chances * (1 - chances), 0.02)
+        curvature = curvature * _MEMORY ** len(nodes) + (inputs.T * spread) @ inputs
+        gradient = inputs.T @ (np.array(accepted) - chances)
+        self._state = weights + np.linalg.solve(curvature + _TRUST, gradient), curvature

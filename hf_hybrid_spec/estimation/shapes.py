@@ -1,0 +1,37 @@
+"""What kind of text a token is, in terms that hold for any vocabulary."""
+
+import string
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+_KINDS: dict[str, Callable[[str], bool]] = {
+    "whitespace": str.isspace,
+    "newline": lambda text: "\n" in text,
+    "punctuation": lambda text: any(char in string.punctuation for char in text),
+    "bracket": lambda text: any(char in "()[]{}<>" for char in text),
+    "delimiter": lambda text: any(char in ",:;\"'=" for char in text),
+    "digit": lambda text: any(char.isdigit() for char in text),
+    "word_start": lambda text: text[:1] == " " and text[1:2].isalpha(),
+    "word_part": lambda text: text[:1].isalpha(),
+    "capital": lambda text: text.lstrip()[:1].isupper(),
+    "long": lambda text: len(text.strip()) > 4,
+}
+SHAPES = tuple(_KINDS)
+_BITS = (np.arange(1 << len(SHAPES))[:, None] >> np.arange(len(SHAPES)) & 1).astype(np.float32)
+
+
+class TokenShapes(dict[int, int]):
+    """Token id to shape bits, decoded on first sight. Without `decode`, no token has a shape."""
+
+    def __init__(self, decode: Callable[[int], str] | None = None) -> None:
+        self._decode = decode
+
+    def __missing__(self, token: int) -> int:
+        text = self._decode(token) if self._decode and token >= 0 else ""
+        self[token] = sum(test(text) << bit for bit, test in enumerate(_KINDS.values()))
+        return self[token]
+
+    def of(self, tokens: Iterable[int]) -> np.ndarray:
+        """[tokens, shapes] of zeros and ones."""
+        return _BITS[[self[token] for token in tokens]]

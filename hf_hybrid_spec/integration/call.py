@@ -1,0 +1,152 @@
+"""One accelerated call, from the inputs that generate() has prepared to its result."""
+
+import dataclasses
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from hf_hybrid_spec.decoding.chooser import Chooser
+from hf_hybrid_spec.decoding.emitter import Emitter
+from hf_hybrid_spec.decoding.loop import decode
+from hf_hybrid_spec.decoding.stats import GenerationStats
+from hf_hybrid_spec.decoding.transcript import Transcript
+from hf_hybrid_spec.decoding.verifier import Verifier
+from hf_hybrid_spec.integration import fallback, options
+from hf_hybrid_spec.integration.external import ExternalPolicy
+from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
+from hf_hybrid_spec.integration.language_model import Prefilled
+from hf_hybrid_spec.integration.probe import NOTHING
+from hf_hybrid_spec.integration.profile import ProfiledModel
+from hf_hybrid_spec.integration.sessions import (
+    add_drafter,
+    draft_model,
+    learned_about,
+    open_session,
+)
+from hf_hybrid_spec.scheduling.session import Policy
+
+_OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
+_CACHE_FIELD = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
+
+
+@dataclasses.dataclass
+class Prepared:
+    """What generate() hands to a decoding method."""
+
+    ids: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    inputs: dict[str, Any]  # the model's other inputs
+    streamer: Any
+    tokenizer: Any
+
+
+class Call:
+    def __init__(
+        self, module: Any, generator: Any, prepared: Prepared, stats: GenerationStats
+    ) -> None:
+        self._generator, self._prepared, self._stats = generator, prepared, stats
+        self._direct = is_driven_directly(generator)
+        settings = generator._settings if isinstance(generator, HybridCandidateGenerator) else None
+        fast, measured = (settings.fast_linear, not settings.cost) if settings else (True, True)
+        self._target = ProfiledModel(module, fast, measured)
+        self._assistant = draft_model(settings) if self._direct and settings else None
+        self._choice = options.read_choice(prepared.config, prepared.processors)
+        length = prepared.ids.shape[1]
+        self._stopping = options.read_stopping(prepared.config, prepared.criteria, length)
+
+    def obstacle(self) -> str | None:
+        """Why this call must run as plain decoding, if it must."""
+        ids, inputs, target = self._prepared.ids, self._prepared.inputs, self._target
+        if not self._direct and len(ids) > 1:
+            return f"{type(self._generator).__name__}.get_candidates takes one row, not a batch"
+        if getattr(self._generator, "requires_model_outputs", False):
+            return f"{type(self._generator).__name__} needs the target's inner outputs"
+        positions = inputs.get("position_ids")
+        start = ids.shape[1] if positions is None else int(positions.max()) + 1
+        if reason := fallback.after_preparation(target, inputs, start + self._stopping.budget - 1):
+            return reason
+        name = type(target.module).__name__
+        try:
+            with target.in_use():
+                ability = target.ability
+        except Exception as error:  # if the fault is real, plain decoding will raise it
+            return f"{name} could not be probed ({error!r})"
+        if ability == NOTHING:
+            hint = "; it is in training mode, so try eval()" if target.module.training else ""
+            return f"{name} gives other logits for several tokens in one pass than one by one{hint}"
+        return None
+
+    def run(self) -> Any:
+        prepared, target, stats = self._prepared, self._target, self._stats
+        cache = prepared.inputs[target.cache_keyword]
+        as_dict = prepared.config.return_dict_in_generate
+        wants_cache = bool(as_dict or getattr(cache, "_is_user_defined", False))
+        with ExitStack() as stack:
+            for model in filter(None, (target, self._assistant)):
+                stack.enter_context(model.in_use())
+            emitter, chooser = self._emitter()
+            policy = self._own_policy(emitter, chooser) if self._direct else None
+            stats._lap("setup")
+            logits, prefilled = self._prefill()
+            runner = target.runner(prefilled)
+            stack.callback(runner.close, wants_cache)
+            verifier = Verifier(runner, emitter, target.cost, wants_cache)
+            if policy is None:
+                policy = ExternalPolicy(
+                    self._generator, emitter.transcript, verifier, target.vocab_size
+                )
+            decode(logits, policy, verifier, emitter, stats)
+        self._finish(emitter)
+        if not as_dict:
+            return emitter.sequences()
+        return GenerateDecoderOnlyOutput(
+            emitter.sequences(), chooser.scores, chooser.logits, **{_CACHE_FIELD: cache}
+        )
+
+    def _emitter(self) -> tuple[Emitter, Chooser]:
+        prepared, batch = self._prepared, len(self._prepared.ids) > 1
+        in_step = batch and options.needs_whole_columns(self._choice, prepared.processors)
+        in_step |= not all(model.trees for model in (self._target, self._assistant) if model)
+        transcript = Transcript(prepared.ids, prepared.inputs.get("attention_mask"))
+        chooser = Chooser(self._choice, transcript, in_step, batch or self._assistant is not None)
+        stream = None if prepared.streamer is None else prepared.streamer.put
+        return Emitter(transcript, chooser, self._stopping, in_step, stream), chooser
+
+    def _own_policy(self, emitter: Emitter, chooser: Chooser) -> Policy:
+        settings, target, transcript = self._generator._settings, self._target, emitter.transcript
+        tokenizer = self._prepared.tokenizer
+        learned = learned_about(settings, target.module, self._choice.sample, tokenizer)
+        budget = self._stopping.budget
+        session = open_session(settings, learned, transcript.prompts(), budget, target.cost)
+        session.vocab_size, session.trees = target.vocab_size, target.trees
+        session.in_step = emitter.in_step
+        if self._assistant is not None:
+            add_drafter(session, self._assistant, transcript, chooser)
+        self._session = session
+        return settings.make_policy(session)
+
+    def _prefill(self) -> tuple[Tensor, Prefilled]:
+        """Transformers' own prefill, which knows about chunks and caches that hold a prefix."""
+        prepared, target = self._prepared, self._target
+        with target.tuned():
+            output = target.module._prefill(prepared.ids, prepared.config, prepared.inputs)
+        cache, mask = prepared.inputs[target.cache_keyword], prepared.inputs.get("attention_mask")
+        rows, positions = len(prepared.ids), prepared.inputs.get("position_ids")
+        if positions is None:
+            following = [prepared.ids.shape[1]] * rows
+        else:
+            following = (positions[:, -1] + 1).expand(rows).tolist()
+        return output.logits[:, -1:].clone(), Prefilled(cache, mask, following)
+
+    def _finish(self, emitter: Emitter) -> None:
+        stats = self._stats
+        stats.target_passes = 1 + self._target.passes
+        stats.drafter_passes = self._assistant.passes if self._assistant else 0
+        stats._close(emitter.sources())
+        for row, request in enumerate(self._session.requests if self._direct else ()):
+            request.finish(emitter.length(row))
+        stats._lap("emit")

@@ -1,0 +1,150 @@
+"""The candidate generators that users pass to generate()."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.candidate_generator import CandidateGenerator
+
+from hf_hybrid_spec.decoding.stats import GenerationStats
+from hf_hybrid_spec.drafting.draft import MODEL, SUFFIX
+from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.integration import settings
+from hf_hybrid_spec.integration.standalone import Standalone
+from hf_hybrid_spec.scheduling.cost import FixedCost
+
+
+class _Thread(threading.local):
+    stats: GenerationStats | None = None
+    standalone: Standalone | None = None
+
+
+class HybridCandidateGenerator(CandidateGenerator):
+    """Makes `model.generate()` faster without changing its output.
+
+    Pass it as `candidate_generator=` or `assistant_model=`. Keep it between calls, because it
+    learns from them. Threads and models may share one.
+
+    Args:
+        assistant_model: A small model with the target's tokenizer, or its Hub id or folder.
+        predictor: A `PayoffPredictor`, or its Hub id or folder. The default ships in the package.
+        tokenizer: The target's. By default it is looked for where the target was loaded from.
+        history: A `History` of earlier outputs. By default a new one; `False` for none.
+        sources: Some of "suffix", "recycled" and "model". By default all that are available.
+        policy: "goodput" weighs every proposal against the cost of a pass. "threshold" is the rule
+            of Hybrid Verified Decoding, and "score" that of SuffixDecoding.
+        threshold: The predicted accepted length from which "threshold" takes the cache's draft.
+        cost: Tokens in a pass to relative time, such as `{1: 1.0, 8: 1.7, 64: 9.0}`. By default it
+            is measured. With a fixed one, the draft model counts as free and runs repeat exactly.
+        max_draft_tokens: The most drafted tokens in one pass, for one row.
+        fast_linear: Whether to use the tuned matrix product on a CPU.
+    """
+
+    def __init__(
+        self,
+        assistant_model: Any = None,
+        *,
+        predictor: PayoffPredictor | str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
+        history: History | bool | None = None,
+        sources: Iterable[str] | None = None,
+        policy: str = "goodput",
+        threshold: float = 6,
+        cost: Mapping[int, float] | None = None,
+        max_draft_tokens: int = 64,
+        fast_linear: bool = True,
+    ) -> None:
+        self._thread = _Thread()
+        self._settings = settings.Settings(
+            assistant=None,
+            predictor=settings.resolve_predictor(predictor),
+            tokenizer=tokenizer,
+            history=settings.resolve_history(history),
+            sources=settings.resolve_sources(sources, assistant_model is not None),
+            policy=policy,
+            threshold=threshold,
+            cost=None if cost is None else FixedCost(cost),
+            max_draft_tokens=max_draft_tokens,
+            fast_linear=fast_linear,
+        )
+        # Last, so that a mistake in another argument is not reported after a download.
+        self._settings.assistant = settings.resolve_assistant(assistant_model)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "HybridCandidateGenerator":
+        """Copies of a call's arguments share the generator, as threads do."""
+        return self
+
+    @property
+    def history(self) -> History | None:
+        """The earlier outputs, to warm, clear or share; None if they are switched off."""
+        return self._settings.history
+
+    @property
+    def last_stats(self) -> GenerationStats | None:
+        """The record of this thread's last call, or None before its first."""
+        return self._thread.stats
+
+    @property
+    def num_drafting_tokens(self) -> int:
+        """The longest draft, which Transformers' own assisted loop asks for."""
+        return self._settings.max_draft_tokens
+
+    @torch.no_grad()
+    def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
+        """`input_ids` [1, length] followed by one chain of drafted tokens, which may be empty.
+
+        A new request begins wherever the ids do not extend the last ones of this thread.
+        """
+        if input_ids.ndim != 2 or input_ids.shape[0] != 1 or not input_ids.shape[1]:
+            raise ValueError(
+                f"`input_ids` must have the shape [1, length], not {list(input_ids.shape)}. "
+                "For a batch, pass the generator to generate()."
+            )
+        ids = input_ids[0].tolist()
+        request, self._thread.standalone = self._thread.standalone, None  # lost if this raises
+        if request is None or not request.is_extended_by(ids):
+            if request is not None:
+                request.finish()
+            request = Standalone(self._settings, ids, request)
+        draft = input_ids.new_tensor([request.propose(ids)])
+        self._thread.standalone = request
+        return torch.cat([input_ids, draft], 1), None
+
+    def update_candidate_strategy(
+        self, input_ids: Tensor, scores: Tensor | None, num_matches: int
+    ) -> None:
+        """Learn from the ids after verification, and the target's scores [1, draft + 1, vocab]."""
+        request, ids = self._thread.standalone, input_ids[0].tolist()
+        if request is not None and request.is_extended_by(ids):
+            request.observe(ids, scores)
+
+    def _end_standalone(self) -> None:
+        request, self._thread.standalone = self._thread.standalone, None
+        if request is not None:
+            request.finish()
+
+
+class SuffixCandidateGenerator(HybridCandidateGenerator):
+    """Drafts from the suffix cache alone. It takes `HybridCandidateGenerator`'s other options."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(None, sources=[SUFFIX], **options)
+
+
+class ModelCandidateGenerator(HybridCandidateGenerator):
+    """Drafts from a draft model alone. It takes `HybridCandidateGenerator`'s other options."""
+
+    def __init__(self, assistant_model: Any, **options: Any) -> None:
+        super().__init__(assistant_model, sources=[MODEL], **{"history": False, **options})
+
+
+def is_driven_directly(generator: Any) -> bool:
+    """Whether our loop may bypass the two methods: nothing has overridden them."""
+    return isinstance(generator, HybridCandidateGenerator) and all(
+        getattr(getattr(generator, name), "__func__", None) is vars(HybridCandidateGenerator)[name]
+        for name in ("get_candidates", "update_candidate_strategy")
+    )

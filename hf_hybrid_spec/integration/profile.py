@@ -1,0 +1,73 @@
+"""What is known about a loaded model. It outlives calls and generators, but not the model."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.decoding import fast_linear
+from hf_hybrid_spec.decoding.runner import Runner
+from hf_hybrid_spec.integration.chain_runner import ChainRunner
+from hf_hybrid_spec.integration.language_model import LanguageModel, Prefilled
+from hf_hybrid_spec.integration.probe import TREE, probe
+from hf_hybrid_spec.integration.tree_runner import TreeRunner, layer_windows
+from hf_hybrid_spec.scheduling.cost import MeasuredCost
+
+CPU_KNEE, ACCELERATOR_KNEE = 14, 200  # first guesses at where compute overtakes memory traffic
+
+
+@dataclass
+class _Profile:
+    ability: str | None = None
+    costs: dict[Any, MeasuredCost] = field(default_factory=dict)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+_profiles: WeakKeyDictionary[Any, dict[Any, _Profile]] = WeakKeyDictionary()
+
+
+class ProfiledModel(LanguageModel):
+    """A model that is probed on first use, and again if its device, dtype or attention changes."""
+
+    @cached_property
+    def _profile(self) -> _Profile:
+        state = (self.device, self.dtype, self.config._attn_implementation, self.module.training)
+        return _profiles.setdefault(self.module, {}).setdefault(state, _Profile())
+
+    @property
+    def ability(self) -> str:
+        profile = self._profile
+        with profile.lock:
+            if profile.ability is None:
+                profile.ability = probe(LanguageModel(self.module, self.fast, self.measured))
+            return profile.ability
+
+    @property
+    def trees(self) -> bool:
+        return self.ability == TREE
+
+    @property
+    def cost(self) -> MeasuredCost:
+        knee = CPU_KNEE if self.device.type == "cpu" else ACCELERATOR_KNEE
+        key = self.fast, torch.get_num_threads()
+        return self._profile.costs.setdefault(key, MeasuredCost(knee))
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        with torch.no_grad(), fast_linear.attached(self.module) if self.fast else nullcontext():
+            yield
+
+    def runner(self, prefilled: Prefilled) -> Runner:
+        windows = layer_windows(self) if self.trees else None
+        if windows is None:
+            return ChainRunner(self, prefilled)
+        return TreeRunner(self, prefilled, windows)
+
+    def start(self, ids: Tensor, mask: Tensor) -> Runner:
+        return self.runner(self.prefill(ids, mask))

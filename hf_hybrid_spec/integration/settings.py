@@ -1,0 +1,131 @@
+"""A generator's settings, checked, and what it learns about each target that it serves."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationMixin
+
+from hf_hybrid_spec.drafting.draft import MODEL, SOURCES, SUFFIX
+from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.estimation.calibration import Calibration
+from hf_hybrid_spec.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.estimation.shapes import TokenShapes
+from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.scheduling.drafter_value import DrafterValue
+from hf_hybrid_spec.scheduling.goodput import Goodput
+from hf_hybrid_spec.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.scheduling.session import Policy, Session
+
+POLICIES = ("goodput", "threshold", "score")
+
+
+@dataclass
+class Learned:
+    """What a generator knows about one target, under greedy decoding or under sampling."""
+
+    shapes: TokenShapes
+    calibration: Calibration = field(default_factory=Calibration)
+    drafter_value: DrafterValue = field(default_factory=DrafterValue)
+
+
+@dataclass
+class Settings:
+    assistant: Any
+    predictor: PayoffPredictor
+    tokenizer: Any
+    history: History | None
+    sources: frozenset[str]
+    policy: str
+    threshold: float
+    cost: FixedCost | None
+    max_draft_tokens: int
+    fast_linear: bool
+    learned: WeakKeyDictionary[Any, dict[bool, Learned]] = field(default_factory=WeakKeyDictionary)
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise ValueError(f"`policy` must be one of {POLICIES}, not {self.policy!r}.")
+        if self.policy != "goodput" and not self.sources & {SUFFIX, MODEL}:
+            raise ValueError(
+                f'`policy` {self.policy!r} drafts from "suffix" and "model" only. Add one of them '
+                'to `sources`, or use the policy "goodput".'
+            )
+        if not isinstance(self.threshold, Real) or not 0 <= self.threshold <= math.inf:
+            raise ValueError(f"`threshold` must be a number, 0 or more, not {self.threshold!r}.")
+        most = self.max_draft_tokens
+        if isinstance(most, bool) or not isinstance(most, Integral) or most < 0:
+            raise ValueError(f"`max_draft_tokens` must be an integer, 0 or more, not {most!r}.")
+        if not isinstance(self.fast_linear, bool):
+            raise TypeError(f"`fast_linear` must be True or False, not {self.fast_linear!r}.")
+        if self.tokenizer is not None and not hasattr(self.tokenizer, "convert_ids_to_tokens"):
+            raise TypeError(
+                f"`tokenizer` must be a Transformers tokenizer, not {_kind(self.tokenizer)}. "
+                "Load one with AutoTokenizer.from_pretrained, or leave it out."
+            )
+
+    def make_policy(self, session: Session) -> Policy:
+        if self.policy == "goodput":
+            return Goodput(session)
+        return OneSourceRule(session, self.threshold if self.policy == "threshold" else None)
+
+
+def _kind(value: object) -> str:
+    return f"a {type(value).__name__}"
+
+
+def resolve_assistant(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        try:
+            return AutoModelForCausalLM.from_pretrained(value)
+        except (OSError, ValueError) as error:
+            raise OSError(f"Cannot load `assistant_model` {str(value)!r}: {error}") from error
+    if hasattr(value, "get_base_model"):  # PEFT puts its adapters inside the base model
+        value = value.get_base_model()
+    if isinstance(value, torch.nn.Module):
+        value = getattr(value, "_orig_mod", value)  # torch.compile
+    if value is None or (
+        isinstance(value, GenerationMixin) and not value.config.is_encoder_decoder
+    ):
+        return value
+    raise TypeError(
+        "`assistant_model` must be a decoder-only language model, or the Hub id or folder of one, "
+        f"not {_kind(value)}."
+    )
+
+
+def resolve_predictor(value: Any) -> PayoffPredictor:
+    if value is None:
+        return PayoffPredictor.default()
+    if isinstance(value, str | os.PathLike):
+        return PayoffPredictor.from_pretrained(value)
+    if isinstance(value, PayoffPredictor):
+        return value
+    raise TypeError(f"`predictor` must be a PayoffPredictor, Hub id or folder, not {_kind(value)}.")
+
+
+def resolve_history(value: Any) -> History | None:
+    if value is None or value is True:
+        return History()
+    if value is False or isinstance(value, History):
+        return value or None
+    raise TypeError(
+        f"`history` must be a History, or False for none, not {_kind(value)}. "
+        "To start from texts, make a History and call its `warm`."
+    )
+
+
+def resolve_sources(value: Any, has_assistant: bool) -> frozenset[str]:
+    if value is None:
+        return frozenset(SOURCES) if has_assistant else frozenset(SOURCES) - {MODEL}
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not names or any(name not in SOURCES for name in names):
+        raise ValueError(f"`sources` must be one or more of {SOURCES}, or None; got {value!r}.")
+    if MODEL in names and not has_assistant:
+        raise ValueError('`sources` has "model", so pass a draft model as `assistant_model`.')
+    return frozenset(names)

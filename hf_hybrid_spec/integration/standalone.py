@@ -1,0 +1,69 @@
+"""One request driven from outside, through `get_candidates` and `update_candidate_strategy`."""
+
+import time
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.decoding.chooser import Choice, Chooser
+from hf_hybrid_spec.decoding.transcript import Transcript
+from hf_hybrid_spec.decoding.verdict import likeliest
+from hf_hybrid_spec.drafting.draft import ROOT, Draft, Outcome
+from hf_hybrid_spec.integration.profile import ACCELERATOR_KNEE
+from hf_hybrid_spec.integration.sessions import add_drafter, draft_model, open_session
+from hf_hybrid_spec.integration.settings import Learned, Settings
+from hf_hybrid_spec.integration.vocabulary import shapes_of
+from hf_hybrid_spec.scheduling.cost import Cost, MeasuredCost
+
+_BUDGET = 256  # the caller's limit is unknown, so the features take the end to be this far off
+
+
+class Standalone:
+    """The target is out of sight: its cost is the time between proposing and hearing back."""
+
+    def __init__(self, settings: Settings, ids: list[int], earlier: "Standalone | None") -> None:
+        self._learned: Learned = (
+            earlier._learned if earlier else Learned(shapes_of(settings.tokenizer))
+        )
+        cost: Cost = earlier._session.cost if earlier else MeasuredCost(ACCELERATOR_KNEE)
+        self._session = open_session(settings, self._learned, [ids], _BUDGET, cost)
+        self._session.trees = False
+        (self._request,) = self._session.requests
+        self._transcript = Transcript(torch.empty((1, 0), dtype=torch.long), None)
+        self._transcript.tokens = [self._request.tokens]
+        self._model = draft_model(settings)
+        if self._model is not None:
+            self._session.vocab_size = self._model.vocab_size
+            chooser = Chooser(Choice(), self._transcript, in_step=True, keyed=False)
+            with self._model.in_use():
+                add_drafter(self._session, self._model, self._transcript, chooser)
+        self._policy = settings.make_policy(self._session)
+        self._draft, self._proposed = Draft(), 0.0
+
+    def is_extended_by(self, ids: list[int]) -> bool:
+        return ids[: len(self._request.tokens)] == self._request.tokens
+
+    def propose(self, ids: list[int]) -> list[int]:
+        self.observe(ids, None)
+        self._request.budget = self._request.generated + _BUDGET
+        with nullcontext() if self._model is None else self._model.in_use():
+            self._draft = self._policy.allocate({0: self._session.max_draft_tokens})[0]
+        self._proposed = time.perf_counter()
+        return self._draft.tokens
+
+    def observe(self, ids: list[int], scores: Tensor | None) -> None:
+        new = ids[len(self._request.tokens) :]
+        if not new:
+            return
+        draft, self._draft, tops = self._draft, Draft(), {}
+        path = draft.follow(new)
+        if isinstance(scores, Tensor) and scores.ndim == 3:
+            if self._request.generated:  # the first pass may include the prefill
+                self._session.cost.observe(scores.shape[1], time.perf_counter() - self._proposed)
+            # A subclass may have changed the draft, so only the accepted part is sure to be ours.
+            tops = dict(enumerate(likeliest(scores[0, : len(path) + 1])[1], ROOT))
+        self._policy.observe({0: Outcome(draft, path, new, tops)})
+
+    def finish(self) -> None:
+        self._request.finish()

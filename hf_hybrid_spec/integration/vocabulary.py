@@ -1,0 +1,64 @@
+"""Finding a model's tokenizer, and checking that a drafter shares the target's."""
+
+import functools
+import logging
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from hf_hybrid_spec.estimation.shapes import TokenShapes
+
+_MOST_PADDING = 1024  # rows by which embeddings for one tokenizer are known to differ
+_logger = logging.getLogger(__name__)
+
+
+@functools.lru_cache(maxsize=8)
+def find_tokenizer(name_or_path: str) -> Any:
+    """The tokenizer stored with a model, if it is on this machine. Nothing is downloaded."""
+    if not name_or_path:
+        return None
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            name_or_path, local_files_only=True, trust_remote_code=False
+        )
+    except Exception:  # whatever the cause, a tokenizer only refines the estimates
+        _logger.debug("No tokenizer found for %s.", name_or_path, exc_info=True)
+        return None
+    # With no tokenizer files, Transformers may build one that has only special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+
+
+def shapes_of(tokenizer: Any) -> TokenShapes:
+    if tokenizer is None:
+        return TokenShapes()
+    size = len(tokenizer)
+
+    def decode(token: int) -> str:
+        if token >= size:
+            return ""
+        text = tokenizer.decode([token])
+        # SentencePiece drops the space that starts a text.
+        starts_word = (tokenizer.convert_ids_to_tokens(token) or "").startswith("\u2581")
+        return f" {text}" if starts_word and not text.startswith(" ") else text
+
+    return TokenShapes(decode)
+
+
+def check_same_vocabulary(target: Any, tokenizer: Any, assistant: Any) -> None:
+    """Compare the tokenizers where both are found, and otherwise the vocabularies' sizes."""
+    theirs = find_tokenizer(assistant.name_or_path)
+    sizes = [model.config.get_text_config(decoder=True).vocab_size for model in (target, assistant)]
+    if tokenizer is None or theirs is None:
+        same = abs(sizes[0] - sizes[1]) <= _MOST_PADDING
+    else:
+        shared = min(tokenizer.vocab_size, theirs.vocab_size)
+        sample = list(range(0, shared, max(shared // 500, 1)))
+        ours, others = tokenizer.convert_ids_to_tokens(sample), theirs.convert_ids_to_tokens(sample)
+        # A base model and its chat model may name a few special tokens differently.
+        same = sum(a != b for a, b in zip(ours, others, strict=True)) <= len(sample) // 50
+    if not same:
+        raise ValueError(
+            f"`assistant_model` ({assistant.name_or_path or type(assistant).__name__}, {sizes[1]} "
+            f"tokens) has another tokenizer than the target ({sizes[0]} tokens). Choose a drafter "
+            "from the target's family, or leave `assistant_model` out."
+        )

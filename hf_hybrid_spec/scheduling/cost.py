@@ -1,0 +1,84 @@
+"""What a pass costs, by the number of tokens in it."""
+
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Protocol
+
+import numpy as np
+
+
+class Cost(Protocol):
+    def of(self, tokens: np.ndarray) -> np.ndarray:
+        """The time of a pass over each of these numbers of tokens."""
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        """Take note of a pass that ran."""
+
+
+class FixedCost:
+    """A curve that the user gives: linear between its points, keeping its last slope."""
+
+    def __init__(self, points: Mapping[int, float]) -> None:
+        if not (
+            isinstance(points, Mapping)
+            and points
+            and all(isinstance(tokens, Integral) and tokens >= 1 for tokens in points)
+            and all(isinstance(time, Real) and 0 < time < math.inf for time in points.values())
+        ):
+            raise ValueError(
+                "`cost` must map token counts to positive times, such as "
+                f"{{1: 1.0, 8: 1.7, 64: 9.0}}, or be None to measure them; got {points!r}."
+            )
+        self._tokens, self._times = np.array(sorted(points.items()), float).T
+        slopes = np.diff(self._times) / np.diff(self._tokens)
+        self._slope = max(slopes[-1], 0.0) if len(slopes) else 0.0
+
+    def of(self, tokens: np.ndarray) -> np.ndarray:
+        beyond = np.maximum(tokens - self._tokens[-1], 0)
+        return np.interp(tokens, self._tokens, self._times) + self._slope * beyond
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        pass
+
+
+KNOTS = np.array([1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 2048, 8192])
+_LOG_KNOTS = np.log(KNOTS)
+_WALK = np.minimum.outer(_LOG_KNOTS, _LOG_KNOTS)  # covariance of a random walk along the curve
+_NOISE = 0.08**2
+_DRIFT = 0.04**2 + 0.006**2 * _WALK  # the machine's load moves the level faster than the shape
+_OPTIMISM = 0.7  # standard deviations by which a width that is little known looks cheaper
+
+
+class MeasuredCost:
+    """Seconds, learned from the passes that decoding runs anyway, so measuring costs nothing.
+
+    A Kalman filter tracks the logarithm of the time at each knot, from a roofline prior that is
+    flat up to about `knee` tokens. Threads may share one: the state is replaced whole.
+    """
+
+    def __init__(self, knee: float) -> None:
+        self.passes = 0
+        prior = 0.5 * np.log1p((KNOTS / knee) ** 2) + 0.04 * _LOG_KNOTS
+        self._state = prior, 100.0 + 0.2**2 * _WALK, prior
+
+    def of(self, tokens: np.ndarray) -> np.ndarray:
+        return np.interp(tokens, KNOTS, np.exp(self._state[2]))
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        mean, covariance, _ = self._state
+        place = np.interp(math.log(tokens), _LOG_KNOTS, np.arange(len(KNOTS)))
+        at = np.maximum(1 - abs(np.arange(len(KNOTS)) - place), 0)
+        covariance = covariance + _DRIFT
+        shared = covariance @ at
+        variance = at @ shared + _NOISE
+        surprise = math.log(max(seconds, 1e-9)) - at @ mean
+        if surprise > 0:  # a pass can be held up for any length of time, but never hurried
+            variance *= max(1.0, surprise**2 / (4 * variance))
+        mean = mean + shared * surprise / variance
+        covariance = covariance - np.outer(shared, shared) / variance
+        shared = covariance @ at
+        doubt = np.sqrt(np.maximum(covariance.diagonal() - 2 * shared + at @ shared, 0))
+        hopeful = mean - _OPTIMISM * np.minimum(doubt, 0.15)
+        self._state = mean, covariance, np.minimum.accumulate(hopeful[::-1])[::-1]
+        self.passes += 1

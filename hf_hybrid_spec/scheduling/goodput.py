@@ -1,0 +1,158 @@
+"""The default policy: spend each pass where the expected tokens per second are highest."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hf_hybrid_spec.drafting.draft import RECYCLED, ROOT, Draft, Outcome
+from hf_hybrid_spec.estimation.node_features import Expander, Node
+from hf_hybrid_spec.scheduling.candidates import Candidates
+from hf_hybrid_spec.scheduling.session import Drafter, Session
+
+GROWTH_ROUNDS = 4
+DRAFTER_PASSES = 12  # the most in one step
+DRAFTER_NEW_NODES = 8  # the most that one of those looks at for the first time, per row
+DRAFTER_LEAST_CHANCE = 0.06
+PAYBACK_TOKENS = 32  # catching the drafter up is spread over at most this many coming tokens
+
+
+@dataclass
+class Plan:
+    nodes: dict[int, list[Node]]  # by row, best first
+    tokens: float  # expected to be emitted, over all rows
+    time: float
+
+
+class Goodput:
+    """Pools all sources into one tree a row, and verifies as much of it as pays, or none."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._expanders = [
+            Expander(request, session.sources, session.shapes, session.vocab_size)
+            for request in session.requests
+        ]
+        self._pools: dict[int, Candidates] = {}
+        self._times = np.ones(1)  # of the coming pass, by the draft tokens in a row
+
+    def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
+        session = self._session
+        most = session.max_draft_tokens
+        self._times = session.cost.of(len(room) * np.arange(1, most + 2))
+        self._pools = {
+            row: Candidates(session, self._expanders[row], min(depth, most))
+            for row, depth in room.items()
+        }
+        plan = self._grow()
+        if session.drafter is not None:
+            plan = self._consult(session.drafter, plan)
+        return {row: pool.draft(plan.nodes[row])[0] for row, pool in self._pools.items()}
+
+    def observe(self, outcomes: dict[int, Outcome]) -> None:
+        for row, outcome in outcomes.items():
+            if row in self._pools:
+                self._pools.pop(row).learn(outcome.tokens)
+            self._session.requests[row].advance(outcome, RECYCLED in self._session.sources)
+
+    def _grow(self) -> Plan:
+        """Ask the free sources for more wherever the best plan ends."""
+        plan = self._plan()
+        for _ in range(GROWTH_ROUNDS):
+            grown = False
+            for row, pool in self._pools.items():
+                nodes = plan.nodes[row]
+                # A child is less likely than its parent, and must beat what is already planned.
+                bar = min(1.5 * nodes[-1].chance, 0.15) if nodes else 0.0
+                if ends := pool.open([pool.root, *(node for node in nodes if node.chance > bar)]):
+                    pool.grow(ends)
+                    grown = True
+            if not grown:
+                break
+            plan = self._plan()
+        return plan
+
+    def _plan(self) -> Plan:
+        """The best width. Rows are padded to the widest, so each fills it with its best nodes.
+
+        The cost curve has steps, so every width is tried.
+        """
+        session = self._session
+        ranked = {
+            row: pool.ranked(session.max_draft_tokens, session.trees)
+            for row, pool in self._pools.items()
+        }
+        tokens = len(ranked) + _accepted_by_width(list(ranked.values()), session.in_step)
+        width = int(np.argmax(tokens / self._times[: len(tokens)]))
+        nodes = {row: nodes[:width] for row, nodes in ranked.items()}
+        return Plan(nodes, float(tokens[width]), float(self._times[width]))
+
+    def _consult(self, drafter: Drafter, plan: Plan) -> Plan:
+        """Run the draft model over the plan, for as long as another pass is expected to pay."""
+        value, reach, spent = self._session.drafter_value, drafter.reach(), 0.0
+        for turn in range(DRAFTER_PASSES if reach else 0):
+            asked = {
+                row: pool.draft(_worth_asking(pool, plan.nodes[row], drafter.trees, reach))
+                for row, pool in self._pools.items()
+            }
+            blind = sum(_blind(self._pools[row], nodes) for row, (_, nodes) in asked.items())
+            drafts = {row: draft for row, (draft, _) in asked.items()}
+            seconds = self._price(drafter, drafts)
+            rate = plan.tokens / (plan.time + spent)
+            if blind <= 0 or (seconds and not value.pays(turn, blind, rate * seconds)):
+                break
+            tops = drafter.evaluate(drafts)
+            for row, (_, nodes) in asked.items():
+                pool = self._pools[row]
+                pool.merge({n: tops[row][i] for i, n in enumerate([pool.root, *nodes], ROOT)})
+            before, plan = plan, self._grow()
+            spent += seconds
+            gained = plan.tokens - before.tokens - rate * (plan.time - before.time)
+            value.observe(turn, blind, gained)
+        return plan
+
+    def _price(self, drafter: Drafter, drafts: dict[int, Draft]) -> float:
+        """Seconds for the drafter's next pass, with a share of what it has to catch up on."""
+        backlog = drafter.backlog(list(drafts))
+        if drafter.cost is None or not drafter.cost.passes:  # free, or yet to be measured
+            return 0.0
+        left = max(request.budget - request.generated for request in self._session.requests)
+        width = 1 + max(map(len, drafts.values()))
+        alone, behind = drafter.cost.of(len(drafts) * np.array([width, width + backlog]))
+        return float(alone + (behind - alone) / min(max(left, 1), PAYBACK_TOKENS))
+
+
+def _accepted_by_width(rows: list[list[Node]], in_step: bool) -> np.ndarray:
+    """Expected accepted tokens over all rows, if each verifies its first 0, 1, 2... nodes."""
+    widths = max(map(len, rows)) + 1
+    if not in_step or len(rows) == 1:
+        chances = np.zeros(widths)
+        for nodes in rows:
+            chances[1 : len(nodes) + 1] += [node.chance for node in nodes]
+        return chances.cumsum()
+    reach = np.zeros((len(rows), widths, widths))  # [row, width, depth]
+    for row, nodes in enumerate(rows):
+        for width, node in enumerate(nodes, 1):
+            reach[row, width, node.depth] = node.chance
+    return len(rows) * reach.cumsum(1).prod(0).sum(1)
+
+
+def _worth_asking(pool: Candidates, planned: list[Node], trees: bool, reach: int) -> list[Node]:
+    """The likely nodes of the plan, up to the last that the draft model should now look at."""
+    if not trees:
+        planned = pool.ranked(len(planned), trees=False)
+    planned = [node for node in planned if node.depth < reach]
+    new = [
+        index
+        for index, node in enumerate(planned)
+        if not node.evaluated and node.chance >= DRAFTER_LEAST_CHANCE
+    ]
+    return planned[: new[:DRAFTER_NEW_NODES][-1] + 1] if new else []
+
+
+def _blind(pool: Candidates, nodes: list[Node]) -> float:
+    """The chance that the target leaves the tree at one of these nodes, unseen by the drafter."""
+    return sum(
+        node.chance * (1 - max((child.step for child in node.children or ()), default=0.0))
+        for node in (pool.root, *nodes)
+        if not node.evaluated and node.depth < pool.max_depth
+    )

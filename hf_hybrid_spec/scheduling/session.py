@@ -1,0 +1,54 @@
+"""What a policy is given for one call, and what it owes the decode loop."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from hf_hybrid_spec.drafting.draft import SOURCES, Draft, Outcome, Top
+from hf_hybrid_spec.drafting.request import Request
+from hf_hybrid_spec.estimation.calibration import Calibration
+from hf_hybrid_spec.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.estimation.shapes import TokenShapes
+from hf_hybrid_spec.scheduling.cost import Cost, MeasuredCost
+from hf_hybrid_spec.scheduling.drafter_value import DrafterValue
+
+
+class Drafter(Protocol):
+    """A model that says what it expects after any drafted node."""
+
+    trees: bool  # whether one pass takes a tree, or only a chain
+    cost: MeasuredCost | None  # None: it counts as free, and always runs
+
+    def reach(self) -> int:
+        """The deepest draft that its context has room for."""
+
+    def backlog(self, rows: list[int]) -> int:
+        """Tokens a row that its next pass must catch up on, when only `rows` are unfinished."""
+
+    def evaluate(self, drafts: dict[int, Draft]) -> dict[int, dict[int, Top]]:
+        """In one pass, by row: its likeliest tokens after ROOT and after each node."""
+
+
+class Policy(Protocol):
+    """Chooses drafts. It can change the speed of decoding and nothing else."""
+
+    def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
+        """A draft for each row in `room`, no deeper than its value there. It may be empty."""
+
+    def observe(self, outcomes: dict[int, Outcome]) -> None:
+        """Learn how the last drafts fared, or what the prefill emitted."""
+
+
+@dataclass
+class Session:
+    requests: list[Request]
+    predictor: PayoffPredictor
+    cost: Cost
+    shapes: TokenShapes = field(default_factory=TokenShapes)
+    sources: frozenset[str] = frozenset(SOURCES)
+    max_draft_tokens: int = 64
+    vocab_size: int = 2**31
+    trees: bool = True  # whether the target verifies trees, or only chains
+    in_step: bool = False  # whether all rows must advance by the same number of tokens
+    drafter: Drafter | None = None
+    drafter_value: DrafterValue = field(default_factory=DrafterValue)
+    calibration: Calibration = field(default_factory=Calibration)

@@ -1,0 +1,149 @@
+"""Replaying traces through the code that decoding runs, with the recording as the target."""
+
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from hf_hybrid_spec.drafting.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome, Top
+from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.drafting.request import Request
+from hf_hybrid_spec.drafting.suffix_chain import best_chain
+from hf_hybrid_spec.drafting.suffix_index import DEPTH
+from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES, RecentChains, chain_features
+from hf_hybrid_spec.estimation.network import Network
+from hf_hybrid_spec.estimation.node_features import Expander, Node
+from hf_hybrid_spec.estimation.shapes import TokenShapes
+from hf_hybrid_spec.scheduling.candidates import LEAST_PROPOSAL
+from hf_hybrid_spec.scheduling.session import Policy
+from hf_hybrid_spec.training.traces import Trace
+
+
+class Recording:
+    """A trace in the place of a target. It knows the top tokens along its own path only."""
+
+    def __init__(self, trace: Trace, history: History | None) -> None:
+        self.request = Request(trace.prompt_ids, trace.max_new_tokens, history)
+        self._output, self._tops = trace.output_ids, trace.tops()
+
+    @property
+    def ahead(self) -> list[int]:
+        return self._output[self.request.generated :][: DEPTH + 1]
+
+    @property
+    def room(self) -> int:
+        return self.request.budget - self.request.generated - 1
+
+    def verify(self, draft: Draft) -> Outcome:
+        ahead = self.ahead
+        path = draft.follow(ahead)
+        tops: dict[int, Top] = dict(
+            zip([ROOT, *path], self._tops[self.request.generated :], strict=False)
+        )
+        return Outcome(draft, path, ahead[: len(path) + 1], tops)
+
+    def skip(self, count: int) -> None:
+        """Emit the next `count` tokens, as a pass that accepted all but the last would."""
+        self.request.advance(self.verify(Draft.chain(self.ahead[: count - 1])), recycle=True)
+
+    def decode(self, policy: Policy) -> list[int]:
+        """Run `policy` to the end, and return the width of each pass after the prefill."""
+        widths = []
+        policy.observe({0: self.verify(Draft())})
+        while self.ahead:
+            draft = policy.allocate({0: self.room})[0]
+            widths.append(len(draft) + 1)
+            policy.observe({0: self.verify(draft)})
+        return widths
+
+
+def warmed(traces: Iterable[Trace]) -> History:
+    """The history that a generator would have after writing these outputs."""
+    history, outputs = History(), []
+    for trace in traces:
+        recording = Recording(trace, history)
+        while recording.ahead:
+            recording.skip(DEPTH)
+        outputs.append(trace.output_ids)
+    history.warm(outputs)
+    return history
+
+
+@dataclass
+class Examples:
+    features: np.ndarray  # [examples, features]
+    labels: np.ndarray  # [examples]
+
+    @classmethod
+    def join(cls, parts: Iterable["Examples"]) -> "Examples":
+        features, labels = zip(*((part.features, part.labels) for part in parts), strict=True)
+        return cls(np.concatenate(features), np.concatenate(labels))
+
+
+def chain_examples(
+    recording: Recording, shapes: TokenShapes, threshold: float, network: Network | None = None
+) -> Examples:
+    """The cache's draft at every position, labelled with the tokens that match what followed.
+
+    The history features come from passes that take the draft when `network`, or without one its
+    score, reaches `threshold`. A position with no draft is no example.
+    """
+    request, recent = recording.request, RecentChains()
+    rows, labels = [], []
+    next_pass, last_accepted = 1, None
+    recording.skip(1)
+    while recording.ahead:
+        if request.generated == next_pass:
+            recent.note(last_accepted)
+        chain = best_chain(request, recording.room)
+        if chain.tokens:
+            rows.append(chain_features(chain, request, recent, shapes))
+            labels.append(len(Draft.chain(chain.tokens).follow(recording.ahead)))
+        if request.generated == next_pass:
+            payoff = network(rows[-1][None])[0] if network and chain.tokens else chain.score
+            last_accepted = labels[-1] if chain.tokens and payoff >= threshold else None
+            next_pass += 1 + (last_accepted or 0)
+        recording.skip(1)
+    return Examples(np.array(rows, "f4").reshape(-1, len(CHAIN_FEATURES)), np.array(labels, "f4"))
+
+
+def node_examples(
+    recording: Recording, shapes: TokenShapes, sources: frozenset[str], rng: random.Random
+) -> Examples:
+    """The proposals after every recorded token, labelled with whether they came next."""
+    expander = Expander(recording.request, sources, shapes, 2**31)
+    labels = []
+    recording.skip(1)
+    while recording.ahead:
+        # Drafts are cut at random, as a cost curve would cut them.
+        parents: list[Node] = []
+        node: Node | None = expander.root()
+        for token in recording.ahead[: rng.choice((1, 2, 4, 8, 16, DEPTH))]:
+            if node is None:
+                break
+            children = expander.expand(node, LEAST_PROPOSAL)
+            labels += [child.token == token for child in children]
+            parents.append(node)
+            node = next((child for child in children if child.token == token), None)
+        for parent, token in zip(parents, recording.ahead, strict=False):
+            expander.recent.follow(parent, token)
+        recording.skip(len(parents))
+    return Examples(expander.take()[1], np.array(labels, "f4"))
+
+
+def sessions(
+    traces: list[Trace], shapes: TokenShapes, warm: bool, rng: random.Random
+) -> Iterator[tuple[Recording, TokenShapes, frozenset[str]]]:
+    """Each trace once, in random order, under set-ups that users have.
+
+    With `warm`, one history grows over all of them; otherwise it is cleared every few.
+    """
+    history = History()
+    for trace in rng.sample(traces, len(traces)):
+        if not warm and rng.random() < 0.3:
+            history.clear()
+        recording = Recording(trace, history)
+        (sources,) = rng.choices([(SUFFIX, RECYCLED), (SUFFIX,), (RECYCLED,)], [8, 1.5, 0.5])
+        yield recording, shapes if rng.random() < 0.9 else TokenShapes(), frozenset(sources)
+        recording.request.finish()

@@ -1,0 +1,129 @@
+"""What falls back to plain decoding, and what raises."""
+
+import pytest
+import torch
+import transformers
+from transformers.generation.candidate_generator import (
+    CandidateGenerator,
+    PromptLookupCandidateGenerator,
+)
+
+from hf_hybrid_spec import FallbackWarning, History, HybridCandidateGenerator
+from tests import tiny
+
+
+def assert_falls_back(model, reason, **options):
+    generator = HybridCandidateGenerator()
+    plain = model.generate(**options, max_new_tokens=8)
+    with pytest.warns(FallbackWarning, match=reason) as caught:
+        ours = model.generate(**options, max_new_tokens=8, candidate_generator=generator)
+    assert [warning.category for warning in caught].count(FallbackWarning) == 1
+    assert reason in generator.last_stats.fallback_reason
+    if not isinstance(plain, torch.Tensor):
+        assert ours.keys() == plain.keys()
+        ours, plain = ours.sequences, plain.sequences
+    assert ours.equal(plain)
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("beam search", {"num_beams": 3, "num_return_sequences": 2}),
+        ("static cache", {"cache_implementation": "static"}),
+        ("KV cache", {"use_cache": False}),
+        ("hidden states", {"output_hidden_states": True, "return_dict_in_generate": True}),
+        ("own assisted generation", {"prompt_lookup_num_tokens": 3}),
+        ("custom_generate", {"custom_generate": transformers.GenerationMixin._sample}),
+    ],
+)
+def test_options_that_fall_back(model, inputs, reason, options):
+    assert_falls_back(model, reason, **inputs, **options)
+
+
+def test_embeddings_fall_back_and_keep_their_stop_strings(model, inputs):
+    embeddings, tokenizer = model.get_input_embeddings()(inputs["input_ids"]), tiny.tokenizer()
+    stop = tokenizer.decode(model.generate(inputs_embeds=embeddings, max_new_tokens=4)[0, 2:])
+    options = {"inputs_embeds": embeddings, "stop_strings": stop, "tokenizer": tokenizer}
+    assert_falls_back(model, "inputs_embeds", **options)
+
+
+def test_an_encoder_decoder_falls_back(inputs):
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=tiny.VOCAB, decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config).eval()
+    assert_falls_back(model, "encoder-decoder", **inputs)
+
+
+def test_images_fall_back_and_text_alone_does_not(inputs):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, num_hidden_layers=2, **sizes)
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=tiny.build().config, image_token_index=1
+    )
+    torch.manual_seed(0)
+    model = transformers.LlavaForConditionalGeneration(config).eval()
+    ids, image = torch.tensor([[5, 1, 1, 1, 1, 6]]), torch.rand(1, 3, 8, 8)
+    assert_falls_back(model, "model input", input_ids=ids, pixel_values=image)
+    tiny.assert_same(model, inputs, suppress_tokens=[1])
+
+
+def test_a_batch_falls_back_for_a_generator_that_takes_one_row(model, batch):
+    lookup = PromptLookupCandidateGenerator()
+    with pytest.warns(FallbackWarning, match="one row"):
+        ours = model.generate(**batch, max_new_tokens=8, candidate_generator=lookup)
+    assert ours.equal(model.generate(**batch, max_new_tokens=8))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"policy": "fastest"},
+        {"max_draft_tokens": -1},
+        {"max_draft_tokens": 2.5},
+        {"threshold": -1},
+        {"threshold": float("nan")},
+        {"sources": ["suffx"]},
+        {"sources": []},
+        {"sources": ["model"]},
+        {"sources": ["recycled"], "policy": "score"},
+        {"cost": {}},
+        {"cost": {0: 1.0}},
+        {"cost": {1: -1.0}},
+        {"cost": [1, 2]},
+        {"history": ["text"]},
+        {"predictor": 3},
+        {"tokenizer": "gpt2"},
+        {"fast_linear": "no"},
+        {"assistant_model": torch.nn.Linear(1, 1)},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_raises_at_once_and_is_named(setting):
+    with pytest.raises((TypeError, ValueError), match=f"`{next(iter(setting))}`"):
+        HybridCandidateGenerator(**setting)
+
+
+@pytest.mark.parametrize("value", ["suffix", HybridCandidateGenerator, History(), tiny.shared()])
+def test_an_object_that_is_no_generator(model, inputs, value):
+    with pytest.raises(TypeError, match=r"`candidate_generator`.*HybridCandidateGenerator\(\)"):
+        model.generate(**inputs, candidate_generator=value)
+
+
+def test_a_generator_that_returns_no_pair(model, inputs):
+    class Careless(CandidateGenerator):
+        def get_candidates(self, input_ids, **kwargs):
+            return input_ids
+
+    with pytest.raises(TypeError, match=r"Careless\.get_candidates must return a pair"):
+        model.generate(**inputs, max_new_tokens=5, candidate_generator=Careless())
+
+
+def test_a_drafter_with_another_tokenizer(model_folder, inputs, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer([chr(0x400 + i) for i in range(tiny.VOCAB - 2)]).save_pretrained(tmp_path)
+    for drafter in (tmp_path, tiny.build(vocab_size=5000)):
+        generator = HybridCandidateGenerator(drafter)
+        with tiny.counting(model) as passes, pytest.raises(ValueError, match="another tokenizer"):
+            model.generate(**inputs, max_new_tokens=5, candidate_generator=generator)
+        assert (1, 9) not in passes, "it raises before the prefill"
