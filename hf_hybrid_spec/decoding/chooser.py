@@ -18,7 +18,7 @@ class Choice:
     """How a call turns logits into a token."""
 
     processors: Processor | None = None
-    stateless: Sequence[Processor] = ()  # those of them that may be called on any row at any time
+    stateless: Sequence[Sequence[Processor]] = ()  # by row: those that may be called at any time
     sample: bool = False
     keep_scores: bool = False
     keep_logits: bool = False
@@ -69,10 +69,8 @@ class Chooser:
     def preview(self, logits: Tensor, row: int, ahead: list[int]) -> Tensor:
         """Scores whose argmax is the token that a target with these logits would emit."""
         scores = self._as_scores([logits])
-        if self._choice.stateless:
-            ids = self._transcript.row_ids(row, ahead)
-            for processor in self._choice.stateless:
-                scores = processor(ids, scores)
+        if self._choice.processors:
+            scores = self._process_row(scores, row, ahead)
         if self._noise is None:
             return scores[0]
         position = len(self._transcript.tokens[row]) + len(ahead)
@@ -81,13 +79,19 @@ class Chooser:
     def _as_scores(self, logits: list[Tensor]) -> Tensor:
         return torch.stack(logits).to(self._transcript.prompt.device, torch.float32)
 
+    def _process_row(self, scores: Tensor, row: int, ahead: list[int]) -> Tensor:
+        ids = self._transcript.row_ids(row, ahead)
+        for processor in self._choice.stateless[row]:
+            scores = processor(ids, scores)
+        return scores
+
     def _choose(self, rows: list[int], logits: list[Tensor]) -> Tensor:
         transcript = self._transcript
         scores = raw = self._as_scores(logits)
-        if self._choice.processors:
-            whole = len(rows) > 1
-            ids = transcript.batch_ids(transcript.tokens) if whole else transcript.row_ids(rows[0])
-            scores = self._choice.processors(ids, raw)
+        if self._choice.processors and len(rows) == len(transcript.tokens):
+            scores = self._choice.processors(transcript.batch_ids(transcript.tokens), raw)
+        elif self._choice.processors:  # rows only part ways if all processors are stateless
+            scores = self._process_row(raw, rows[0], [])
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:

@@ -76,7 +76,11 @@ _lock = threading.Lock()
 
 def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
     weight = layer.weight
-    if not _thread.active or input.dtype is not weight.dtype or not (input.is_cpu and weight.is_cpu):
+    if (
+        not _thread.active
+        or input.dtype is not weight.dtype
+        or not (input.is_cpu and weight.is_cpu)
+    ):
         return stock(input, weight, layer.bias)
     if not _thread.measured:
         product = kernel.linear if kernel.supports(weight) else stock

@@ -157,7 +157,9 @@ class _Program:
             b.mul(b.sdiv(b.mul(b.sdiv(rows, _i64(ROWS)), edge), threads), _i64(ROWS))
             for edge in (thread, b.add(thread, _i64(1)))
         )
-        with b.if_then(b.or_(b.icmp_signed("==", first, last), b.icmp_signed("<", tokens, _i64(1)))):
+        with b.if_then(
+            b.or_(b.icmp_signed("==", first, last), b.icmp_signed("<", tokens, _i64(1)))
+        ):
             b.ret_void()
         # Tiles share out the prefetching of the next rows, so that memory is busy all the time.
         tiles = b.sdiv(b.add(tokens, _i64(TOKENS - 1)), _i64(TOKENS))

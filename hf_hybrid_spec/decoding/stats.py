@@ -32,7 +32,10 @@ class GenerationStats:
             f"{self.new_tokens} new tokens in {self.target_passes} target passes "
             f"({per_pass:.2f} a pass)",
             f"{'source':<10}{'drafted':>9}{'accepted':>10}",
-            *(f"{s:<10}{count:>9}{self.accepted[s]:>10}" for s, count in self.drafted.most_common()),
+            *(
+                f"{s:<10}{count:>9}{self.accepted[s]:>10}"
+                for s, count in self.drafted.most_common()
+            ),
             f"{'phase':<10}{'seconds':>9}",
             *(f"{phase:<10}{seconds:>9.3f}" for phase, seconds in self.seconds.items()),
         ]

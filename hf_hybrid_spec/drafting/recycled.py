@@ -1,4 +1,4 @@
-"""Token recycling: the target's own likeliest tokens, kept to be drafted when the context recurs."""
+"""Token recycling: the target's own likeliest tokens, drafted when their context recurs."""
 
 import threading
 from collections import OrderedDict

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
 
-from hf_hybrid_spec.drafting.request import Request
-from hf_hybrid_spec.drafting.suffix_index import DEPTH, END, Match
+from hf_hybrid_spec.drafting.suffix_index import END, Match
 
 MATCHES = 64  # continuations are counted over this many of the longest matches in each index
-FACTOR = 4  # a draft is at most this many times as long as its match
 LEAST_PROBABILITY = 0.1
 
 
@@ -26,11 +24,11 @@ class SuffixChain:
         return sum(accumulate(self.ratios, mul))
 
 
-def best_chain(request: Request, max_length: int) -> SuffixChain:
-    """The chain of highest score, over both indexes and every match length."""
+def best_chain(found: tuple[list[Match], list[Match]], max_length: int) -> SuffixChain:
+    """The chain of highest score over every match length, in a request's text and the history."""
     chains = [
         _follow(matches[: count + 1], max_length, bool(from_history))
-        for from_history, matches in enumerate(request.matches(MATCHES))
+        for from_history, matches in enumerate(found)
         for count, match in enumerate(matches)
         if count + 1 == len(matches) or matches[count + 1].length < match.length
     ]
@@ -41,7 +39,7 @@ def _follow(matches: list[Match], max_length: int, from_history: bool) -> Suffix
     chain = SuffixChain(match_length=matches[-1].length, from_history=from_history)
     texts = [match.following for match in matches]
     probability = 1.0
-    for depth in range(min(max_length, FACTOR * chain.match_length, DEPTH)):
+    for depth in range(min(max_length, chain.match_length)):  # no longer than its match
         nexts = [text[depth] for text in texts]
         token = nexts[0]
         if token == END or nexts.count(token) < len(nexts):

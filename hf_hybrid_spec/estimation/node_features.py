@@ -90,7 +90,9 @@ class Expander:
     def root(self) -> Node:
         occurrences = [
             (length, not earlier, age, following)
-            for earlier, matches in enumerate(self._request.matches(MATCHES) if self._copies else ())
+            for earlier, matches in enumerate(
+                self._request.matches(MATCHES) if self._copies else ()
+            )
             for length, age, following in matches
         ]
         occurrences.sort(key=lambda occurrence: -occurrence[0])
@@ -125,7 +127,12 @@ class Expander:
 
         longest = node.occurrences[0][0] + depth if groups else 0
         about_parent = (min(depth, 16), min(longest, DEPTH), len(node.occurrences), len(groups))
-        recent = (min(generated, 256), self.recent.copy_fast, self.recent.copy_slow, self.recent.hit)
+        recent = (
+            min(generated, 256),
+            self.recent.copy_fast,
+            self.recent.copy_slow,
+            self.recent.hit,
+        )
         node.children = []
         for rank, token in enumerate(tokens):
             if token >= self._vocab_size:  # from a history that another model wrote

@@ -41,7 +41,9 @@ class PayoffPredictor:
         folder = Path(name_or_path)
         if not folder.is_dir():
             try:
-                folder = Path(snapshot_download(str(name_or_path), allow_patterns=[CONFIG, WEIGHTS]))
+                folder = Path(
+                    snapshot_download(str(name_or_path), allow_patterns=[CONFIG, WEIGHTS])
+                )
             except Exception as error:
                 raise OSError(
                     f"`predictor` {str(name_or_path)!r} is neither a folder nor a Hub repository "

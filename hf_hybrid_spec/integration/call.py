@@ -54,8 +54,8 @@ class Call:
         fast, measured = (settings.fast_linear, not settings.cost) if settings else (True, True)
         self._target = ProfiledModel(module, fast, measured)
         self._assistant = draft_model(settings) if self._direct and settings else None
-        self._choice = options.read_choice(prepared.config, prepared.processors)
-        length = prepared.ids.shape[1]
+        rows, length = prepared.ids.shape
+        self._choice = options.read_choice(prepared.config, prepared.processors, rows)
         self._stopping = options.read_stopping(prepared.config, prepared.criteria, length)
 
     def obstacle(self) -> str | None:

@@ -29,6 +29,7 @@ class ChainRunner:
         self._length = max(prefilled.positions) if self._mask is None else self._mask.shape[1]
         self._owed = torch.empty((len(self.rows), 0), dtype=torch.long)
         self._ids: Tensor | None = None  # of the pass that awaits `keep`
+        self._ran = False  # whether that pass came to its end
         self._copies: dict[int, Any] = {}
         record = self._cache.activate_past_recording
         self._takes_count = bool(inspect.signature(record).parameters)  # not in early releases

@@ -56,7 +56,9 @@ def _take_generator(generator: Any, arguments: dict[str, Any]) -> Any:
     if isinstance(arguments.get("assistant_model"), CandidateGenerator):
         other = arguments.pop("assistant_model")
         if generator is not None and generator is not other:
-            raise ValueError("Pass a generator as `candidate_generator` or `assistant_model`, once.")
+            raise ValueError(
+                "Pass a generator as `candidate_generator` or `assistant_model`, once."
+            )
         return other
     if not isinstance(generator, CandidateGenerator):
         given = generator if isinstance(generator, type) else f"a {type(generator).__name__}"

@@ -49,7 +49,9 @@ def after_preparation(model: LanguageModel, inputs: dict[str, Any], end: int) ->
     extra = [
         name
         for name, value in inputs.items()
-        if name not in _KNOWN_INPUTS and value is not None and not (type(value) is dict and not value)
+        if name not in _KNOWN_INPUTS
+        and value is not None
+        and not (type(value) is dict and not value)
     ]
     if extra:
         return f"the model input `{extra[0]}` is not supported"

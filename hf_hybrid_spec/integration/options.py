@@ -1,7 +1,9 @@
 """Translating generate()'s processors and criteria into what the decode loop works with."""
 
+import copy
 from typing import Any
 
+from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation import logits_process
 
@@ -25,19 +27,29 @@ _STATELESS = {
 _ENDLESS = 2**31
 
 
-def read_choice(config: Any, processors: Any) -> Choice:
+def read_choice(config: Any, processors: Any, rows: int) -> Choice:
+    stateless = [processor for processor in processors if type(processor) in _STATELESS]
     return Choice(
         processors=processors or None,
-        stateless=[processor for processor in processors if type(processor) in _STATELESS],
+        stateless=[[_for_row(processor, row) for processor in stateless] for row in range(rows)],
         sample=bool(config.do_sample),
         keep_scores=bool(config.return_dict_in_generate and config.output_scores),
         keep_logits=bool(config.return_dict_in_generate and config.output_logits),
     )
 
 
+def _for_row(processor: Any, row: int) -> Any:
+    """The repetition penalty holds each row's amount of padding."""
+    padding = getattr(processor, "prompt_ignore_length", None)
+    if isinstance(padding, Tensor) and len(padding) > 1:
+        processor = copy.copy(processor)
+        processor.prompt_ignore_length = padding[row : row + 1]
+    return processor
+
+
 def needs_whole_columns(choice: Choice, processors: Any) -> bool:
     """Whether something must see all rows' logits at each position together."""
-    return len(choice.stateless) < len(processors) or choice.keep_scores or choice.keep_logits
+    return len(choice.stateless[0]) < len(processors) or choice.keep_scores or choice.keep_logits
 
 
 def read_stopping(config: Any, criteria: Any, prompt_length: int) -> Stopping:

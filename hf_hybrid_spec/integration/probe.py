@@ -113,4 +113,6 @@ def _is_full_precision(model: LanguageModel) -> bool:
 
 def _uses_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    return (
+        matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    )

@@ -16,7 +16,7 @@ from hf_hybrid_spec.scheduling.session import Session
 
 
 def learned_about(settings: Settings, target: Any, sample: bool, tokenizer: Any) -> Learned:
-    """What the generator knows about `target`. On first sight, the drafter is checked against it."""
+    """What the generator knows about `target`. On first sight, its drafter is checked."""
     known = settings.learned.get(target, {})
     if sample not in known:
         given = tokenizer if settings.tokenizer is None else settings.tokenizer

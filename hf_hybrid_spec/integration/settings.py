@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -46,6 +46,7 @@ class Settings:
     cost: FixedCost | None
     max_draft_tokens: int
     fast_linear: bool
+    peer: Callable[[Session], Policy] | None = None  # a benchmark's rival, to run in our loop
     learned: WeakKeyDictionary[Any, dict[bool, Learned]] = field(default_factory=WeakKeyDictionary)
 
     def __post_init__(self) -> None:
@@ -70,6 +71,8 @@ class Settings:
             )
 
     def make_policy(self, session: Session) -> Policy:
+        if self.peer is not None:
+            return self.peer(session)
         if self.policy == "goodput":
             return Goodput(session)
         return OneSourceRule(session, self.threshold if self.policy == "threshold" else None)

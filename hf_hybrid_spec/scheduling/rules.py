@@ -3,8 +3,8 @@
 from itertools import takewhile
 
 from hf_hybrid_spec.drafting.draft import MODEL, SUFFIX, Draft, Outcome
-from hf_hybrid_spec.drafting.suffix_chain import SuffixChain, best_chain
-from hf_hybrid_spec.estimation.chain_features import RecentChains, chain_features
+from hf_hybrid_spec.drafting.suffix_chain import MATCHES, best_chain
+from hf_hybrid_spec.estimation.chain_features import RecentChains, described_chain
 from hf_hybrid_spec.scheduling.session import Session
 
 MODEL_DRAFT_TOKENS = 5
@@ -22,11 +22,8 @@ class OneSourceRule:
         drafts, to_model = {}, {}
         for row, depth in room.items():
             depth = min(depth, session.max_draft_tokens)
-            chain = SuffixChain()
-            if SUFFIX in session.sources:
-                chain = best_chain(session.requests[row], depth)
-            if chain.tokens and self._takes(row, chain):
-                known = takewhile(lambda token: token < session.vocab_size, chain.tokens)
+            if SUFFIX in session.sources and (tokens := self._cache_draft(row, depth)):
+                known = takewhile(lambda token: token < session.vocab_size, tokens)
                 drafts[row] = Draft.chain(list(known), SUFFIX)
             else:
                 to_model[row] = min(depth, MODEL_DRAFT_TOKENS)
@@ -35,14 +32,19 @@ class OneSourceRule:
     def observe(self, outcomes: dict[int, Outcome]) -> None:
         for row, outcome in outcomes.items():
             self._recent[row].note(len(outcome.path) if SUFFIX in outcome.draft.sources else None)
-            self._session.requests[row].advance(outcome, recycle=False)
+            self._session.requests[row].advance(outcome, recycle=self._threshold is not None)
 
-    def _takes(self, row: int, chain: SuffixChain) -> bool:
-        session = self._session
+    def _cache_draft(self, row: int, depth: int) -> list[int]:
+        """The cache's chain if the rule takes it, and otherwise nothing."""
+        session, request = self._session, self._session.requests[row]
         if self._threshold is None:
-            return session.drafter is None or chain.score >= MODEL_DRAFT_TOKENS
-        features = chain_features(chain, session.requests[row], self._recent[row], session.shapes)
-        return max(session.predictor._chain(features[None])[0], 0) >= self._threshold
+            chain = best_chain(request.matches(MATCHES), depth)
+            taken = session.drafter is None or chain.score >= MODEL_DRAFT_TOKENS
+        else:
+            chain, features = described_chain(request, depth, self._recent[row], session.shapes)
+            payoff = 0 if features is None else session.predictor._chain(features[None])[0]
+            taken = max(payoff, 0) >= self._threshold
+        return chain.tokens if taken else []
 
     def _model_chains(self, lengths: dict[int, int]) -> dict[int, Draft]:
         drafter = self._session.drafter

@@ -16,37 +16,46 @@ from hf_hybrid_spec.training.traces import Trace
 
 LEARNING_RATE = 1e-3
 BATCH = 512
+SEED = 0
+
+Corpus = tuple[list[Trace], TokenShapes]  # one model's traces: a history never mixes two models
 
 
-def fit_predictor(corpora: list[list[Trace]], shapes: TokenShapes, seed: int = 0) -> PayoffPredictor:
-    """Train on one list of traces for each model: a history never mixes two models' outputs."""
-    rng = random.Random(seed)
-    chains = Examples.join(
+def fit_predictor(corpora: list[Corpus]) -> PayoffPredictor:
+    return PayoffPredictor(fit_chains(corpora), fit_nodes(corpora))
+
+
+def fit_chains(corpora: list[Corpus]) -> Network:
+    """The paper's network: squared error on the accepted length of the cache's chain."""
+    rng = random.Random(SEED)
+    examples = Examples.join(
         chain_examples(recording, known, rng.uniform(3, 12))
-        for traces in corpora
+        for traces, shapes in corpora
         for warm in (True, False)
         for recording, known, _ in sessions(traces, shapes, warm, rng)
     )
-    nodes = Examples.join(
+    return fit_network(examples, mse_loss, width=256, epochs=20)
+
+
+def fit_nodes(corpora: list[Corpus]) -> Network:
+    rng = random.Random(SEED)
+    examples = Examples.join(
         node_examples(recording, known, sources, rng)
-        for traces in corpora
+        for traces, shapes in corpora
         for warm in (True, True, False, False)
         for recording, known, sources in sessions(traces, shapes, warm, rng)
     )
-    if not (len(chains.labels) and len(nodes.labels)):
-        raise ValueError("The traces hold no draft to learn from; record more or longer outputs.")
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        return PayoffPredictor(
-            fit_network(chains, mse_loss, width=256, epochs=20),
-            fit_network(nodes, binary_cross_entropy_with_logits, width=64, epochs=6),
-        )
+    return fit_network(examples, binary_cross_entropy_with_logits, width=64, epochs=6)
 
 
+@torch.random.fork_rng(devices=[])
 def fit_network(
     examples: Examples, loss: Callable[[Tensor, Tensor], Tensor], width: int, epochs: int
 ) -> Network:
     """Two ReLU layers of `width`. The standardisation of the features is folded into the first."""
+    if not len(examples.labels):
+        raise ValueError("The traces hold no draft to learn from; record more or longer outputs.")
+    torch.manual_seed(SEED)
     features, labels = torch.from_numpy(examples.features), torch.from_numpy(examples.labels)
     mean, spread = features.mean(0), features.std(0, correction=0).clamp(min=0.1)
     layers = [nn.Linear(*shape) for shape in pairwise((features.shape[1], width, width, 1))]

@@ -53,6 +53,7 @@ def _read(path: Path) -> list[Prompt]:
         budget = row.get("max_new_tokens")
         if budget is not None and (type(budget) is not int or budget < 1):
             raise ValueError(f'"max_new_tokens" must be a positive integer, not {budget!r}')
-        return Prompt(str(row.get("id", line)), workload_name(path), messages, budget)
+        workload = str(row.get("workload", workload_name(path)))
+        return Prompt(str(row.get("id", line)), workload, messages, budget)
 
     return list(read_rows(path, parse))

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from hf_hybrid_spec.decoding import fast_linear
+from hf_hybrid_spec.training.batches import left_padded, until_eos
 from hf_hybrid_spec.training.prompts import Prompt
 from hf_hybrid_spec.training.traces import Trace
 
@@ -27,41 +28,32 @@ class _TopTokens:
         return scores
 
 
-def record(
-    model: Any, tokenizer: Any, prompts: list[Prompt], max_new_tokens: int | None, batch_size: int
-) -> Iterator[Trace]:
+class Job(NamedTuple):
+    prompt: Prompt
+    ids: list[int]
+    budget: int
+
+
+def record(model: Any, jobs: list[Job], batch_size: int) -> Iterator[Trace]:
     """Traces, batch by batch. Prompts of a workload are sorted by length to spare padding."""
-    for _, group in groupby(prompts, key=lambda prompt: prompt.workload):
-        encoded = sorted(((p, p.encode(tokenizer)) for p in group), key=lambda pair: len(pair[1]))
-        for start in range(0, len(encoded), batch_size):
-            yield from _record_batch(model, encoded[start : start + batch_size], max_new_tokens)
+    for _, group in groupby(jobs, key=lambda job: job.prompt.workload):
+        ordered = sorted(group, key=lambda job: len(job.ids))
+        for start in range(0, len(ordered), batch_size):
+            yield from _record_batch(model, ordered[start : start + batch_size])
 
 
-def _record_batch(
-    model: Any, batch: list[tuple[Prompt, list[int]]], cap: int | None
-) -> Iterator[Trace]:
-    width = max(len(ids) for _, ids in batch)
-    padded = torch.tensor([[-1] * (width - len(ids)) + ids for _, ids in batch]).to(model.device)
-    top = _TopTokens()
+def _record_batch(model: Any, batch: list[Job]) -> Iterator[Trace]:
+    inputs, top = left_padded([job.ids for job in batch], model.device), _TopTokens()
+    budget = max(job.budget for job in batch)
     with torch.no_grad(), fast_linear.attached(model), fast_linear.active():
-        sequences = model.generate(
-            padded.clamp(min=0),
-            attention_mask=(padded >= 0).long(),
-            max_new_tokens=max(prompt.budget(cap) for prompt, _ in batch),
-            do_sample=False,
-            logits_processor=[top],
+        rows = model.generate(
+            **inputs, max_new_tokens=budget, do_sample=False, logits_processor=[top]
         )
-    eos = model.generation_config.eos_token_id
-    ends = eos if isinstance(eos, list) else [eos]
-    for row, (prompt, ids) in enumerate(batch):
-        output = sequences[row, width : width + prompt.budget(cap)].tolist()
-        length = next((i + 1 for i, token in enumerate(output) if token in ends), len(output))
+    for row, tokens in enumerate(rows[:, inputs["input_ids"].shape[1] :].tolist()):
+        prompt, ids, budget = batch[row]
+        output = until_eos(model, tokens[:budget])
         yield Trace(
-            prompt.id,
-            prompt.workload,
-            prompt.budget(cap),
-            ids,
-            output[:length],
-            [step[row] for step in top.ids[:length]],
-            [[round(p, 5) for p in step[row]] for step in top.probs[:length]],
+            *(prompt.id, prompt.workload, model.name_or_path, budget, ids, output),
+            top_ids=[step[row] for step in top.ids[: len(output)]],
+            top_probs=[[round(p, 5) for p in step[row]] for step in top.probs[: len(output)]],
         )

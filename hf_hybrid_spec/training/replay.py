@@ -9,15 +9,21 @@ import numpy as np
 from hf_hybrid_spec.drafting.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome, Top
 from hf_hybrid_spec.drafting.history import History
 from hf_hybrid_spec.drafting.request import Request
-from hf_hybrid_spec.drafting.suffix_chain import best_chain
 from hf_hybrid_spec.drafting.suffix_index import DEPTH
-from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES, RecentChains, chain_features
+from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES, RecentChains, described_chain
 from hf_hybrid_spec.estimation.network import Network
 from hf_hybrid_spec.estimation.node_features import Expander, Node
 from hf_hybrid_spec.estimation.shapes import TokenShapes
 from hf_hybrid_spec.scheduling.candidates import LEAST_PROPOSAL
 from hf_hybrid_spec.scheduling.session import Policy
 from hf_hybrid_spec.training.traces import Trace
+
+
+def copy_of(history: History) -> History:
+    """A history that starts out the same and then goes its own way."""
+    twin = History(history.max_tokens)
+    twin._index, twin._recycled._entries = history._index, history._recycled._entries.copy()
+    return twin
 
 
 class Recording:
@@ -96,9 +102,9 @@ def chain_examples(
     while recording.ahead:
         if request.generated == next_pass:
             recent.note(last_accepted)
-        chain = best_chain(request, recording.room)
-        if chain.tokens:
-            rows.append(chain_features(chain, request, recent, shapes))
+        chain, features = described_chain(request, recording.room, recent, shapes)
+        if features is not None:
+            rows.append(features)
             labels.append(len(Draft.chain(chain.tokens).follow(recording.ahead)))
         if request.generated == next_pass:
             payoff = network(rows[-1][None])[0] if network and chain.tokens else chain.score
@@ -140,7 +146,7 @@ def sessions(
     With `warm`, one history grows over all of them; otherwise it is cleared every few.
     """
     history = History()
-    for trace in rng.sample(traces, len(traces)):
+    for trace in rng.sample(sorted(traces, key=lambda t: (t.workload, t.id)), len(traces)):
         if not warm and rng.random() < 0.3:
             history.clear()
         recording = Recording(trace, history)

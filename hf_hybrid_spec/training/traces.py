@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 class Trace:
     id: str
     workload: str
+    model: str  # the Hub id or folder of the model that wrote it; empty if unknown
     max_new_tokens: int
     prompt_ids: list[int]
     output_ids: list[int]
@@ -24,6 +25,16 @@ class Trace:
 
     def to_line(self) -> str:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}) + "\n"
+
+    def shortened(self, most: int | None) -> "Trace":
+        """What would have been recorded with at most `most` new tokens."""
+        return replace(
+            self,
+            max_new_tokens=min(self.max_new_tokens, most or self.max_new_tokens),
+            output_ids=self.output_ids[:most],
+            top_ids=self.top_ids[:most],
+            top_probs=self.top_probs[:most],
+        )
 
     def tops(self) -> list[dict[int, float]]:
         """The likeliest tokens as decoding keeps them: their probabilities sum to one."""
@@ -57,6 +68,7 @@ def _parse(workload: str, row: dict[str, Any], line: int) -> Trace:
     return Trace(
         str(row.get("id", line)),
         row.get("workload", workload),
+        row.get("model", ""),
         row.get("max_new_tokens", len(output)),
         row["prompt_ids"],
         output,

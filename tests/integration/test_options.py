@@ -83,7 +83,7 @@ def test_rows_advance_and_finish_independently(model, batch):
     endless = model.generate(**batch, max_new_tokens=40)
     eos = [int(endless[0, 20]), int(endless[1, 45]), int(endless[2, 35])]
     generator = tiny.primed(endless, max_draft_tokens=4)
-    plain, _ = tiny.assert_same(model, batch, generator, eos_token_id=eos, max_new_tokens=40)
+    tiny.assert_same(model, batch, generator, eos_token_id=eos, max_new_tokens=40)
     assert len({len(row) for row in generator.last_stats.token_sources}) > 1
     with tiny.counting(model) as passes:
         model.generate(**batch, eos_token_id=eos, max_new_tokens=40, candidate_generator=generator)

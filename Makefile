@@ -1,0 +1,45 @@
+# Each target sets up all that it needs in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+# The release that the figures in docs/ were measured with. `TORCH=torch` takes the newest.
+TORCH ?= torch==2.13.0
+OLDEST_TRANSFORMERS = 5.17.0
+
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
+
+.PHONY: demo test test-oldest lint
+
+demo: $(VENV)/.installed
+	$(BIN)/hf-hybrid-spec demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -n 2
+
+test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c \
+		"import transformers; assert transformers.__version__ == '$(OLDEST_TRANSFORMERS)'"
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not real" \
+		tests/integration tests/decoding
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) "$(TORCH)"
+	$(INSTALL) -e .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(INSTALL) -e ".[dev]"
+	touch $@
+
+# A folder that is put before the environment's own packages, so PyTorch is installed only once.
+$(OLDEST)/.installed: | $(VENV)/.installed
+	$(INSTALL) --upgrade --target $(OLDEST) transformers==$(OLDEST_TRANSFORMERS)
+	touch $@

@@ -1,0 +1,71 @@
+"""The decoding methods that can be compared, by name."""
+
+import re
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from hf_hybrid_spec.bench.peers import Arctic, PromptLookup
+from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
+from hf_hybrid_spec.training.traces import Trace
+
+PLAIN, CEILING = "plain", "ceiling"
+TIMED = (
+    *(PLAIN, "plain+fast", "lookup-10", "assistant"),
+    *("suffix", "recycled", "model", "score", "threshold", "default"),
+)
+REPLAYED = ("lookup-10+fast", "suffix", "recycled", "score", "threshold", "default", CEILING)
+WITH_ASSISTANT = ("assistant", "model", "free")
+_OURS: dict[str, dict[str, Any]] = {
+    "suffix": {"sources": ["suffix"]},
+    "recycled": {"sources": ["recycled"]},
+    "model": {"sources": ["model"]},
+    "free": {"sources": ["suffix", "recycled"]},
+    "score": {"policy": "score"},
+    "threshold": {"policy": "threshold"},
+    "default": {},
+}
+
+
+@dataclass
+class Method:
+    name: str
+    advice: str | None = None  # the arguments that give a user this method, if any do
+    arguments: dict[str, Any] = field(default_factory=dict)  # for a stock generate()
+    fast: bool = False  # whether that runs on our CPU product
+    generator: HybridCandidateGenerator | None = None
+
+
+def make_method(name: str, assistant: Any, warm: list[Trace], **options: Any) -> Method:
+    """`options` go to every generator of ours."""
+    if name in WITH_ASSISTANT and assistant is None:
+        raise ValueError(f"The method {name!r} needs --assistant, and cannot be replayed.")
+    if name == PLAIN:
+        return Method(name, "")
+    if name == "plain+fast":
+        return Method(name, fast=True)
+    if name == "assistant":
+        return Method(name, "assistant_model=draft", {"assistant_model": assistant})
+    if match := re.fullmatch(r"lookup-([1-9]\d*)", name):
+        length = int(match[1])
+        return Method(
+            name, f"prompt_lookup_num_tokens={length}", {"prompt_lookup_num_tokens": length}
+        )
+    if name in _OURS:
+        drafter = assistant if "model" in _OURS[name].get("sources", ["model"]) else None
+        words = ["assistant_model=draft"] * (drafter is not None)
+        words += [f"{key}={value!r}" for key, value in _OURS[name].items()]
+        advice = f"candidate_generator=HybridCandidateGenerator({', '.join(words)})"
+        generator = HybridCandidateGenerator(drafter, **_OURS[name], **options)
+        return Method(name, advice, generator=generator)
+    generator = HybridCandidateGenerator(**options)
+    if match := re.fullmatch(r"lookup-([1-9]\d*)\+fast", name):
+        generator._settings.peer = partial(PromptLookup, int(match[1]))
+    elif match := re.fullmatch(r"arctic-(\d+\.?\d*)-(\d+\.?\d*)(-tree)?", name):
+        generator._settings.peer = Arctic(warm, float(match[1]), float(match[2]), bool(match[3]))
+    else:
+        raise ValueError(
+            f"Unknown method {name!r}. Choose from {', '.join(TIMED)}, free, lookup-LENGTH, "
+            "lookup-LENGTH+fast and arctic-FACTOR-PROBABILITY[-tree]."
+        )
+    return Method(name, generator=generator)

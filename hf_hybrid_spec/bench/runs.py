@@ -1,0 +1,85 @@
+"""Running every method on every case: by the clock, or by replay under a cost curve."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hf_hybrid_spec.bench.methods import CEILING, PLAIN, Method
+from hf_hybrid_spec.bench.peers import Foresight
+from hf_hybrid_spec.bench.results import Measurement, Results
+from hf_hybrid_spec.bench.timing import Case, measure, tie_gaps
+from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.estimation.shapes import TokenShapes
+from hf_hybrid_spec.integration.sessions import open_session
+from hf_hybrid_spec.integration.settings import Learned
+from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.training.replay import Recording, copy_of
+from hf_hybrid_spec.training.traces import Trace
+
+
+def timed(
+    model: Any,
+    methods: list[Method],
+    cases: list[Case],
+    warm_up: Case,
+    history: History,
+    results: Results,
+) -> Iterator[None]:
+    """Yield after each method on each case, skipping what `results` already holds.
+
+    The methods take turns on each case, in rotating order, so that they share the machine's moods.
+    Each starts every case from `history`, so none meets a prompt's answer twice.
+    """
+
+    def run(method: Method, case: Case) -> Measurement:
+        if method.generator is not None:
+            method.generator._settings.history = copy_of(history)
+        return measure(model, method, case)
+
+    cold = {method.name for method in methods}
+    for case in cases:
+        turn = case.index % len(methods)
+        for method in methods[turn:] + methods[:turn]:
+            if results.find(method.name, case.index) is None:
+                if method.name in cold:
+                    run(method, replace(warm_up, prompts=warm_up.prompts * len(case.prompts)))
+                    cold.remove(method.name)
+                results.measurements.append(run(method, case))
+                results.save()
+            yield
+        plain = results.find(PLAIN, case.index)
+        for other in results.measurements:
+            if plain and other.case == case.index and not other.tie_gaps:
+                other.tie_gaps = tie_gaps(model, case, plain, other)
+
+
+def replayed(
+    methods: list[Method],
+    traces: list[Trace],
+    history: History,
+    shapes: TokenShapes,
+    cost: FixedCost,
+) -> Iterator[Measurement]:
+    """Simulated times: each pass costs what the curve says, and drafting costs nothing."""
+    for method in methods:
+        learned = Learned(shapes)
+        for index, trace in enumerate(traces):
+            tokens = len(trace.output_ids)
+            widths = [1] * (tokens - 1)
+            if method.generator is not None:
+                recording, settings = Recording(trace, copy_of(history)), method.generator._settings
+                session = open_session(settings, learned, [], trace.max_new_tokens, cost)
+                session.requests = [recording.request]
+                foresees = method.name == CEILING
+                policy = (
+                    Foresight(recording, session) if foresees else settings.make_policy(session)
+                )
+                widths = recording.decode(policy)
+            seconds = float(cost.of(np.array(widths)).sum())
+            yield Measurement(
+                *(method.name, trace.workload, index, tokens, tokens - 1, len(widths) + 1, seconds),
+                outputs=[trace.output_ids],
+                widths=widths,
+            )

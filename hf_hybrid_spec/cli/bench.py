@@ -1,0 +1,159 @@
+"""`hf-hybrid-spec bench`."""
+
+import hashlib
+import importlib.util
+import platform
+from argparse import Namespace
+from dataclasses import asdict
+from itertools import groupby, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from rich.console import Console
+from rich.progress import Progress
+
+from hf_hybrid_spec.bench import methods, report, runs
+from hf_hybrid_spec.bench.methods import CEILING, PLAIN, Method, make_method
+from hf_hybrid_spec.bench.results import Results
+from hf_hybrid_spec.bench.summary import Row, recommend, summarize
+from hf_hybrid_spec.bench.timing import Case
+from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_model, load_tokenizer
+from hf_hybrid_spec.integration.settings import resolve_predictor
+from hf_hybrid_spec.integration.vocabulary import shapes_of
+from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.training.prompts import Prompt, read_prompts
+from hf_hybrid_spec.training.replay import warmed
+from hf_hybrid_spec.training.traces import Trace, read_traces
+
+WARM_UP = "List the twelve months, each as a line of the form: Month number 1 is called January."
+WARM_UP_TOKENS = 48
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.output is not None and arguments.output.suffix != ".json":
+        raise ValueError("--output must end in .json; the plot is written beside it.")
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    warm = list(read_traces(arguments.history or []))
+    return (_replay if arguments.traces else _time)(arguments, warm, console)
+
+
+def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
+    prompts = read_prompts(arguments.prompts or [BUILTIN_PROMPTS], arguments.limit)
+    results = Results(arguments.output or Path("bench.json"), _settings(arguments, prompts, warm))
+    options = {"predictor": resolve_predictor(arguments.predictor), "cost": arguments.cost}
+    tokenizer, assistant = load_tokenizer(arguments.model), load_model(arguments, "assistant")
+    names = arguments.methods or [
+        name for name in methods.TIMED if arguments.assistant or name not in methods.WITH_ASSISTANT
+    ]
+    chosen = [
+        make_method(name, assistant, warm, tokenizer=tokenizer, **options)
+        for name in dict.fromkeys([PLAIN, *names])
+    ]
+    if arguments.batch_size > 1 and (single := [m.name for m in chosen if m.arguments]):
+        console.print(f"Leaving out {', '.join(single)}: Transformers runs those on one row only.")
+        chosen = [method for method in chosen if not method.arguments]
+    model = load_model(arguments)
+    cases = _cases(arguments, prompts, model, tokenizer)
+    _refuse_seen([ids for case in cases for ids in case.prompts], warm)
+    ids, budget = encode(Prompt.from_text(WARM_UP), model, tokenizer, WARM_UP_TOKENS)
+    warm_up = Case(0, "warm-up", [ids], budget, arguments.temperature)
+    # Redrawing from a thread would take a core from the method that is being timed.
+    with Progress(console=Console(stderr=True), auto_refresh=False) as progress:
+        task = progress.add_task("timing", total=len(cases) * len(chosen))
+        for _ in runs.timed(model, chosen, cases, warm_up, warmed(warm), results):
+            progress.update(task, advance=1, refresh=True)
+    title = f"{arguments.model}, {str(model.dtype).removeprefix('torch.')}, {model.device}"
+    rows = _report(results, chosen, title, console, timed=True)
+    console.print(recommend(rows, chosen))
+    return int(model.dtype is torch.float32 and any(row.equal < row.compared for row in rows))
+
+
+def _replay(arguments: Namespace, warm: list[Trace], console: Console) -> int:
+    for flag, unset in {
+        "prompts": None,
+        "assistant": None,
+        "temperature": 0,
+        "batch_size": 1,
+    }.items():
+        if getattr(arguments, flag) != unset:
+            raise ValueError(f"--{flag.replace('_', '-')} does not apply to a replay of --traces.")
+    if arguments.cost is None:
+        raise ValueError("A replay needs --cost, such as 1:0.07,12:0.1,64:0.35, or 1:0.02 if flat.")
+    cost, predictor = FixedCost(arguments.cost), resolve_predictor(arguments.predictor)
+    traces = [
+        trace.shortened(arguments.max_new_tokens)
+        for path in arguments.traces
+        for trace in islice(read_traces([path]), arguments.limit)
+    ]
+    _refuse_seen([trace.prompt_ids for trace in traces], warm)
+    chosen = []
+    for name in dict.fromkeys([PLAIN, *(arguments.methods or methods.REPLAYED)]):
+        method = make_method(
+            "default" if name == CEILING else name, None, warm, predictor=predictor
+        )
+        if method.generator is None and name != PLAIN:
+            raise ValueError(f"{name!r} can only be timed. For prompt lookup, use lookup-10+fast.")
+        chosen.append(Method(name, generator=method.generator))
+    results = Results(arguments.output, _settings(arguments, traces, warm))
+    shapes = shapes_of(load_tokenizer(arguments.model))
+    with Progress(console=Console(stderr=True)) as progress:
+        replays = runs.replayed(chosen, traces, warmed(warm), shapes, cost)
+        total = len(chosen) * len(traces)
+        results.measurements = list(progress.track(replays, total, description="replaying"))
+    _report(results, chosen, f"{arguments.model}, simulated by replay", console, timed=False)
+    return 0
+
+
+def _cases(arguments: Namespace, prompts: list[Prompt], model: Any, tokenizer: Any) -> list[Case]:
+    """One case a prompt; or batches, which mix the workloads."""
+    size, cases = arguments.batch_size, list[Case]()
+    if size > 1:
+        groups = [list(group) for _, group in groupby(prompts, key=lambda p: p.workload)]
+        prompts = [prompt for turn in zip_longest(*groups) for prompt in turn if prompt]
+    for start in range(0, len(prompts), size):
+        batch = prompts[start : start + size]
+        encoded = [encode(p, model, tokenizer, arguments.max_new_tokens) for p in batch]
+        name = batch[0].workload if size == 1 else f"batch of {len(batch)}"
+        budget = min(budget for _, budget in encoded)
+        cases.append(Case(len(cases), name, [i for i, _ in encoded], budget, arguments.temperature))
+    return cases
+
+
+def _refuse_seen(prompts: list[list[int]], warm: list[Trace]) -> None:
+    if seen := {tuple(ids) for ids in prompts} & {tuple(trace.prompt_ids) for trace in warm}:
+        raise ValueError(
+            f"--history already holds the answers to {len(seen)} of these prompts, which would "
+            "flatter the cache. Warm it on other prompts."
+        )
+
+
+def _settings(arguments: Namespace, inputs: list[Any], warm: list[Trace]) -> dict[str, Any]:
+    """All that must be the same for two runs to share a file."""
+    flags = ("model", "assistant", "predictor", "max_new_tokens", "batch_size", "temperature")
+    return {flag: getattr(arguments, flag) for flag in (*flags, "dtype", "device")} | {
+        "cost": str(arguments.cost),
+        "prompts": hashlib.sha256(repr(inputs).encode()).hexdigest(),
+        "history": hashlib.sha256(repr(warm).encode()).hexdigest(),
+        "machine": f"{platform.machine()}, {torch.get_num_threads()} threads",
+        "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
+    }
+
+
+def _report(
+    results: Results, chosen: list[Method], title: str, console: Console, timed: bool
+) -> list[Row]:
+    rows = summarize(results.measurements, [method.name for method in chosen])
+    results.save([asdict(row) for row in rows])
+    console.print(report.table(rows, title, timed))
+    for note in report.notes(rows):
+        console.print(note)
+    if results.path is not None:
+        console.print(f"Wrote {results.path}.")
+        if importlib.util.find_spec("matplotlib") is None:
+            console.print("For a plot, install matplotlib (the `bench` extra) and run this again.")
+        else:
+            report.plot(rows, title, results.path.with_suffix(".png"))
+            console.print(f"Wrote {results.path.with_suffix('.png')}.")
+    return rows

@@ -1,0 +1,64 @@
+"""`hf-hybrid-spec demo`."""
+
+from argparse import Namespace
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from hf_hybrid_spec.bench.methods import PLAIN, Method
+from hf_hybrid_spec.bench.summary import summarize
+from hf_hybrid_spec.bench.timing import Case, measure
+from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_all
+from hf_hybrid_spec.drafting.draft import MODEL, RECYCLED, SUFFIX, TARGET
+from hf_hybrid_spec.training.prompts import read_prompts
+
+COLOURS = {SUFFIX: "green", RECYCLED: "cyan", MODEL: "magenta", TARGET: "default"}
+
+
+def run(arguments: Namespace) -> int:
+    console = Console(highlight=False, markup=False)
+    model, tokenizer, generator = load_all(arguments)
+    methods = [Method(PLAIN), Method("ours", generator=generator)]
+    names = [method.name for method in methods]
+    console.print(f"{arguments.model} on {model.device}, {model.dtype}. Tokens by source:")
+    console.print(*(Text(source, colour) for source, colour in COLOURS.items()), sep="  ")
+    measurements = []
+    for index, prompt in enumerate(read_prompts([BUILTIN_PROMPTS])):
+        ids, budget = encode(prompt, model, tokenizer, arguments.max_new_tokens)
+        console.rule(prompt.workload)
+        console.print(prompt.messages[0]["content"] + "\n", style="dim")
+        case = Case(index, prompt.workload, [ids], budget)
+        with console.status("decoding plainly, then with the generator", refresh_per_second=1):
+            plain, ours = pair = [measure(model, method, case) for method in methods]
+        measurements += pair
+        sources = generator.last_stats.token_sources if generator.last_stats else []
+        console.print(coloured(tokenizer, ours.outputs[0], sources[0] if sources else []))
+        row = summarize(pair, names)[-1]
+        console.print(
+            f"\n{'Same output' if row.equal else 'DIFFERENT OUTPUT'}: {ours.tokens} tokens in "
+            f"{ours.passes} passes, against {plain.passes}. {_speeds(row.decode, row.whole)}",
+            style="bold" if row.equal else "bold red",
+        )
+    row = summarize(measurements, names)[-1]
+    console.rule()
+    console.print(f"{row.equal} of {row.compared} outputs equal plain decoding's.", style="bold")
+    console.print(
+        _speeds(row.decode, row.whole), "The first call includes the set-up.", style="bold"
+    )
+    return int(row.equal < row.compared)
+
+
+def coloured(tokenizer: Any, tokens: list[int], sources: list[str]) -> Text:
+    """The decoded text, in which each token's characters have the colour of its source."""
+    text, start = Text(tokenizer.decode(tokens, skip_special_tokens=True)), 0
+    for count, source in enumerate(sources, 1):
+        so_far = tokenizer.decode(tokens[:count], skip_special_tokens=True)
+        end = len(so_far.rstrip("\N{REPLACEMENT CHARACTER}"))  # a token may end in a character
+        text.stylize(COLOURS[source], start, end)
+        start = max(start, end)
+    return text
+
+
+def _speeds(decode: float | None, whole: float | None) -> str:
+    return f"Speed-up: {f'{decode:.2f}x decoding, ' if decode else ''}{whole:.2f}x the whole call."

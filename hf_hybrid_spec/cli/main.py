@@ -1,0 +1,116 @@
+"""The command line's arguments. Heavy imports wait until a command runs, so --help is quick."""
+
+import argparse
+import importlib
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
+    return float(text)
+
+
+def curve(text: str) -> dict[int, float]:
+    try:
+        return {int(k): float(time) for k, time in (pair.split(":") for pair in text.split(","))}
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected TOKENS:SECONDS pairs such as 1:0.07,12:0.1,64:0.35, not {text!r}"
+        ) from None
+
+
+_FILES = {"type": Path, "nargs": "+", "metavar": "FILE"}
+_FLAGS: dict[str, dict[str, Any]] = {
+    "model": {"help": "Hub id or folder of the target model"},
+    "assistant": {"help": "Hub id or folder of a draft model with the same tokenizer"},
+    "predictor": {"help": "Hub id or folder of a payoff predictor (default: the built-in one)"},
+    "prompts": {**_FILES, "help": 'JSON Lines with "prompt" or "messages"'},
+    "traces": {**_FILES, "help": "traces, as `record` writes them"},
+    "history": {**_FILES, "help": "traces whose outputs warm the history"},
+    "output": {"type": Path},
+    "limit": {"type": positive, "metavar": "N", "help": "only the first N rows of each file"},
+    "max-new-tokens": {"type": positive, "metavar": "N", "help": "the most tokens in an answer"},
+    "batch-size": {"type": positive, "metavar": "N", "help": "default: %(default)s"},
+    "temperature": {"type": temperature, "default": 0.0, "help": "default: 0, which is greedy"},
+    "methods": {"nargs": "+", "metavar": "NAME", "help": "default: all that apply"},
+    "cost": {"type": curve, "help": "a fixed cost curve, such as 1:0.07,12:0.1,64:0.35"},
+    "dtype": {
+        "choices": ("float32", "bfloat16", "float16"),
+        "help": "default: float32 on a CPU, and elsewhere the model's own",
+    },
+    "device": {"help": "default: an accelerator if there is one"},
+}
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(
+        prog="hf-hybrid-spec", description="Faster Transformers generate(), with the same output."
+    )
+    commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, flags: str, **changes: dict[str, Any]) -> Any:
+        """A flag that ends in ! is required."""
+        sub = commands.add_parser(name, help=summary, description=summary)
+        for flag in flags.split():
+            key = flag.removesuffix("!")
+            options = _FLAGS[key] | changes.get(key.replace("-", "_"), {})
+            sub.add_argument(f"--{key}", required=flag != key, **options)
+        return sub
+
+    running = "assistant predictor max-new-tokens dtype device"
+    command(
+        "demo",
+        "Run a few prompts plainly and with the generator, and compare.",
+        f"model {running}",
+        model={"default": DEMO_MODEL, "help": "default: %(default)s"},
+    )
+    command(
+        "generate", "Stream an answer and print the statistics.", f"model! {running} temperature"
+    ).add_argument("prompt")
+    command(
+        "bench",
+        "Compare decoding methods on your model and prompts, or replay --traces under a --cost.",
+        f"model! prompts traces history methods limit batch-size temperature cost output {running}",
+        batch_size={"default": 1},
+        output={"help": "a JSON file to write or resume (default when timing: bench.json)"},
+    )
+    command(
+        "record",
+        "Record a model's greedy outputs as traces.",
+        "model! prompts! output! limit batch-size max-new-tokens dtype device",
+        batch_size={"default": 8},
+        output={"help": "a new JSON Lines file"},
+    )
+    command(
+        "train",
+        "Fit a payoff predictor to traces.",
+        "traces! output! model",
+        model={"help": "the model that wrote any traces that do not name theirs"},
+        output={"help": "a folder for the predictor"},
+    )
+    return root
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    try:
+        return importlib.import_module(f"{__package__}.{arguments.command}").run(arguments)
+    except (ValueError, OSError) as error:
+        print(f"hf-hybrid-spec: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nhf-hybrid-spec: interrupted", file=sys.stderr)
+        return 130
