@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.progress import track
 
 from hf_hybrid_spec.cli.loading import encode, load_model, load_tokenizer
-from hf_hybrid_spec.training.files import open_text
+from hf_hybrid_spec.training.files import open_file
 from hf_hybrid_spec.training.prompts import read_prompts
 from hf_hybrid_spec.training.record import Job, record
 
@@ -19,9 +19,9 @@ def run(arguments: Namespace) -> int:
     jobs = [Job(p, *encode(p, model, tokenizer, arguments.max_new_tokens)) for p in prompts]
     traces = record(model, jobs, arguments.batch_size)
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    with open_text(arguments.output, "x") as file:
+    with open_file(arguments.output, "x") as file:
         for trace in track(traces, "recording", len(jobs), console=Console(stderr=True)):
-            file.write(trace.to_line())
+            file.write(trace.to_line().encode())
             file.flush()
     print(f"Wrote {len(jobs)} traces to {arguments.output}.")
     return 0

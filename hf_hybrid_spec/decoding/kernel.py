@@ -18,7 +18,8 @@ import torch
 from llvmlite import ir
 
 ROWS = 4  # weight rows in a tile
-TOKENS = 3  # ROWS * TOKENS sums, TOKENS inputs and one weight fill AVX2's 16 registers
+# Tokens in a tile, by vector lanes: its sums, its inputs and one weight fill the registers.
+TOKENS = {4: 3, 8: 3, 16: 6}
 STRIDE = 32  # columns in one turn of the inner loop
 CHUNK = 1024  # columns at a time, so that a tile's weights stay in the L1 cache
 SWEEP = 48  # tokens in one sweep of the weights, so that their inputs stay in the L2 cache
@@ -94,7 +95,7 @@ class _Program:
 
     def __init__(self, dtype: torch.dtype, lanes: int) -> None:
         self.module = ir.Module()
-        self.lanes = lanes
+        self.lanes, self.tile = lanes, TOKENS[lanes]
         self.vector = ir.VectorType(_F32, lanes)
         self.element = _F32 if dtype is torch.float32 else _I16
         self.element_bytes = dtype.itemsize
@@ -162,7 +163,7 @@ class _Program:
         ):
             b.ret_void()
         # Tiles share out the prefetching of the next rows, so that memory is busy all the time.
-        tiles = b.sdiv(b.add(tokens, _i64(TOKENS - 1)), _i64(TOKENS))
+        tiles = b.sdiv(b.add(tokens, _i64(self.tile - 1)), _i64(self.tile))
         with self._loop(first, last, ROWS) as row, self._loop(_i64(0), columns, CHUNK) as column:
             width = self._min(b.sub(columns, column), _i64(CHUNK))
             weights = self._at(weight, b.add(b.mul(row, columns), column), self.element)
@@ -171,12 +172,12 @@ class _Program:
             pace = b.sdiv(b.add(_i64(ROWS * self.element_bytes * STRIDE - 1), tiles), tiles)
             share = b.mul(pace, b.sdiv(width, _i64(STRIDE)))
             with self._loop(_i64(0), tiles, 1) as tile:
-                token = b.mul(tile, _i64(TOKENS))
+                token = b.mul(tile, _i64(self.tile))
                 inputs = self._at(x, b.add(b.mul(token, columns), column))
                 outputs = self._at(out, b.add(b.mul(token, rows), row))
                 prefetch = self._at(ahead, b.mul(tile, share), _I8)
-                left = self._min(b.sub(tokens, token), _i64(TOKENS))
-                for count in range(1, TOKENS + 1):
+                left = self._min(b.sub(tokens, token), _i64(self.tile))
+                for count in range(1, self.tile + 1):
                     with b.if_then(b.icmp_signed("==", left, _i64(count))):
                         sums = self._tile(count, inputs, weights, columns, width, prefetch, pace)
                         self._store(sums, outputs, rows, b.icmp_signed(">", column, _i64(0)))

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ class History:
     """
 
     def __init__(self, max_tokens: int = 1_000_000) -> None:
-        if not isinstance(max_tokens, Integral) or max_tokens < 2:
+        if not isinstance(max_tokens, int | np.integer) or max_tokens < 2:
             raise ValueError(
                 f"`max_tokens` must be an integer of at least 2, not {max_tokens!r}. "
                 "To keep no history, give the generator `history=False`."

@@ -15,6 +15,7 @@ from hf_hybrid_spec.integration.sessions import add_drafter, draft_model, open_s
 from hf_hybrid_spec.integration.settings import Learned, Settings
 from hf_hybrid_spec.integration.vocabulary import shapes_of
 from hf_hybrid_spec.scheduling.cost import Cost, MeasuredCost
+from hf_hybrid_spec.scheduling.session import Session
 
 _BUDGET = 256  # the caller's limit is unknown, so the features take the end to be this far off
 
@@ -27,7 +28,7 @@ class Standalone:
             earlier._learned if earlier else Learned(shapes_of(settings.tokenizer))
         )
         cost: Cost = earlier._session.cost if earlier else MeasuredCost(ACCELERATOR_KNEE)
-        self._session = open_session(settings, self._learned, [ids], _BUDGET, cost)
+        self._session: Session = open_session(settings, self._learned, [ids], _BUDGET, cost)
         self._session.trees = False
         (self._request,) = self._session.requests
         self._transcript = Transcript(torch.empty((1, 0), dtype=torch.long), None)

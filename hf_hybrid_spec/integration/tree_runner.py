@@ -61,7 +61,7 @@ class TreeRunner:
         self._positions = dict(enumerate(prefilled.positions))
         self._windows = {_FULL if window is None else _SLIDING: window for window in windows}
         self._masks = TreeMasks(prefilled.mask, model.dtype, model.device)
-        length, tensors = self._original.get_seq_length(), []
+        length, tensors = self._original.get_seq_length(), list[Tensor]()
         for layer in self._original.layers:
             tensors += layer.keys, layer.values
             layer.keys = layer.values = None

@@ -70,6 +70,6 @@ def fit_network(
                 optimizer.step()
             schedule.step()
     with torch.no_grad():
-        layers[0].weight /= spread
-        layers[0].bias -= layers[0].weight @ mean
+        layers[0].weight.div_(spread)
+        layers[0].bias.sub_(layers[0].weight @ mean)
     return Network([(x.weight.detach().T.numpy().copy(), x.bias.detach().numpy()) for x in layers])

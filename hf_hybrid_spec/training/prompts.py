@@ -39,16 +39,20 @@ def read_prompts(paths: Iterable[Path], limit: int | None = None) -> list[Prompt
     return [prompt for path in paths for prompt in _read(path)[:limit]]
 
 
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and isinstance(message.get("content"), str | None)  # a tool call may have none
+    )
+
+
 def _read(path: Path) -> list[Prompt]:
     def parse(row: dict[str, Any], line: int) -> Prompt:
         messages = row.get("messages")
         if messages is None and isinstance(row.get("prompt"), str) and row["prompt"]:
             messages = Prompt.from_text(row["prompt"]).messages
-        if not (
-            isinstance(messages, list)
-            and messages
-            and all(isinstance(message, dict) and "role" in message for message in messages)
-        ):
+        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
             raise ValueError('give "prompt" (text) or "messages" (a list of role and content)')
         budget = row.get("max_new_tokens")
         if budget is not None and (type(budget) is not int or budget < 1):

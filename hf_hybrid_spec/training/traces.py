@@ -51,6 +51,22 @@ def read_traces(paths: Iterable[Path]) -> Iterator[Trace]:
         yield from read_rows(path, partial(_parse, workload_name(path)))
 
 
+def _is_ids(ids: object) -> bool:
+    return (
+        isinstance(ids, list) and bool(ids) and all(type(t) is int and 0 <= t < 2**31 for t in ids)
+    )
+
+
+def _is_top(ids: Any, probs: object) -> bool:
+    return (
+        _is_ids(ids)
+        and isinstance(probs, list)
+        and len(probs) == len(ids)
+        and all(isinstance(p, int | float) and 0 <= p <= 1 for p in probs)
+        and any(probs)
+    )
+
+
 def _parse(workload: str, row: dict[str, Any], line: int) -> Trace:
     if row.get("format_version", 1) != FORMAT_VERSION:
         raise ValueError(
@@ -58,18 +74,23 @@ def _parse(workload: str, row: dict[str, Any], line: int) -> Trace:
             "upgrade hf-hybrid-spec"
         )
     for key in ("prompt_ids", "output_ids"):
-        ids = row.get(key)
-        if not (isinstance(ids, list) and ids and all(type(t) is int and t >= 0 for t in ids)):
+        if not _is_ids(row.get(key)):
             raise ValueError(f'"{key}" must be a non-empty list of token ids')
     output = row["output_ids"]
     top_ids, top_probs = row.get("top_ids") or [], row.get("top_probs") or []
-    if len(top_ids) != len(top_probs) or len(top_ids) not in (0, len(output)):
-        raise ValueError('"top_ids" and "top_probs" must have one entry for each output token')
+    if (top_ids or top_probs) and not (
+        all(isinstance(tops, list) and len(tops) == len(output) for tops in (top_ids, top_probs))
+        and all(map(_is_top, top_ids, top_probs))
+    ):
+        raise ValueError('"top_ids" and "top_probs" must hold matching lists for each output token')
+    budget = row.get("max_new_tokens", len(output))
+    if type(budget) is not int or budget < len(output):
+        raise ValueError('"max_new_tokens" must be an integer, at least the output\'s length')
     return Trace(
         str(row.get("id", line)),
-        row.get("workload", workload),
-        row.get("model", ""),
-        row.get("max_new_tokens", len(output)),
+        str(row.get("workload", workload)),
+        str(row.get("model") or ""),
+        budget,
         row["prompt_ids"],
         output,
         top_ids,

@@ -1,0 +1,53 @@
+"""The model card's table: how well suffix drafts that reach 6 accepted tokens are found."""
+
+import argparse
+from pathlib import Path
+
+from hf_hybrid_spec import PayoffPredictor
+from hf_hybrid_spec.cli.train import by_model
+from hf_hybrid_spec.estimation.network import Network
+from hf_hybrid_spec.training.evaluate import Quality, held_out_examples
+from hf_hybrid_spec.training.fit import fit_chains
+from hf_hybrid_spec.training.replay import Examples, warmed
+from hf_hybrid_spec.training.traces import Trace, read_traces
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", required=True, help="wrote the test traces, and unnamed ones")
+    for flag, about in {
+        "--train": "the traces that the default predictor was trained on",
+        "--test": "other prompts' traces",
+        "--other-size": "traces of a model that wrote none of --train",
+    }.items():
+        parser.add_argument(flag, type=Path, nargs="+", required=True, help=about)
+    arguments = parser.parse_args()
+    corpora = by_model(read_traces(arguments.train), arguments.model)
+    own, shapes = next(c for c in corpora if c[0][0].model in ("", arguments.model))
+    history, test = warmed(own), list(read_traces(arguments.test))
+    default = PayoffPredictor.default()._chain
+
+    def report(name: str, network: Network, traces: list[Trace]) -> Examples:
+        examples = held_out_examples(network, traces, history, shapes)
+        show(name, Quality.of(network, examples))
+        return examples
+
+    print("| | drafts | reach 6 | precision | recall | ranking | score's ranking |")
+    print("|---|---:|---:|---:|---:|---:|---:|")
+    workloads = {t.workload: [u for u in test if u.workload == t.workload] for t in test}
+    parts = [report(name, default, traces) for name, traces in workloads.items()]
+    show("all", Quality.of(default, Examples.join(parts)))
+    report("model size left out", default, list(read_traces(arguments.other_size)))
+    for name, traces in workloads.items():
+        rest = [([t for t in corpus if t.workload != name], s) for corpus, s in corpora]
+        report(f"{name} left out", fit_chains(rest), traces)
+
+
+def show(name: str, quality: Quality) -> None:
+    shares = (f"{share:.1%}" for share in (quality.reaching, quality.precision, quality.recall))
+    rankings = (f"{ranking:.3f}" for ranking in (quality.ranking, quality.score_ranking))
+    print("|", " | ".join([name, str(quality.drafts), *shares, *rankings]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from hf_hybrid_spec.bench import runs
+from hf_hybrid_spec.bench.methods import TIMED, Method
+from hf_hybrid_spec.bench.results import Measurement
+from hf_hybrid_spec.bench.summary import recommend, summarize
+
+
+@pytest.fixture
+def bench(run, model_folder):
+    return lambda *arguments, **options: run(
+        "bench", "--model", model_folder, *arguments, **options
+    )
+
+
+def summary(path="bench.json"):
+    rows = json.loads(Path(path).read_text())["summary"]
+    return {(row["workload"], row["method"]): row for row in rows}
+
+
+def test_every_method_is_timed_and_checked(bench, model_folder, prompt_file):
+    files = prompt_file("first", "abcabcabc"), prompt_file("second", "hello")
+    result = bench("--prompts", *files, "--assistant", model_folder, "--cost", "1:1")
+    rows = summary()
+    assert set(rows) == {(w, method) for w in ("first", "second", "all") for method in TIMED}
+    assert all(row["equal"] == row["compared"] > 0 for row in rows.values())
+    assert rows["all", "plain"]["tokens_per_pass"] == rows["all", "plain"]["decode"] == 1
+    assert rows["all", "default"]["tokens_per_pass"] > 2
+    assert result.out.splitlines()[-1].startswith("Recommended:")
+    assert Path("bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("flags", [("--batch-size", 2), ("--temperature", 0.7)])
+def test_batches_and_sampling_are_checked_too(bench, flags):
+    bench("--max-new-tokens", 12, "--methods", "lookup-10", "default", *flags)
+    assert list(summary().values())[-1]["equal"] == 4
+
+
+def test_an_interrupted_run_resumes(bench, prompt_file, monkeypatch):
+    arguments = "--prompts", prompt_file("mine", "one", "two"), "--methods", "default"
+    measure, timed, interruptions = runs.measure, [], [KeyboardInterrupt]
+
+    def spy(model, method, case):
+        if case.index == 1 and interruptions:
+            raise interruptions.pop()
+        timed.extend([(case.index, method.name)] * (case.workload == "mine"))
+        return measure(model, method, case)
+
+    monkeypatch.setattr(runs, "measure", spy)
+    bench(*arguments, status=130)
+    bench(*arguments)
+    assert timed == [(0, "plain"), (0, "default"), (1, "default"), (1, "plain")]
+    assert summary()["mine", "default"]["equal"] == 2
+    assert (
+        "other settings (max_new_tokens)" in bench(*arguments, "--max-new-tokens", 5, status=1).err
+    )
+
+
+def test_a_different_output_fails_the_run(bench, prompt_file, monkeypatch):
+    measure = runs.measure
+
+    def corrupt(model, method, case):
+        measurement = measure(model, method, case)
+        measurement.outputs[0][3] ^= method.name == "default"
+        return measurement
+
+    monkeypatch.setattr(runs, "measure", corrupt)
+    result = bench("--prompts", prompt_file("mine", "one"), "--methods", "default", status=1)
+    assert "default: 1 of 1 outputs differ" in result.out
+
+
+def test_replay_counts_the_passes_of_a_live_run(run, bench, model_folder, prompt_file):
+    prompts, earlier = prompt_file("mine", "abcabcabc"), prompt_file("earlier", "xyz", "hello")
+    for path in prompts, earlier:
+        run("record", "--model", model_folder, "--prompts", path, "--output", f"{path.stem}.gz")
+    common = "--history", "earlier.gz", "--cost", "1:1,64:2", "--methods", "suffix", "score"
+    bench("--prompts", prompts, *common)
+    result = bench("--traces", "mine.gz", "--output", "replay.json", *common, "default", "ceiling")
+    assert "simulated" in result.out
+    live, replay = summary(), summary("replay.json")
+    for method in "suffix", "score":
+        key = "mine", method
+        assert replay[key]["tokens_per_pass"] == live[key]["tokens_per_pass"] > 1
+    assert replay["mine", "ceiling"]["decode"] == max(row["decode"] for row in replay.values())
+    assert "already holds" in bench("--traces", "earlier.gz", *common, status=1).err
+
+
+def measured(method, workload, case, seconds):
+    return Measurement(method, workload, case, 11, 10, 11, seconds, 1.0, outputs=[[1]])
+
+
+def test_workloads_weigh_the_same_and_decoding_leaves_out_the_first_pass():
+    cases = [("a", 0, 1.0), ("a", 1, 4.0), ("b", 2, 8.0)]
+    rows = summarize(
+        [measured("plain", workload, case, 8.0) for workload, case, _ in cases]
+        + [measured("default", *case) for case in cases],
+        ["default"],
+    )
+    assert [row.decode for row in rows] == pytest.approx([4, 1, 2])
+    assert rows[0].spread == pytest.approx((2, 8))
+    assert rows[0].whole == pytest.approx((9 / 2 * 9 / 5) ** 0.5)
+
+
+@pytest.mark.parametrize(("seconds", "advice"), [(4.0, "ours=1"), (9.0, "plain generate()")])
+def test_the_recommendation_follows_the_clock(seconds, advice):
+    pair = [measured("plain", "a", 0, 8.0), measured("default", "a", 0, seconds)]
+    methods = [Method("plain", ""), Method("default", "ours=1")]
+    assert advice in recommend(summarize(pair, ["plain", "default"]), methods)

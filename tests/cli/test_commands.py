@@ -1,0 +1,80 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_hybrid_spec.cli.demo import coloured
+from hf_hybrid_spec.training.traces import read_traces
+from tests import tiny
+
+
+def test_help_does_not_import_pytorch():
+    program = (
+        "import sys; from hf_hybrid_spec.cli.main import parser; parser().print_help();"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
+    )
+    assert "demo" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_generate_streams_the_plain_answer(run, model, model_folder):
+    result = run("generate", "--model", model_folder, "--max-new-tokens", 40, "hello")
+    tokenizer = tiny.tokenizer()
+    plain = model.generate(**tokenizer("hello", return_tensors="pt"), max_new_tokens=40)
+    assert result.out == tokenizer.decode(plain[0, 5:], skip_special_tokens=True) + "\n"
+    assert "40 new tokens in" in result.err
+
+
+def test_demo_checks_the_outputs(run, model_folder):
+    result = run("demo", "--model", model_folder, "--max-new-tokens", 20)
+    assert "4 of 4 outputs equal" in result.out
+    assert "Speed-up" in result.out
+
+
+def test_demo_colours_each_token_by_its_source():
+    tokenizer = tiny.tokenizer()
+    text = coloured(tokenizer, tokenizer.encode("abc"), ["suffix", "model", "recycled"])
+    spans = [(text.plain[span.start : span.end], span.style) for span in text.spans]
+    assert spans == [("a", "green"), ("b", "magenta"), ("c", "cyan")]
+
+
+def test_record_then_train_gives_a_working_predictor(run, model, model_folder, prompt_file, inputs):
+    prompts = prompt_file("mine", "one", "a longer one", "two")
+    run("record", "--model", model_folder, "--prompts", prompts, "--output", "traces.jsonl.gz")
+    traces = list(read_traces([Path("traces.jsonl.gz")]))
+    assert sorted(trace.id for trace in traces) == ["1", "2", "3"]
+    for trace in traces:
+        plain = model.generate(torch.tensor([trace.prompt_ids]), max_new_tokens=60)
+        assert plain[0].tolist() == trace.prompt_ids + trace.output_ids
+        assert [top[0] for top in trace.top_ids] == trace.output_ids
+    run("train", "--traces", "traces.jsonl.gz", "--output", "predictor")
+    plain = model.generate(**inputs, max_new_tokens=30)
+    tiny.assert_same(model, inputs, tiny.primed(plain, predictor="predictor"))
+
+
+def test_record_overwrites_nothing(run, model_folder, prompt_file):
+    path = prompt_file("mine", "one")
+    before = path.read_text()
+    result = run("record", "--model", model_folder, "--prompts", path, "--output", path, status=1)
+    assert "exists" in result.err
+    assert path.read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", " "], "prompt is empty"),
+        (["generate", "x" * 3000], "this model takes 1 to 2047"),
+        (["generate", "--device", "abacus", "hi"], "--device 'abacus'"),
+        (["generate", "--assistant", "./missing", "hi"], "--assistant './missing'"),
+        (["generate", "--predictor", ".", "hi"], "Cannot load a `predictor`"),
+        (["bench", "--prompts", "missing.jsonl"], "missing.jsonl"),
+        (["bench", "--methods", "magic"], "Unknown method 'magic'"),
+        (["bench", "--methods", "model"], "needs --assistant"),
+        (["bench", "--traces", "any.jsonl"], "needs --cost"),
+        (["bench", "--output", "table.csv"], "must end in .json"),
+    ],
+)
+def test_a_mistake_gets_one_clear_error(run, model_folder, arguments, message):
+    assert message in run(*arguments, "--model", model_folder, status=1).err

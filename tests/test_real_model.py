@@ -1,0 +1,55 @@
+"""SmolLM2-135M-Instruct, which the first run downloads."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS
+from hf_hybrid_spec.training.batches import left_padded
+from hf_hybrid_spec.training.prompts import read_prompts
+from tests import tiny
+
+pytestmark = pytest.mark.real
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype="float32")
+
+
+def prompts(*workloads):
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    chosen = [p for p in read_prompts([BUILTIN_PROMPTS]) if p.workload in workloads]
+    return left_padded([prompt.encode(tokenizer) for prompt in chosen], "cpu")
+
+
+def test_an_edit_with_all_defaults_takes_under_half_the_passes(model):
+    _, generator = tiny.assert_same(
+        model, prompts("edit"), HybridCandidateGenerator(), max_new_tokens=64
+    )
+    assert generator.last_stats.target_passes < 32
+
+
+def test_a_batch_with_a_bfloat16_drafter_loaded_by_name(model):
+    generator = HybridCandidateGenerator(NAME, cost={1: 1.0, 16: 1.2, 64: 5.0})
+    tiny.assert_same(model, prompts("extract", "chat"), generator, max_new_tokens=24)
+    assert generator.last_stats.accepted["model"] > 10
+
+
+def test_sampling_draws_plain_samplings_tokens(model):
+    options = {"do_sample": True, "temperature": 0.5, "max_new_tokens": 40}
+    tiny.assert_same(model, prompts("edit"), HybridCandidateGenerator(), **options)
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_runs_and_speculates(path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(path), NAME])
+    runpy.run_path(str(path), run_name="__main__")
+    table = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert any(row[:1] == ["suffix"] and int(row[2]) > 0 for row in table)
