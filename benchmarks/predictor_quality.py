@@ -28,25 +28,30 @@ def main() -> None:
     default = PayoffPredictor.default()._chain
 
     def report(name: str, network: Network, traces: list[Trace]) -> Examples:
-        examples = held_out_examples(network, traces, history, shapes)
-        show(name, Quality.of(network, examples))
+        examples = held_out_examples(network, [(trace, history, shapes) for trace in traces])
+        show(name, network, examples)
         return examples
 
     print("| | drafts | reach 6 | precision | recall | ranking | score's ranking |")
     print("|---|---:|---:|---:|---:|---:|---:|")
     workloads = {t.workload: [u for u in test if u.workload == t.workload] for t in test}
     parts = [report(name, default, traces) for name, traces in workloads.items()]
-    show("all", Quality.of(default, Examples.join(parts)))
+    show("all", default, Examples.join(parts))
     report("model size left out", default, list(read_traces(arguments.other_size)))
     for name, traces in workloads.items():
         rest = [([t for t in corpus if t.workload != name], s) for corpus, s in corpora]
         report(f"{name} left out", fit_chains(rest), traces)
 
 
-def show(name: str, quality: Quality) -> None:
-    shares = (f"{share:.1%}" for share in (quality.reaching, quality.precision, quality.recall))
-    rankings = (f"{ranking:.3f}" for ranking in (quality.ranking, quality.score_ranking))
-    print("|", " | ".join([name, str(quality.drafts), *shares, *rankings]), "|", flush=True)
+def show(name: str, network: Network, examples: Examples) -> None:
+    quality, cells = Quality.of(network, examples), [name, str(len(examples.labels))]
+    ours, score = quality.figures(), Quality.of(None, examples).figures()
+    for share in quality.reached.mean(), ours["precision"], ours["recall"]:
+        cells.append("-" if share is None else f"{share:.1%}")
+    cells += [
+        "-" if each["ranking"] is None else f"{each['ranking']:.3f}" for each in (ours, score)
+    ]
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

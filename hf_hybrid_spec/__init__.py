@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         ModelCandidateGenerator,
         SuffixCandidateGenerator,
     )
+    from hf_hybrid_spec.training.trace_file import capture_traces
 
 __all__ = [
     "FallbackWarning",
@@ -28,6 +29,7 @@ __all__ = [
     "ModelCandidateGenerator",
     "PayoffPredictor",
     "SuffixCandidateGenerator",
+    "capture_traces",
     "generate",
     "install",
     "uninstall",
@@ -42,6 +44,7 @@ _HOMES = {
     "ModelCandidateGenerator": "integration.generators",
     "PayoffPredictor": "estimation.predictor",
     "SuffixCandidateGenerator": "integration.generators",
+    "capture_traces": "training.trace_file",
     "generate": "integration.entry",
 }
 

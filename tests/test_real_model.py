@@ -1,5 +1,6 @@
 """SmolLM2-135M-Instruct, which the first run downloads."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -15,7 +16,8 @@ from tests import tiny
 
 pytestmark = pytest.mark.real
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 
 
 @pytest.fixture(scope="module")
@@ -52,4 +54,11 @@ def test_an_example_runs_and_speculates(path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(path), NAME])
     runpy.run_path(str(path), run_name="__main__")
     table = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert any(row[:1] == ["suffix"] and int(row[2]) > 0 for row in table)
+    assert any(row[:1] in (["suffix"], ["model"]) and int(row[2]) > 0 for row in table)
+
+
+def test_the_readmes_code_runs_and_speculates():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code.replace("360M", "135M"), names)
+    tiny.assert_speculated(names["generator"], names["generator"].last_stats.new_tokens)

@@ -1,10 +1,11 @@
 """A benchmark's measurements, and the JSON file from which an interrupted one resumes."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from hf_hybrid_spec.storage.files import write_file
 
 FORMAT_VERSION = 1
 
@@ -47,10 +48,7 @@ class Results:
             "summary": summary,
             "measurements": [asdict(measurement) for measurement in self.measurements],
         }
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        staging = self.path.with_name(f"{self.path.name}.partial")
-        staging.write_text(json.dumps(content), encoding="utf-8")
-        os.replace(staging, self.path)
+        write_file(self.path, json.dumps(content).encode())
 
     def _resume(self, path: Path) -> None:
         try:

@@ -24,11 +24,16 @@ from hf_hybrid_spec.integration.settings import resolve_predictor
 from hf_hybrid_spec.integration.vocabulary import shapes_of
 from hf_hybrid_spec.scheduling.cost import FixedCost
 from hf_hybrid_spec.training.prompts import Prompt, read_prompts
+from hf_hybrid_spec.training.record import Job
 from hf_hybrid_spec.training.replay import warmed
 from hf_hybrid_spec.training.traces import Trace, read_traces
 
 WARM_UP = "List the twelve months, each as a line of the form: Month number 1 is called January."
 WARM_UP_TOKENS = 48
+_NOT_IN_REPLAY = dict.fromkeys(["prompts", "field", "assistant"]) | {
+    "temperature": 0,
+    "batch_size": 1,
+}
 
 
 def run(arguments: Namespace) -> int:
@@ -40,10 +45,13 @@ def run(arguments: Namespace) -> int:
 
 
 def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
-    prompts = read_prompts(arguments.prompts or [BUILTIN_PROMPTS], arguments.limit)
+    prompts = read_prompts(arguments.prompts or [BUILTIN_PROMPTS], arguments.limit, arguments.field)
     results = Results(arguments.output or Path("bench.json"), _settings(arguments, prompts, warm))
     options = {"predictor": resolve_predictor(arguments.predictor), "cost": arguments.cost}
-    tokenizer, assistant = load_tokenizer(arguments.model), load_model(arguments, "assistant")
+    tokenizer = load_tokenizer(arguments.model)
+    *jobs, first = encode(arguments, [*prompts, Prompt.from_text(WARM_UP)], tokenizer)
+    _refuse_seen([job.ids for job in jobs], warm)
+    assistant = load_model(arguments, "assistant")
     names = arguments.methods or [
         name for name in methods.TIMED if arguments.assistant or name not in methods.WITH_ASSISTANT
     ]
@@ -54,11 +62,9 @@ def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
     if arguments.batch_size > 1 and (single := [m.name for m in chosen if m.arguments]):
         console.print(f"Leaving out {', '.join(single)}: Transformers runs those on one row only.")
         chosen = [method for method in chosen if not method.arguments]
-    model = load_model(arguments)
-    cases = _cases(arguments, prompts, model, tokenizer)
-    _refuse_seen([ids for case in cases for ids in case.prompts], warm)
-    ids, budget = encode(Prompt.from_text(WARM_UP), model, tokenizer, WARM_UP_TOKENS)
-    warm_up = Case(0, "warm-up", [ids], budget, arguments.temperature)
+    model, cases = load_model(arguments), _cases(arguments, jobs)
+    budget = min(first.budget, WARM_UP_TOKENS)
+    warm_up = Case(0, "warm-up", [first.ids], budget, arguments.temperature)
     # Redrawing from a thread would take a core from the method that is being timed.
     with Progress(console=Console(stderr=True), auto_refresh=False) as progress:
         task = progress.add_task("timing", total=len(cases) * len(chosen))
@@ -71,12 +77,7 @@ def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
 
 
 def _replay(arguments: Namespace, warm: list[Trace], console: Console) -> int:
-    for flag, unset in {
-        "prompts": None,
-        "assistant": None,
-        "temperature": 0,
-        "batch_size": 1,
-    }.items():
+    for flag, unset in _NOT_IN_REPLAY.items():
         if getattr(arguments, flag) != unset:
             raise ValueError(f"--{flag.replace('_', '-')} does not apply to a replay of --traces.")
     if arguments.cost is None:
@@ -106,18 +107,16 @@ def _replay(arguments: Namespace, warm: list[Trace], console: Console) -> int:
     return 0
 
 
-def _cases(arguments: Namespace, prompts: list[Prompt], model: Any, tokenizer: Any) -> list[Case]:
+def _cases(arguments: Namespace, jobs: list[Job]) -> list[Case]:
     """One case a prompt; or batches, which mix the workloads."""
     size, cases = arguments.batch_size, list[Case]()
     if size > 1:
-        groups = [list(group) for _, group in groupby(prompts, key=lambda p: p.workload)]
-        prompts = [prompt for turn in zip_longest(*groups) for prompt in turn if prompt]
-    for start in range(0, len(prompts), size):
-        batch = prompts[start : start + size]
-        encoded = [encode(p, model, tokenizer, arguments.max_new_tokens) for p in batch]
-        name = batch[0].workload if size == 1 else f"batch of {len(batch)}"
-        budget = min(budget for _, budget in encoded)
-        cases.append(Case(len(cases), name, [i for i, _ in encoded], budget, arguments.temperature))
+        groups = [list(group) for _, group in groupby(jobs, key=lambda job: job.prompt.workload)]
+        jobs = [job for turn in zip_longest(*groups) for job in turn if job]
+    for start in range(0, len(jobs), size):
+        prompts, ids, budgets = zip(*jobs[start : start + size], strict=True)
+        name = prompts[0].workload if size == 1 else f"batch of {len(ids)}"
+        cases.append(Case(len(cases), name, list(ids), min(budgets), arguments.temperature))
     return cases
 
 

@@ -9,7 +9,13 @@ from rich.text import Text
 from hf_hybrid_spec.bench.methods import PLAIN, Method
 from hf_hybrid_spec.bench.summary import summarize
 from hf_hybrid_spec.bench.timing import Case, measure
-from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_all
+from hf_hybrid_spec.cli.loading import (
+    BUILTIN_PROMPTS,
+    encode,
+    load_generator,
+    load_model,
+    load_tokenizer,
+)
 from hf_hybrid_spec.drafting.draft import MODEL, RECYCLED, SUFFIX, TARGET
 from hf_hybrid_spec.training.prompts import read_prompts
 
@@ -18,14 +24,15 @@ COLOURS = {SUFFIX: "green", RECYCLED: "cyan", MODEL: "magenta", TARGET: "default
 
 def run(arguments: Namespace) -> int:
     console = Console(highlight=False, markup=False)
-    model, tokenizer, generator = load_all(arguments)
+    tokenizer = load_tokenizer(arguments.model)
+    jobs = encode(arguments, read_prompts([BUILTIN_PROMPTS]), tokenizer)
+    generator, model = load_generator(arguments, tokenizer), load_model(arguments)
     methods = [Method(PLAIN), Method("ours", generator=generator)]
     names = [method.name for method in methods]
     console.print(f"{arguments.model} on {model.device}, {model.dtype}. Tokens by source:")
     console.print(*(Text(source, colour) for source, colour in COLOURS.items()), sep="  ")
     measurements = []
-    for index, prompt in enumerate(read_prompts([BUILTIN_PROMPTS])):
-        ids, budget = encode(prompt, model, tokenizer, arguments.max_new_tokens)
+    for index, (prompt, ids, budget) in enumerate(jobs):
         console.rule(prompt.workload)
         console.print(prompt.messages[0]["content"] + "\n", style="dim")
         case = Case(index, prompt.workload, [ids], budget)

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from transformers import TextStreamer
 
-from hf_hybrid_spec.cli.loading import encode, load_all
+from hf_hybrid_spec.cli.loading import encode, load_generator, load_model, load_tokenizer
 from hf_hybrid_spec.training.batches import left_padded
 from hf_hybrid_spec.training.prompts import Prompt
 
@@ -13,9 +13,9 @@ from hf_hybrid_spec.training.prompts import Prompt
 def run(arguments: Namespace) -> int:
     if not arguments.prompt.strip():
         raise ValueError("The prompt is empty.")
-    model, tokenizer, generator = load_all(arguments)
-    prompt = Prompt.from_text(arguments.prompt)
-    ids, budget = encode(prompt, model, tokenizer, arguments.max_new_tokens)
+    tokenizer = load_tokenizer(arguments.model)
+    ((_, ids, budget),) = encode(arguments, [Prompt.from_text(arguments.prompt)], tokenizer)
+    generator, model = load_generator(arguments, tokenizer), load_model(arguments)
     model.generate(
         **left_padded([ids], model.device),
         **({"temperature": arguments.temperature} if arguments.temperature else {}),

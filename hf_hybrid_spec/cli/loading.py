@@ -1,4 +1,4 @@
-"""Loading what the shared flags name."""
+"""Loading what the shared flags name. Whatever can be checked is, before any weights are read."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
-from hf_hybrid_spec.integration.language_model import LanguageModel
+from hf_hybrid_spec.integration.language_model import position_limit
 from hf_hybrid_spec.integration.settings import resolve_predictor
+from hf_hybrid_spec.integration.vocabulary import has_vocabulary
 from hf_hybrid_spec.training.prompts import Prompt
+from hf_hybrid_spec.training.record import Job
 
 BUILTIN_PROMPTS = Path(__file__).parents[1] / "bench" / "builtin.jsonl"
 
@@ -21,7 +23,7 @@ BUILTIN_PROMPTS = Path(__file__).parents[1] / "bench" / "builtin.jsonl"
 def _loading(flag: str, name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a damaged or foreign folder fails in many ways
         raise ValueError(
             f"Cannot load {flag} {name!r}, as a Hub id or a folder: {error}"
         ) from error
@@ -29,7 +31,10 @@ def _loading(flag: str, name: str) -> Iterator[None]:
 
 def load_tokenizer(name: str) -> Any:
     with _loading("--model", name):
-        return AutoTokenizer.from_pretrained(name)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not has_vocabulary(tokenizer):
+            raise ValueError("it has no tokenizer")
+        return tokenizer
 
 
 def load_model(arguments: Namespace, flag: str = "model") -> Any:
@@ -39,25 +44,33 @@ def load_model(arguments: Namespace, flag: str = "model") -> Any:
         return None
     dtype = arguments.dtype or ("float32" if device.type == "cpu" else "auto")
     with _loading(f"--{flag}", name):
-        return AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+        return model.to(device)
 
 
-def load_all(arguments: Namespace) -> tuple[Any, Any, HybridCandidateGenerator]:
-    """The target, its tokenizer and a generator."""
-    predictor, tokenizer = resolve_predictor(arguments.predictor), load_tokenizer(arguments.model)
-    model, assistant = load_model(arguments), load_model(arguments, "assistant")
-    generator = HybridCandidateGenerator(assistant, predictor=predictor, tokenizer=tokenizer)
-    return model, tokenizer, generator
+def load_generator(arguments: Namespace, tokenizer: Any) -> HybridCandidateGenerator:
+    predictor, assistant = (
+        resolve_predictor(arguments.predictor),
+        load_model(arguments, "assistant"),
+    )
+    return HybridCandidateGenerator(assistant, predictor=predictor, tokenizer=tokenizer)
 
 
-def encode(prompt: Prompt, model: Any, tokenizer: Any, cap: int | None) -> tuple[list[int], int]:
-    """A prompt's ids, and how many new tokens it may have within the model's context."""
-    ids, limit = prompt.encode(tokenizer), LanguageModel(model).position_limit
-    if not 0 < len(ids) < limit:
-        raise ValueError(
-            f"Prompt {prompt.id} has {len(ids)} tokens; this model takes 1 to {limit - 1}."
+def encode(arguments: Namespace, prompts: list[Prompt], tokenizer: Any) -> list[Job]:
+    """Each prompt's ids, and how many new tokens it may have within the model's context."""
+    with _loading("--model", arguments.model):
+        limit = position_limit(AutoConfig.from_pretrained(arguments.model, trust_remote_code=False))
+    jobs = []
+    for prompt in prompts:
+        ids = prompt.encode(tokenizer)
+        if not 0 < len(ids) < limit:
+            raise ValueError(
+                f"{prompt.origin} has {len(ids)} tokens; this model takes 1 to {limit - 1}."
+            )
+        jobs.append(
+            Job(prompt, ids, min(prompt.budget(arguments.max_new_tokens), limit - len(ids)))
         )
-    return ids, min(prompt.budget(cap), limit - len(ids))
+    return jobs
 
 
 def _device(name: str | None) -> torch.device:

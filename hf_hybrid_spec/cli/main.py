@@ -23,6 +23,12 @@ def temperature(text: str) -> float:
     return float(text)
 
 
+def share(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected at least 0 and less than 1, not {text!r}")
+    return float(text)
+
+
 def curve(text: str) -> dict[int, float]:
     try:
         return {int(k): float(time) for k, time in (pair.split(":") for pair in text.split(","))}
@@ -37,7 +43,12 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "Hub id or folder of the target model"},
     "assistant": {"help": "Hub id or folder of a draft model with the same tokenizer"},
     "predictor": {"help": "Hub id or folder of a payoff predictor (default: the built-in one)"},
-    "prompts": {**_FILES, "help": 'JSON Lines with "prompt" or "messages"'},
+    "prompts": {**_FILES, "help": "JSON Lines, a JSON array, CSV, TSV, or a prompt a line"},
+    "logs": {**_FILES, "help": "prompts with their responses, to import without running a model"},
+    "field": {"metavar": "NAME", "help": "the field or column that holds the prompt"},
+    "response-field": {"metavar": "NAME", "help": "the one that holds a log's response"},
+    "held-out": {"type": share, "default": 0.2, "help": "share of prompts to evaluate on: 0.2"},
+    "from-scratch": {"action": "store_true", "help": "do not start from the default predictor"},
     "traces": {**_FILES, "help": "traces, as `record` writes them"},
     "history": {**_FILES, "help": "traces whose outputs warm the history"},
     "output": {"type": Path},
@@ -83,22 +94,25 @@ def parser() -> argparse.ArgumentParser:
     command(
         "bench",
         "Compare decoding methods on your model and prompts, or replay --traces under a --cost.",
-        f"model! prompts traces history methods limit batch-size temperature cost output {running}",
+        "model! prompts field traces history methods limit batch-size temperature cost output "
+        + running,
         batch_size={"default": 1},
         output={"help": "a JSON file to write or resume (default when timing: bench.json)"},
     )
     command(
         "record",
-        "Record a model's greedy outputs as traces.",
-        "model! prompts! output! limit batch-size max-new-tokens dtype device",
+        "Record a model's greedy outputs as traces, or import them from logs.",
+        "model! prompts logs field response-field output! limit batch-size "
+        "max-new-tokens dtype device",
         batch_size={"default": 8},
-        output={"help": "a new JSON Lines file"},
+        output={"help": "a JSON Lines file to write or resume"},
     )
     command(
         "train",
-        "Fit a payoff predictor to traces.",
-        "traces! output! model",
-        model={"help": "the model that wrote any traces that do not name theirs"},
+        "Fit a payoff predictor to traces, and compare it with the default.",
+        "traces! output! model held-out cost from-scratch",
+        model={"help": "the model of any traces that name none, or one that has moved"},
+        cost={"default": "1:1,12:1.3,64:4.5", "help": "for simulated speed; default: %(default)s"},
         output={"help": "a folder for the predictor"},
     )
     return root

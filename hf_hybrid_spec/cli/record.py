@@ -1,27 +1,86 @@
 """`hf-hybrid-spec record`."""
 
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
 
 from rich.console import Console
-from rich.progress import track
+from rich.progress import Progress
 
 from hf_hybrid_spec.cli.loading import encode, load_model, load_tokenizer
-from hf_hybrid_spec.training.files import open_file
-from hf_hybrid_spec.training.prompts import read_prompts
-from hf_hybrid_spec.training.record import Job, record
+from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, read_prompts
+from hf_hybrid_spec.training.record import from_log, record
+from hf_hybrid_spec.training.trace_file import TraceFile
+from hf_hybrid_spec.training.traces import Trace
+
+LOG_BATCH = 256
 
 
 def run(arguments: Namespace) -> int:
-    prompts = read_prompts(arguments.prompts, arguments.limit)
-    if arguments.output.exists():
-        raise ValueError(f"{arguments.output} exists; choose another --output, or delete it.")
-    tokenizer, model = load_tokenizer(arguments.model), load_model(arguments)
-    jobs = [Job(p, *encode(p, model, tokenizer, arguments.max_new_tokens)) for p in prompts]
-    traces = record(model, jobs, arguments.batch_size)
-    arguments.output.parent.mkdir(parents=True, exist_ok=True)
-    with open_file(arguments.output, "x") as file:
-        for trace in track(traces, "recording", len(jobs), console=Console(stderr=True)):
-            file.write(trace.to_line().encode())
-            file.flush()
-    print(f"Wrote {len(jobs)} traces to {arguments.output}.")
+    if bool(arguments.prompts) == bool(arguments.logs):
+        raise ValueError("Give either --prompts to run the model on, or --logs of its responses.")
+    if arguments.response_field and not arguments.logs:
+        raise ValueError("--response-field applies to --logs only.")
+    responses = (arguments.response_field,) if arguments.response_field else RESPONSE_FIELDS
+    prompts = read_prompts(
+        arguments.prompts or arguments.logs,
+        arguments.limit,
+        arguments.field,
+        responses if arguments.logs else (),
+    )
+    file, tokenizer = _open(arguments), load_tokenizer(arguments.model)
+    done = Counter(_key(t.workload, t.id, t.prompt_ids) for t in file.existing)
+
+    def is_new(workload: str, name: str, ids: list[int]) -> bool:
+        done[key := _key(workload, name, ids)] -= 1
+        return done[key] < 0
+
+    batches: Iterator[list[Trace]]
+    if arguments.logs:
+        traces = [
+            from_log(p, arguments.model, tokenizer, arguments.max_new_tokens) for p in prompts
+        ]
+        traces = [t for t in traces if is_new(t.workload, t.id, t.prompt_ids)]
+        left = len(traces)
+        batches = (traces[start : start + LOG_BATCH] for start in range(0, left, LOG_BATCH))
+    else:
+        jobs = encode(arguments, prompts, tokenizer)
+        budgets = {_key(j.prompt.workload, j.prompt.id, j.ids): j.budget for j in jobs}
+        _check_budgets(file, budgets)
+        jobs = [job for job in jobs if is_new(job.prompt.workload, job.prompt.id, job.ids)]
+        left = len(jobs)
+        batches = record(load_model(arguments), jobs, arguments.batch_size) if jobs else iter(())
+    with Progress(console=Console(stderr=True), refresh_per_second=1) as progress:
+        task = progress.add_task("recording", total=len(prompts), completed=len(prompts) - left)
+        for batch in batches:
+            file.append(batch)
+            progress.advance(task, len(batch))
+    print(f"Wrote {left} traces to {file.path}, which holds {len(file.existing) + left}.")
     return 0
+
+
+def _key(workload: str, name: str, ids: list[int]) -> tuple[str, str, int]:
+    return workload, name, hash(tuple(ids))
+
+
+def _open(arguments: Namespace) -> TraceFile:
+    try:
+        file = TraceFile(arguments.output)
+    except ValueError as error:
+        raise ValueError(f"--output exists, and cannot be resumed: {error}") from None
+    if others := {trace.model for trace in file.existing} - {arguments.model}:
+        raise ValueError(
+            f"{file.path} holds traces of another model ({min(others) or 'unnamed'}); "
+            "choose another --output."
+        )
+    return file
+
+
+def _check_budgets(file: TraceFile, budgets: dict[tuple[str, str, int], int]) -> None:
+    recorded = {_key(t.workload, t.id, t.prompt_ids): t.max_new_tokens for t in file.existing}
+    for key in budgets.keys() & recorded.keys():
+        if budgets[key] != recorded[key]:
+            raise ValueError(
+                f"{file.path} holds prompt {key[1]} with at most {recorded[key]} new tokens, not "
+                f"{budgets[key]}. Keep --max-new-tokens as it was, or choose another --output."
+            )

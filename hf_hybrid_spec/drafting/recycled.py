@@ -14,9 +14,11 @@ _NOTHING: Top = {}
 class RecycledTokens:
     """The latest likeliest tokens after each run of one, two and three tokens."""
 
-    def __init__(self, max_entries: int = MOST_ENTRIES) -> None:
+    def __init__(
+        self, max_entries: int = MOST_ENTRIES, entries: Iterable[tuple[tuple[int, ...], Top]] = ()
+    ) -> None:
         self._max_entries = min(max_entries, MOST_ENTRIES)
-        self._entries: OrderedDict[tuple[int, ...], Top] = OrderedDict()
+        self._entries: OrderedDict[tuple[int, ...], Top] = OrderedDict(entries)
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -26,6 +28,11 @@ class RecycledTokens:
         """What followed the last token, the last two, and all three."""
         get = self._entries.get
         return get(context[2:], _NOTHING), get(context[1:], _NOTHING), get(context, _NOTHING)
+
+    def entries(self) -> list[tuple[tuple[int, ...], Top]]:
+        """Oldest first, as the constructor takes them."""
+        with self._lock:
+            return list(self._entries.items())
 
     def update(self, seen: Iterable[tuple[Context, Top]]) -> None:
         entries = self._entries

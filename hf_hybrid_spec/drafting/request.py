@@ -16,6 +16,7 @@ class Request:
         self.prompt_length = len(prompt)
         self.budget = budget  # the most new tokens that the call allows
         self.recycled = RecycledTokens() if history is None else history._recycled
+        self.tops: list[Top] = []  # the target's likeliest tokens in each new token's place
         self._history = history
         self._index = SuffixIndex()
 
@@ -39,6 +40,8 @@ class Request:
         if recycle:
             self.recycled.update(self._tops_by_context(outcome))
         self.tokens += outcome.tokens
+        nodes = [ROOT, *outcome.path][: len(outcome.tokens)]
+        self.tops += [outcome.tops.get(node, {}) for node in nodes]
 
     def finish(self, length: int | None = None) -> None:
         """Hand the first `length` new tokens to the history, unless that was cleared meanwhile."""

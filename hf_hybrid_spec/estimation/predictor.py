@@ -2,20 +2,21 @@
 
 import functools
 import json
-import os
-import tempfile
 from pathlib import Path
+from typing import Any, Unpack
 
-from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
+from hf_hybrid_spec.estimation.card import PREDICTOR_USAGE, card
 from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES
 from hf_hybrid_spec.estimation.network import Network
 from hf_hybrid_spec.estimation.node_features import NODE_FEATURES
+from hf_hybrid_spec.storage import hub
+from hf_hybrid_spec.storage.files import PathLike, check_version
+from hf_hybrid_spec.storage.hub import CARD, CONFIG, WEIGHTS
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _FEATURES = {"chain": list(CHAIN_FEATURES), "node": list(NODE_FEATURES)}
 
 
@@ -26,8 +27,9 @@ class PayoffPredictor:
     log-odds that a single node is accepted once its parent is, which is what a tree needs.
     """
 
-    def __init__(self, chain: Network, node: Network) -> None:
+    def __init__(self, chain: Network, node: Network, about: dict[str, Any] | None = None) -> None:
         self._chain, self._node = chain, node
+        self._about = about or {}  # its data and figures, for the card
 
     @classmethod
     @functools.cache
@@ -36,56 +38,47 @@ class PayoffPredictor:
         return cls.from_pretrained(Path(__file__).with_name("default"))
 
     @classmethod
-    def from_pretrained(cls, name_or_path: str | os.PathLike[str]) -> "PayoffPredictor":
-        """Load from a folder, or from a repository on the Hugging Face Hub."""
-        folder = Path(name_or_path)
-        if not folder.is_dir():
-            try:
-                folder = Path(
-                    snapshot_download(str(name_or_path), allow_patterns=[CONFIG, WEIGHTS])
-                )
-            except Exception as error:
-                raise OSError(
-                    f"`predictor` {str(name_or_path)!r} is neither a folder nor a Hub repository "
-                    f"that can be read: {error}"
-                ) from error
+    def from_pretrained(
+        cls, name_or_path: PathLike, **options: Unpack[hub.Download]
+    ) -> "PayoffPredictor":
+        """Load from a folder or the Hub: `revision`, `token`, `cache_dir`, `local_files_only`."""
         try:
-            config = json.loads((folder / CONFIG).read_text(encoding="utf-8"))
-            _check(config)
-            tensors = load_file(folder / WEIGHTS)
-            return cls(*(Network.from_tensors(tensors, n, len(f)) for n, f in _FEATURES.items()))
+            folder = hub.fetch(name_or_path, [CONFIG, WEIGHTS], **options)
+        except OSError as error:
+            raise OSError(f"`predictor`: {error}") from error
+        try:
+            config = _read_config(folder / CONFIG)
+            tensors = load((folder / WEIGHTS).read_bytes())
+            chain, node = (Network.from_tensors(tensors, n, len(f)) for n, f in _FEATURES.items())
+            return cls(chain, node, config.get("about"))
         except (FileNotFoundError, SafetensorError, ValueError) as error:
             raise ValueError(f"Cannot load a `predictor` from {name_or_path}: {error}.") from error
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write config.json and model.safetensors. Each file is replaced whole or not at all."""
-        config = {"format_version": FORMAT_VERSION, "features": _FEATURES}
-        files = {
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Write config.json, model.safetensors and a model card: all of them, or none."""
+        hub.save(folder, self._files(Path(folder).resolve().name))
+
+    def push_to_hub(self, repo_id: str, **options: Unpack[hub.Upload]) -> str:
+        """Upload the same files: `revision`, `token`, `private`, `commit_message`."""
+        return hub.push(repo_id, self._files(repo_id), **options)
+
+    def _files(self, name: str, usage: str = PREDICTOR_USAGE) -> dict[str, bytes]:
+        config = {"library": hub.LIBRARY, "format_version": FORMAT_VERSION, "features": _FEATURES}
+        return {
             WEIGHTS: save(self._chain.tensors("chain") | self._node.tensors("node")),
-            CONFIG: json.dumps(config, indent=2).encode() + b"\n",
+            CONFIG: hub.as_json(config | {"about": self._about}),
+            CARD: card(self._about, _FEATURES, usage.format(name=json.dumps(name))).encode(),
         }
-        check_destination(Path(folder))
-        os.makedirs(folder, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as staging:
-            for name, data in files.items():
-                Path(staging, name).write_bytes(data)
-                os.replace(Path(staging, name), Path(folder, name))
 
 
-def check_destination(folder: Path) -> None:
-    """A language model's folder has the same file names, and must not be overwritten."""
-    config = folder / CONFIG
-    if folder.is_file() or (config.exists() and b'"format_version"' not in config.read_bytes()):
-        raise ValueError(f"{folder} holds something that is not a predictor; choose a new folder.")
-
-
-def _check(config: object) -> None:
-    if not isinstance(config, dict) or "format_version" not in config:
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError:
+        raise ValueError(f"its {CONFIG} is cut short or damaged") from None
+    if not (isinstance(config, dict) and config.get("library") == hub.LIBRARY):
         raise ValueError(f"its {CONFIG} is not a predictor's")
-    if config["format_version"] != FORMAT_VERSION:
-        raise ValueError(
-            f"this release reads format {FORMAT_VERSION}, not {config['format_version']!r}; "
-            "upgrade hf-hybrid-spec"
-        )
+    check_version(config.get("format_version"), FORMAT_VERSION)
     if config.get("features") != _FEATURES:
         raise ValueError("it was trained on other features; train it again")
+    return config

@@ -147,6 +147,10 @@ class Call:
         stats.target_passes = 1 + self._target.passes
         stats.drafter_passes = self._assistant.passes if self._assistant else 0
         stats._close(emitter.sources())
-        for row, request in enumerate(self._session.requests if self._direct else ()):
-            request.finish(emitter.length(row))
+        if self._direct:
+            rows = [(own, emitter.length(row)) for row, own in enumerate(self._session.requests)]
+            for request, length in rows:
+                request.finish(length)
+            for listener in tuple(self._generator._settings.listeners):
+                listener(self._target.module.name_or_path, rows)
         stats._lap("emit")

@@ -1,9 +1,9 @@
 """The candidate generators that users pass to generate()."""
 
-import os
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor
@@ -13,9 +13,11 @@ from hf_hybrid_spec.decoding.stats import GenerationStats
 from hf_hybrid_spec.drafting.draft import MODEL, SUFFIX
 from hf_hybrid_spec.drafting.history import History
 from hf_hybrid_spec.estimation.predictor import PayoffPredictor
-from hf_hybrid_spec.integration import settings
+from hf_hybrid_spec.integration import settings, stored
 from hf_hybrid_spec.integration.standalone import Standalone
 from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.storage import hub
+from hf_hybrid_spec.storage.files import PathLike
 
 
 class _Thread(threading.local):
@@ -44,11 +46,13 @@ class HybridCandidateGenerator(CandidateGenerator):
         fast_linear: Whether to use the tuned matrix product on a CPU.
     """
 
+    _chooses_sources = False  # whether the constructor fixes `sources` itself
+
     def __init__(
         self,
         assistant_model: Any = None,
         *,
-        predictor: PayoffPredictor | str | os.PathLike[str] | None = None,
+        predictor: PayoffPredictor | PathLike | None = None,
         tokenizer: Any = None,
         history: History | bool | None = None,
         sources: Iterable[str] | None = None,
@@ -73,6 +77,29 @@ class HybridCandidateGenerator(CandidateGenerator):
         )
         # Last, so that a mistake in another argument is not reported after a download.
         self._settings.assistant = settings.resolve_assistant(assistant_model)
+
+    @classmethod
+    def from_pretrained(cls, name_or_path: PathLike, **options: Any) -> Self:
+        """Load from a folder or the Hub: `revision`, `token`, `cache_dir`, `local_files_only`.
+
+        Other options go to the constructor, and win over the saved ones. A draft model is not
+        saved, so pass `assistant_model` again.
+        """
+        download = {k: options.pop(k) for k in hub.Download.__annotations__ if k in options}
+        saved = stored.load(name_or_path, options, **download)
+        if cls._chooses_sources:
+            saved.pop("sources", None)
+        return cls(**saved | options)
+
+    def save_pretrained(self, folder: PathLike, *, include_history: bool = False) -> None:
+        """Write the settings and the predictor. The history holds users' text, so ask for it."""
+        stored.save(self._settings, Path(folder), include_history)
+
+    def push_to_hub(
+        self, repo_id: str, *, include_history: bool = False, **options: Unpack[hub.Upload]
+    ) -> str:
+        """Upload the same files: `revision`, `token`, `private`, `commit_message`."""
+        return hub.push(repo_id, stored.files(self._settings, repo_id, include_history), **options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HybridCandidateGenerator":
         """Copies of a call's arguments share the generator, as threads do."""
@@ -131,12 +158,16 @@ class HybridCandidateGenerator(CandidateGenerator):
 class SuffixCandidateGenerator(HybridCandidateGenerator):
     """Drafts from the suffix cache alone. It takes `HybridCandidateGenerator`'s other options."""
 
+    _chooses_sources = True
+
     def __init__(self, **options: Any) -> None:
         super().__init__(None, sources=[SUFFIX], **options)
 
 
 class ModelCandidateGenerator(HybridCandidateGenerator):
     """Drafts from a draft model alone. It takes `HybridCandidateGenerator`'s other options."""
+
+    _chooses_sources = True
 
     def __init__(self, assistant_model: Any, **options: Any) -> None:
         super().__init__(assistant_model, sources=[MODEL], **{"history": False, **options})

@@ -25,6 +25,12 @@ class Prefilled:
     positions: list[int]
 
 
+def position_limit(config: Any) -> int:
+    config = config.get_text_config(decoder=True)
+    limits = (getattr(config, name, 0) for name in ("max_position_embeddings", "max_seq_len"))
+    return next((limit for limit in limits if limit and limit > 0), _UNLIMITED)
+
+
 class LanguageModel:
     """A model for the length of one call. It counts its passes."""
 
@@ -37,8 +43,7 @@ class LanguageModel:
         self.takes_positions = "position_ids" in parameters
         self._takes_last = "logits_to_keep" in parameters
         self.vocab_size: int = self.config.vocab_size
-        limits = (getattr(self.config, n, 0) for n in ("max_position_embeddings", "max_seq_len"))
-        self.position_limit: int = next((n for n in limits if n and n > 0), _UNLIMITED)
+        self.position_limit = position_limit(self.config)
         self.dtype: torch.dtype = module.dtype
         # Offloaded weights are on the meta device; accelerate's hooks move the inputs.
         self.device = torch.device("cpu") if module.device.type == "meta" else module.device

@@ -6,6 +6,7 @@ from hf_hybrid_spec.decoding.chooser import Chooser
 from hf_hybrid_spec.decoding.drafter import ModelDrafter
 from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.drafting.draft import MODEL
+from hf_hybrid_spec.drafting.history import fingerprint
 from hf_hybrid_spec.drafting.request import Request
 from hf_hybrid_spec.integration.probe import NOTHING
 from hf_hybrid_spec.integration.profile import ProfiledModel
@@ -25,7 +26,7 @@ def learned_about(settings: Settings, target: Any, sample: bool, tokenizer: Any)
         if MODEL in settings.sources:
             check_same_vocabulary(target, given, settings.assistant)
         known = settings.learned.setdefault(target, {})
-        known.setdefault(sample, Learned(shapes_of(given)))
+        known.setdefault(sample, Learned(shapes_of(given), fingerprint(given)))
     return known[sample]
 
 
@@ -38,6 +39,8 @@ def draft_model(settings: Settings) -> ProfiledModel | None:
 def open_session(
     settings: Settings, learned: Learned, prompts: list[list[int]], budget: int, measured: Cost
 ) -> Session:
+    if settings.history is not None:
+        settings.history._admit(learned.tokenizer)
     return Session(
         requests=[Request(prompt, budget, settings.history) for prompt in prompts],
         predictor=settings.predictor,

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, GenerationMixin
 
 from hf_hybrid_spec.drafting.draft import MODEL, SOURCES, SUFFIX
 from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.drafting.request import Request
 from hf_hybrid_spec.estimation.calibration import Calibration
 from hf_hybrid_spec.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.estimation.shapes import TokenShapes
@@ -30,6 +31,7 @@ class Learned:
     """What a generator knows about one target, under greedy decoding or under sampling."""
 
     shapes: TokenShapes
+    tokenizer: str | None = None  # its fingerprint
     calibration: Calibration = field(default_factory=Calibration)
     drafter_value: DrafterValue = field(default_factory=DrafterValue)
 
@@ -47,6 +49,8 @@ class Settings:
     max_draft_tokens: int
     fast_linear: bool
     peer: Callable[[Session], Policy] | None = None  # a benchmark's rival, to run in our loop
+    # Each is told, after a call, the target's name and every row with the length of its output.
+    listeners: list[Callable[[str, list[tuple[Request, int]]], None]] = field(default_factory=list)
     learned: WeakKeyDictionary[Any, dict[bool, Learned]] = field(default_factory=WeakKeyDictionary)
 
     def __post_init__(self) -> None:

@@ -10,6 +10,7 @@ from hf_hybrid_spec.decoding.chooser import Choice, Chooser
 from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.decoding.verdict import likeliest
 from hf_hybrid_spec.drafting.draft import ROOT, Draft, Outcome
+from hf_hybrid_spec.drafting.history import fingerprint
 from hf_hybrid_spec.integration.profile import ACCELERATOR_KNEE
 from hf_hybrid_spec.integration.sessions import add_drafter, draft_model, open_session
 from hf_hybrid_spec.integration.settings import Learned, Settings
@@ -25,7 +26,9 @@ class Standalone:
 
     def __init__(self, settings: Settings, ids: list[int], earlier: "Standalone | None") -> None:
         self._learned: Learned = (
-            earlier._learned if earlier else Learned(shapes_of(settings.tokenizer))
+            earlier._learned
+            if earlier
+            else Learned(shapes_of(settings.tokenizer), fingerprint(settings.tokenizer))
         )
         cost: Cost = earlier._session.cost if earlier else MeasuredCost(ACCELERATOR_KNEE)
         self._session: Session = open_session(settings, self._learned, [ids], _BUDGET, cost)

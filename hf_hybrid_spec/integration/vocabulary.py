@@ -24,8 +24,12 @@ def find_tokenizer(name_or_path: str) -> Any:
     except Exception:  # whatever the cause, a tokenizer only refines the estimates
         _logger.debug("No tokenizer found for %s.", name_or_path, exc_info=True)
         return None
-    # With no tokenizer files, Transformers may build one that has only special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
+    return tokenizer if has_vocabulary(tokenizer) else None
+
+
+def has_vocabulary(tokenizer: Any) -> bool:
+    """With no tokenizer files, Transformers may build one that has only special tokens."""
+    return len(tokenizer) > len(tokenizer.all_special_ids) + 1
 
 
 def shapes_of(tokenizer: Any) -> TokenShapes:

@@ -30,6 +30,7 @@ class FixedCost:
                 "`cost` must map token counts to positive times, such as "
                 f"{{1: 1.0, 8: 1.7, 64: 9.0}}, or be None to measure them; got {points!r}."
             )
+        self.points = {int(tokens): float(time) for tokens, time in points.items()}
         self._tokens, self._times = np.array(sorted(points.items()), float).T
         slopes = np.diff(self._times) / np.diff(self._tokens)
         self._slope = max(slopes[-1], 0.0) if len(slopes) else 0.0

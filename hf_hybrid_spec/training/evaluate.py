@@ -1,48 +1,170 @@
-"""How well the predictor finds the suffix drafts that pay, beside the raw suffix score."""
+"""Judging a predictor on prompts that it was not trained on."""
 
+import random
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from sklearn.metrics import average_precision_score, precision_score, recall_score
+from scipy.special import expit
+from sklearn.metrics import average_precision_score
 
+from hf_hybrid_spec.drafting.draft import RECYCLED, SUFFIX
 from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.estimation.calibration import Calibration
 from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES
 from hf_hybrid_spec.estimation.network import Network
+from hf_hybrid_spec.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.estimation.shapes import TokenShapes
-from hf_hybrid_spec.training.replay import Examples, Recording, chain_examples, copy_of
+from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.scheduling.goodput import Goodput
+from hf_hybrid_spec.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.scheduling.session import Session
+from hf_hybrid_spec.training.fit import Corpus
+from hf_hybrid_spec.training.replay import (
+    Examples,
+    Recording,
+    chain_examples,
+    copy_of,
+    node_examples,
+    warmed,
+)
 from hf_hybrid_spec.training.traces import Trace
 
 THRESHOLD = 6
+MOST_TOKENS, MOST_PROMPTS = 15_000, 200  # held apart; any more are better spent on training
+LEAST_GAIN = 0.005
+TRAINED, DEFAULT, SCORE = "this predictor", "default predictor", "suffix score"
+_FREE = frozenset([SUFFIX, RECYCLED])
+
+Case = tuple[Trace, History, TokenShapes]
 
 
 @dataclass(frozen=True)
 class Quality:
-    drafts: int
-    reaching: float  # the share of drafts with at least THRESHOLD accepted tokens
-    precision: float
-    recall: float
-    ranking: float  # average precision
-    score_ranking: float  # the same for the suffix score
+    """How well some predicted payoffs find the drafts with at least THRESHOLD accepted tokens."""
+
+    reached: np.ndarray
+    payoffs: np.ndarray
 
     @classmethod
-    def of(cls, network: Network, examples: Examples) -> "Quality":
-        reached, payoffs = examples.labels >= THRESHOLD, network(examples.features)
-        scores = examples.features[:, CHAIN_FEATURES.index("score")]
-        return cls(
-            len(reached),
-            reached.mean(),
-            precision_score(reached, payoffs >= THRESHOLD, zero_division=np.nan),
-            recall_score(reached, payoffs >= THRESHOLD, zero_division=np.nan),
-            average_precision_score(reached, payoffs),
-            average_precision_score(reached, scores),
+    def of(cls, network: Network | None, examples: Examples) -> "Quality":
+        """Without a network, the payoff is the suffix score."""
+        scores = np.expm1(examples.features[:, CHAIN_FEATURES.index("score")]).round(4)
+        return cls(examples.labels >= THRESHOLD, network(examples.features) if network else scores)
+
+    def figures(self) -> dict[str, float | None]:
+        taken, reached = self.payoffs >= THRESHOLD, self.reached
+        return {
+            "precision": float(reached[taken].mean()) if taken.any() else None,
+            "recall": float(taken[reached].mean()) if reached.any() else None,
+            "ranking": float(average_precision_score(reached, self.payoffs))
+            if reached.any()
+            else None,
+        }
+
+
+@dataclass(frozen=True)
+class Result:
+    quality: Quality
+    reliability: np.ndarray | None  # [bins, 3]: predicted chance, observed rate, share of nodes
+    speeds: np.ndarray  # the logarithm of each trace's simulated speed over plain decoding
+
+    def figures(self) -> dict[str, float | None]:
+        bins = self.reliability
+        error = None if bins is None else float(abs(bins[:, 0] - bins[:, 1]) @ bins[:, 2])
+        speed = float(np.exp(self.speeds.mean()))
+        return self.quality.figures() | {"calibration_error": error, "speed": speed}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    results: dict[str, Result]
+    cost: FixedCost
+
+    def verdict(self) -> str:
+        """Better means by LEAST_GAIN, and by twice the standard error over the traces."""
+        gains = self.results[TRAINED].speeds - self.results[DEFAULT].speeds
+        doubt = 2 * gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else np.inf
+        change = f"{np.expm1(gains.mean()):+.1%} in simulated speed"
+        if gains.mean() > max(doubt, LEAST_GAIN):
+            return f"It is better than the default predictor: {change}."
+        return f"It is no better than the default predictor ({change}), so keep the default."
+
+    def summary(self) -> dict[str, Any]:
+        method = (
+            f"On {len(self.results[TRAINED].speeds)} traces of prompts held apart, with the "
+            "training outputs as history. Precision and recall are for suffix drafts that reach "
+            f"{THRESHOLD} accepted tokens. Calibration error is the mean gap between a node's "
+            "predicted and observed chance. Speed is over plain decoding, simulated by replay "
+            f"under the cost curve {self.cost.points}."
         )
+        figures = {name: result.figures() for name, result in self.results.items()}
+        return {"method": method, "figures": figures, "verdict": self.verdict()}
 
 
-def held_out_examples(
-    network: Network, traces: list[Trace], history: History, shapes: TokenShapes
-) -> Examples:
-    """Every draft of these traces. Each starts from `history`, and none sees another."""
-    return Examples.join(
-        chain_examples(Recording(trace, copy_of(history)), shapes, THRESHOLD, network)
-        for trace in traces
-    )
+def split(corpora: list[Corpus], share: float) -> tuple[list[Corpus], list[list[Trace]]]:
+    """The corpora to train on, and what is held apart from each. No prompt is on both sides."""
+    tokens: dict[int, int] = defaultdict(int)
+    for traces, _ in corpora:
+        for trace in traces:
+            tokens[_prompt(trace)] += len(trace.output_ids)
+    count = min(max(round(share * len(tokens)), share > 0), len(tokens) - 1, MOST_PROMPTS)
+    held, total = set(), 0
+    for prompt in random.Random(0).sample(sorted(tokens), count):
+        if total < MOST_TOKENS:
+            held.add(prompt)
+            total += tokens[prompt]
+    kept = [([t for t in traces if _prompt(t) not in held], shapes) for traces, shapes in corpora]
+    return kept, [[t for t in traces if _prompt(t) in held][:MOST_PROMPTS] for traces, _ in corpora]
+
+
+def compare(
+    predictor: PayoffPredictor, corpora: list[Corpus], apart: list[list[Trace]], cost: FixedCost
+) -> Evaluation:
+    cases: list[Case] = []
+    for (traces, shapes), held in zip(corpora, apart, strict=True):
+        history = warmed(traces if held else [])
+        cases += [(trace, history, shapes) for trace in held]
+    rng = random.Random(0)
+    nodes = Examples.join(node_examples(_start(case), case[2], _FREE, rng) for case in cases)
+    results = {}
+    for name, own in (TRAINED, predictor), (DEFAULT, PayoffPredictor.default()), (SCORE, None):
+        network = own._chain if own else None
+        reliability = _reliability(own._node, nodes) if own and len(nodes.labels) else None
+        quality = Quality.of(network, held_out_examples(network, cases))
+        results[name] = Result(quality, reliability, _speeds(own, cases, cost))
+    return Evaluation(results, cost)
+
+
+def held_out_examples(network: Network | None, cases: list[Case]) -> Examples:
+    """Every draft of these traces. Each starts from its history, and none sees another."""
+    return Examples.join(chain_examples(_start(c), c[2], THRESHOLD, network) for c in cases)
+
+
+def _prompt(trace: Trace) -> int:
+    return hash(tuple(trace.prompt_ids))  # the hash of integers is the same in every process
+
+
+def _start(case: Case) -> Recording:
+    return Recording(case[0], copy_of(case[1]))
+
+
+def _reliability(network: Network, nodes: Examples) -> np.ndarray:
+    chances = expit(network(nodes.features))
+    bins = np.minimum(10 * chances, 9).astype(int)
+    members = [bins == index for index in np.unique(bins)]
+    return np.array([(chances[m].mean(), nodes.labels[m].mean(), m.mean()) for m in members])
+
+
+def _speeds(predictor: PayoffPredictor | None, cases: list[Case], cost: FixedCost) -> np.ndarray:
+    """Under the default policy, or without a predictor under SuffixDecoding's rule."""
+    calibration, ratios = Calibration(), []
+    for case in cases:
+        recording = _start(case)
+        session = Session([recording.request], predictor or PayoffPredictor.default(), cost)
+        session.shapes, session.calibration = case[2], calibration
+        widths = recording.decode(Goodput(session) if predictor else OneSourceRule(session, None))
+        plain = cost.of(np.ones(len(case[0].output_ids) - 1)).sum()
+        ratios.append(plain / cost.of(np.array(widths)).sum() if widths else 1.0)
+    return np.log(ratios)

@@ -1,26 +1,18 @@
-"""Reading JSON Lines, with errors that name the file and the line."""
+"""Opening input files, with errors that name the file and the line."""
 
-import codecs
 import gzip
-import io
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, TypeVar
-
-T = TypeVar("T")
+from typing import IO, Any
 
 
-def open_file(path: Path, mode: str) -> IO[bytes]:
+def open_file(path: Path) -> IO[bytes]:
     """Open a file, through gzip if its name ends in .gz."""
-    opener: Any = gzip.open if path.suffix == ".gz" else open
-    return opener(path, f"{mode}b")
-
-
-def _as_text(file: Any) -> IO[str]:
-    wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig")
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rb")
 
 
 def workload_name(path: Path) -> str:
@@ -28,27 +20,19 @@ def workload_name(path: Path) -> str:
     return path.name.split(".")[0]
 
 
-def read_rows(path: Path, parse: Callable[[dict[str, Any], int], T]) -> Iterator[T]:
-    """`parse(object, line number)` for each line that is not blank."""
-    number = rows = 0
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        with open_file(path, "r") as file, _as_text(file) as lines:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    row = json.loads(line)
-                    if not isinstance(row, dict):
-                        raise ValueError("expected one JSON object a line")
-                    rows += 1
-                    yield parse(row, number)
-    except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+        yield
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file: {error}") from None
+
+
+@contextmanager
+def at_line(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path}, line {number}: expected one JSON object a line ({error.msg})."
-        ) from None
-    except ValueError as error:
+        raise ValueError(f"{path}, line {number}: not valid JSON ({error.msg}).") from None
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}, line {number}: {error}.") from None
-    if not rows:
-        raise ValueError(f"{path} has no rows.")

@@ -1,7 +1,7 @@
 """Fitting the payoff predictor to replayed traces."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 
 import torch
@@ -11,46 +11,67 @@ from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 from hf_hybrid_spec.estimation.network import Network
 from hf_hybrid_spec.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.estimation.shapes import TokenShapes
-from hf_hybrid_spec.training.replay import Examples, chain_examples, node_examples, sessions
+from hf_hybrid_spec.training.replay import (
+    Examples,
+    Recording,
+    chain_examples,
+    node_examples,
+    sessions,
+)
 from hf_hybrid_spec.training.traces import Trace
 
 LEARNING_RATE = 1e-3
 BATCH = 512
 SEED = 0
+# One replay takes examples from about this many tokens. Other traces only fill its history.
+MOST_TOKENS = 250_000
 
 Corpus = tuple[list[Trace], TokenShapes]  # one model's traces: a history never mixes two models
 
 
-def fit_predictor(corpora: list[Corpus]) -> PayoffPredictor:
-    return PayoffPredictor(fit_chains(corpora), fit_nodes(corpora))
+def fit_predictor(corpora: list[Corpus], start: PayoffPredictor | None) -> PayoffPredictor:
+    """Tuning `start` takes less data and time, and keeps what these traces do not show."""
+    chain, node = (start._chain, start._node) if start else (None, None)
+    return PayoffPredictor(fit_chains(corpora, chain), fit_nodes(corpora, node))
 
 
-def fit_chains(corpora: list[Corpus]) -> Network:
+def fit_chains(corpora: list[Corpus], start: Network | None = None) -> Network:
     """The paper's network: squared error on the accepted length of the cache's chain."""
     rng = random.Random(SEED)
     examples = Examples.join(
-        chain_examples(recording, known, rng.uniform(3, 12))
-        for traces, shapes in corpora
-        for warm in (True, False)
-        for recording, known, _ in sessions(traces, shapes, warm, rng)
+        chain_examples(recording, shapes, rng.uniform(3, 12))
+        for recording, shapes, _ in _replays(corpora, 1, rng)
     )
-    return fit_network(examples, mse_loss, width=256, epochs=20)
+    return fit_network(examples, mse_loss, 256, 4 if start else 20, start)
 
 
-def fit_nodes(corpora: list[Corpus]) -> Network:
+def fit_nodes(corpora: list[Corpus], start: Network | None = None) -> Network:
     rng = random.Random(SEED)
     examples = Examples.join(
-        node_examples(recording, known, sources, rng)
-        for traces, shapes in corpora
-        for warm in (True, True, False, False)
-        for recording, known, sources in sessions(traces, shapes, warm, rng)
+        node_examples(*replay, rng) for replay in _replays(corpora, 1 if start else 2, rng)
     )
-    return fit_network(examples, binary_cross_entropy_with_logits, width=64, epochs=6)
+    return fit_network(examples, binary_cross_entropy_with_logits, 64, 3 if start else 6, start)
+
+
+def _replays(
+    corpora: list[Corpus], rounds: int, rng: random.Random
+) -> Iterator[tuple[Recording, TokenShapes, frozenset[str]]]:
+    """Each round replays the traces once with a growing history, and once with next to none."""
+    tokens = sum(len(trace.output_ids) for traces, _ in corpora for trace in traces)
+    for traces, shapes in corpora:
+        for warm in (True, False) * rounds:
+            for replay in sessions(traces, shapes, warm, rng):
+                if rng.random() * tokens < MOST_TOKENS:
+                    yield replay
 
 
 @torch.random.fork_rng(devices=[])
 def fit_network(
-    examples: Examples, loss: Callable[[Tensor, Tensor], Tensor], width: int, epochs: int
+    examples: Examples,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    width: int,
+    epochs: int,
+    start: Network | None,
 ) -> Network:
     """Two ReLU layers of `width`. The standardisation of the features is folded into the first."""
     if not len(examples.labels):
@@ -59,6 +80,13 @@ def fit_network(
     features, labels = torch.from_numpy(examples.features), torch.from_numpy(examples.labels)
     mean, spread = features.mean(0), features.std(0, correction=0).clamp(min=0.1)
     layers = [nn.Linear(*shape) for shape in pairwise((features.shape[1], width, width, 1))]
+    if start is not None:
+        with torch.no_grad():
+            for layer, (weight, bias) in zip(layers, start.layers, strict=True):
+                layer.weight.copy_(torch.tensor(weight.T))
+                layer.bias.copy_(torch.tensor(bias))
+            layers[0].bias.add_(layers[0].weight @ mean)
+            layers[0].weight.mul_(spread)
     model = nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)

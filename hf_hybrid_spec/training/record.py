@@ -1,12 +1,12 @@
-"""Recording a model's greedy outputs as traces."""
+"""Making traces: from a model's greedy outputs, or from logged responses."""
 
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 
 from hf_hybrid_spec.decoding import fast_linear
+from hf_hybrid_spec.integration.language_model import position_limit
 from hf_hybrid_spec.training.batches import left_padded, until_eos
 from hf_hybrid_spec.training.prompts import Prompt
 from hf_hybrid_spec.training.traces import Trace
@@ -22,7 +22,7 @@ class _TopTokens:
         self.probs: list[list[list[float]]] = []
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        top = scores.softmax(-1).topk(TOP)
+        top = scores.softmax(-1).topk(min(TOP, scores.shape[-1]))
         self.ids.append(top.indices.tolist())
         self.probs.append(top.values.tolist())
         return scores
@@ -34,12 +34,34 @@ class Job(NamedTuple):
     budget: int
 
 
-def record(model: Any, jobs: list[Job], batch_size: int) -> Iterator[Trace]:
+def record(model: Any, jobs: list[Job], batch_size: int) -> Iterator[list[Trace]]:
     """Traces, batch by batch. Prompts of a workload are sorted by length to spare padding."""
-    for _, group in groupby(jobs, key=lambda job: job.prompt.workload):
-        ordered = sorted(group, key=lambda job: len(job.ids))
-        for start in range(0, len(ordered), batch_size):
-            yield from _record_batch(model, ordered[start : start + batch_size])
+    limit, batch = position_limit(model.config), list[Job]()
+    for job in sorted(jobs, key=lambda job: (job.prompt.workload, len(job.ids))):
+        # Every row runs for as long as the batch does, and must stay within the context.
+        grown = [*batch, job]
+        end = max(len(each.ids) for each in grown) + max(each.budget for each in grown)
+        if batch and (
+            len(grown) > batch_size
+            or end > limit
+            or job.prompt.workload != batch[0].prompt.workload
+        ):
+            yield list(_record_batch(model, batch))
+            grown = [job]
+        batch = grown
+    if batch:
+        yield list(_record_batch(model, batch))
+
+
+def from_log(prompt: Prompt, model: str, tokenizer: Any, cap: int | None) -> Trace:
+    """A logged response as a trace. It lacks the likeliest tokens, which only the model knows."""
+    output = tokenizer(prompt.response, add_special_tokens=False, verbose=False)["input_ids"]
+    if tokenizer.eos_token_id is not None:
+        output = [*output, tokenizer.eos_token_id]
+    ids, budget = prompt.encode(tokenizer), max(prompt.budget(None), len(output))
+    if not (ids and output):
+        raise ValueError(f"{prompt.origin}: the prompt or the response has no tokens.")
+    return Trace(prompt.id, prompt.workload, model, budget, ids, output, [], []).shortened(cap)
 
 
 def _record_batch(model: Any, batch: list[Job]) -> Iterator[Trace]:
@@ -47,7 +69,7 @@ def _record_batch(model: Any, batch: list[Job]) -> Iterator[Trace]:
     budget = max(job.budget for job in batch)
     with torch.no_grad(), fast_linear.attached(model), fast_linear.active():
         rows = model.generate(
-            **inputs, max_new_tokens=budget, do_sample=False, logits_processor=[top]
+            **inputs, max_new_tokens=budget, do_sample=False, num_beams=1, logits_processor=[top]
         )
     for row, tokens in enumerate(rows[:, inputs["input_ids"].shape[1] :].tolist()):
         prompt, ids, budget = batch[row]

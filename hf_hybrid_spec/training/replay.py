@@ -35,23 +35,28 @@ class Recording:
 
     @property
     def ahead(self) -> list[int]:
-        return self._output[self.request.generated :][: DEPTH + 1]
+        start = self.request.generated
+        return self._output[start : start + DEPTH + 1]
 
     @property
     def room(self) -> int:
         return self.request.budget - self.request.generated - 1
 
     def verify(self, draft: Draft) -> Outcome:
-        ahead = self.ahead
+        ahead, start = self.ahead, self.request.generated
         path = draft.follow(ahead)
         tops: dict[int, Top] = dict(
-            zip([ROOT, *path], self._tops[self.request.generated :], strict=False)
+            zip([ROOT, *path], self._tops[start : start + len(ahead)], strict=False)
         )
         return Outcome(draft, path, ahead[: len(path) + 1], tops)
 
     def skip(self, count: int) -> None:
         """Emit the next `count` tokens, as a pass that accepted all but the last would."""
         self.request.advance(self.verify(Draft.chain(self.ahead[: count - 1])), recycle=True)
+
+    def skip_rest(self) -> None:
+        while self.ahead:
+            self.skip(DEPTH)
 
     def decode(self, policy: Policy) -> list[int]:
         """Run `policy` to the end, and return the width of each pass after the prefill."""
@@ -68,9 +73,7 @@ def warmed(traces: Iterable[Trace]) -> History:
     """The history that a generator would have after writing these outputs."""
     history, outputs = History(), []
     for trace in traces:
-        recording = Recording(trace, history)
-        while recording.ahead:
-            recording.skip(DEPTH)
+        Recording(trace, history).skip_rest()
         outputs.append(trace.output_ids)
     history.warm(outputs)
     return history
@@ -152,4 +155,5 @@ def sessions(
         recording = Recording(trace, history)
         (sources,) = rng.choices([(SUFFIX, RECYCLED), (SUFFIX,), (RECYCLED,)], [8, 1.5, 0.5])
         yield recording, shapes if rng.random() < 0.9 else TokenShapes(), frozenset(sources)
+        recording.skip_rest()
         recording.request.finish()

@@ -7,9 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.training.files import read_rows, workload_name
+from hf_hybrid_spec.storage.files import check_version
+from hf_hybrid_spec.training.files import at_line, open_file, reading, workload_name
 
 FORMAT_VERSION = 1
+LINE_START = b'{"format_version"'
+MOST_LINE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,23 @@ class Trace:
 
 def read_traces(paths: Iterable[Path]) -> Iterator[Trace]:
     for path in paths:
-        yield from read_rows(path, partial(_parse, workload_name(path)))
+        trace = None
+        with reading(path), open_file(path) as file:
+            for trace in parse_traces(path, iter(partial(file.readline, MOST_LINE_BYTES + 1), b"")):
+                yield trace
+        if trace is None:
+            raise ValueError(f"{path} has no traces.")
+
+
+def parse_traces(path: Path, lines: Iterable[bytes]) -> Iterator[Trace]:
+    for number, line in enumerate(lines, 1):
+        with at_line(path, number):
+            if len(line) > MOST_LINE_BYTES:
+                raise ValueError(f"a trace may take at most {MOST_LINE_BYTES // 2**20} MiB")
+            if not (text := line.decode("utf-8-sig").strip()):
+                continue
+            trace = _parse(workload_name(path), json.loads(text), number)
+        yield trace
 
 
 def _is_ids(ids: object) -> bool:
@@ -67,15 +86,13 @@ def _is_top(ids: Any, probs: object) -> bool:
     )
 
 
-def _parse(workload: str, row: dict[str, Any], line: int) -> Trace:
-    if row.get("format_version", 1) != FORMAT_VERSION:
-        raise ValueError(
-            f"trace format {row['format_version']!r} is not one this release reads; "
-            "upgrade hf-hybrid-spec"
-        )
+def _parse(workload: str, row: Any, line: int) -> Trace:
+    if not isinstance(row, dict):
+        raise ValueError("expected one JSON object a line")
+    check_version(row.get("format_version", 1), FORMAT_VERSION)
     for key in ("prompt_ids", "output_ids"):
         if not _is_ids(row.get(key)):
-            raise ValueError(f'"{key}" must be a non-empty list of token ids')
+            raise ValueError(f'"{key}" must be a list of token ids, as `record` writes it')
     output = row["output_ids"]
     top_ids, top_probs = row.get("top_ids") or [], row.get("top_probs") or []
     if (top_ids or top_probs) and not (

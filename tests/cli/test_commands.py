@@ -1,12 +1,9 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 
 from hf_hybrid_spec.cli.demo import coloured
-from hf_hybrid_spec.training.traces import read_traces
 from tests import tiny
 
 
@@ -37,28 +34,6 @@ def test_demo_colours_each_token_by_its_source():
     text = coloured(tokenizer, tokenizer.encode("abc"), ["suffix", "model", "recycled"])
     spans = [(text.plain[span.start : span.end], span.style) for span in text.spans]
     assert spans == [("a", "green"), ("b", "magenta"), ("c", "cyan")]
-
-
-def test_record_then_train_gives_a_working_predictor(run, model, model_folder, prompt_file, inputs):
-    prompts = prompt_file("mine", "one", "a longer one", "two")
-    run("record", "--model", model_folder, "--prompts", prompts, "--output", "traces.jsonl.gz")
-    traces = list(read_traces([Path("traces.jsonl.gz")]))
-    assert sorted(trace.id for trace in traces) == ["1", "2", "3"]
-    for trace in traces:
-        plain = model.generate(torch.tensor([trace.prompt_ids]), max_new_tokens=60)
-        assert plain[0].tolist() == trace.prompt_ids + trace.output_ids
-        assert [top[0] for top in trace.top_ids] == trace.output_ids
-    run("train", "--traces", "traces.jsonl.gz", "--output", "predictor")
-    plain = model.generate(**inputs, max_new_tokens=30)
-    tiny.assert_same(model, inputs, tiny.primed(plain, predictor="predictor"))
-
-
-def test_record_overwrites_nothing(run, model_folder, prompt_file):
-    path = prompt_file("mine", "one")
-    before = path.read_text()
-    result = run("record", "--model", model_folder, "--prompts", path, "--output", path, status=1)
-    assert "exists" in result.err
-    assert path.read_text() == before
 
 
 @pytest.mark.parametrize(

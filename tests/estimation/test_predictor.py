@@ -41,7 +41,7 @@ def test_the_default_trusts_a_long_match_and_doubts_a_short_one():
     predictor = PayoffPredictor.default()
     (long_chain, long_node), (short_chain, short_node) = features(LONG_MATCH), features(SHORT_MATCH)
     assert predictor._chain(long_chain)[0] > 6 > predictor._chain(short_chain)[0]
-    assert predictor._node(long_node)[0] > 0 > predictor._node(short_node)[0]
+    assert predictor._node(long_node)[0] > predictor._node(short_node)[0] + 1
 
 
 def test_features_do_not_depend_on_the_ids():

@@ -45,7 +45,7 @@ def test_a_drafter_equal_to_the_target_is_accepted(model, batch, temperature):
     assert chains.last_stats.accepted["model"] >= 0.97 * chains.last_stats.drafted["model"] > 0
     trees = ModelCandidateGenerator(model, cost=tiny.FLAT)
     model.generate(**batch, **options, candidate_generator=trees)
-    assert trees.last_stats.target_passes <= 10
+    assert trees.last_stats.accepted["model"] >= 0.75 * trees.last_stats.new_tokens
 
 
 def p_value(drafter, calls, rows, in_step=False):

@@ -99,7 +99,12 @@ def test_single_source_generators(model, inputs):
 @pytest.mark.parametrize("policy", ["goodput", "threshold", "score"])
 @pytest.mark.parametrize("lengths", [(9,), (9, 4, 13)])
 def test_policies_use_the_drafter_and_then_the_cache(model, policy, lengths):
-    generator = HybridCandidateGenerator(tiny.imitator(model), policy=policy, cost=tiny.FLAT)
+    options = {
+        "policy": policy,
+        "threshold": 2,
+        "cost": tiny.FLAT,
+    }  # a random model earns little trust
+    generator = HybridCandidateGenerator(tiny.imitator(model), **options)
     tiny.assert_same(model, tiny.prompts(*lengths), generator, max_new_tokens=60)
     assert generator.last_stats.accepted["model"]
     tiny.assert_same(model, tiny.prompts(*lengths), generator, max_new_tokens=60)

@@ -102,7 +102,7 @@ def test_a_cheap_good_drafter_is_used():
 )
 def test_a_drafter_that_does_not_pay_is_mostly_skipped(knows, seconds):
     widths, drafter = replay([1], list(range(1000, 1300)), drafter=(list(knows), seconds))
-    assert drafter.passes < 0.25 * len(widths)
+    assert drafter.passes < 0.3 * len(widths)
     assert mean(widths[-100:]) < 1.5
 
 

@@ -1,10 +1,23 @@
 import random
 
-from hf_hybrid_spec import History
+import numpy as np
+import pytest
+from torch.nn.functional import mse_loss
+
+from hf_hybrid_spec import History, PayoffPredictor
+from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES
 from hf_hybrid_spec.estimation.shapes import TokenShapes
-from hf_hybrid_spec.training.evaluate import Quality, held_out_examples
-from hf_hybrid_spec.training.fit import fit_chains
-from hf_hybrid_spec.training.replay import Recording, chain_examples
+from hf_hybrid_spec.training.evaluate import (
+    DEFAULT,
+    TRAINED,
+    Evaluation,
+    Quality,
+    Result,
+    held_out_examples,
+    split,
+)
+from hf_hybrid_spec.training.fit import fit_chains, fit_network
+from hf_hybrid_spec.training.replay import Examples, Recording, chain_examples
 from hf_hybrid_spec.training.traces import Trace
 
 
@@ -28,6 +41,30 @@ def test_the_fit_learns_what_the_suffix_score_cannot_see():
 
     train, test = ([made_up(length) for length in (100, 200) * n] for n in (20, 3))
     network = fit_chains([(train, TokenShapes())])
-    quality = Quality.of(network, held_out_examples(network, test, History(), TokenShapes()))
-    assert min(quality.precision, quality.recall) > 0.95
-    assert quality.ranking > quality.score_ranking
+    examples = held_out_examples(network, [(each, History(), TokenShapes()) for each in test])
+    ours, score = (Quality.of(each, examples).figures() for each in (network, None))
+    assert min(ours["precision"], ours["recall"]) > 0.95
+    assert ours["ranking"] > score["ranking"]
+
+
+def test_no_prompt_is_both_trained_on_and_held_apart():
+    traces = [trace([prompt], [output]) for prompt in range(20) for output in range(3)]
+    ((kept, _),), (apart,) = split([(traces, TokenShapes())], 0.2)
+    assert (len(kept), len(apart)) == (48, 12)
+    assert not {t.prompt_ids[0] for t in kept} & {t.prompt_ids[0] for t in apart}
+
+
+def test_tuning_starts_from_the_given_network():
+    start, rng = PayoffPredictor.default()._chain, np.random.default_rng(0)
+    examples = Examples(rng.random((50, len(CHAIN_FEATURES)), "f4"), np.zeros(50, "f4"))
+    tuned = fit_network(examples, mse_loss, 256, 0, start)
+    assert tuned(examples.features) == pytest.approx(start(examples.features), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gains", "better"),
+    [([0.05, 0.04, 0.06], True), ([0.3, -0.2, 0.1], False), ([0.001] * 9, False), ([0.5], False)],
+)
+def test_only_a_clear_gain_counts_as_better(gains, better):
+    results = {TRAINED: Result(None, None, np.array(gains)), DEFAULT: Result(None, None, 0)}
+    assert ("no better" not in Evaluation(results, None).verdict()) == better

@@ -1,4 +1,4 @@
-"""The one-line call. Run: python examples/one_line.py [TARGET [DRAFT_MODEL]]"""
+"""A code edit. Run: python examples/code_edit.py [TARGET [DRAFT_MODEL]]"""
 
 import sys
 

@@ -1,0 +1,1 @@
+"""Writing files safely, and moving folders to and from the Hugging Face Hub."""

@@ -1,0 +1,92 @@
+"""Our folders, on disk and on the Hub. Only JSON and safetensors files are ever read from one."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+import huggingface_hub as hub
+from huggingface_hub.errors import EntryNotFoundError
+
+from hf_hybrid_spec.storage.files import PathLike, write_files
+
+LIBRARY = "hf-hybrid-spec"
+CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
+
+
+class Download(TypedDict, total=False):
+    revision: str | None
+    token: str | bool | None
+    cache_dir: str | Path | None
+    local_files_only: bool
+
+
+class Upload(TypedDict, total=False):
+    revision: str | None
+    token: str | bool | None
+    private: bool | None
+    commit_message: str
+
+
+def as_json(content: Mapping[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def is_ours(config: Path) -> bool:
+    """A language model's folder has the same file names, and must not be taken for ours."""
+    return config.is_file() and f'"{LIBRARY}"'.encode() in config.read_bytes()
+
+
+def fetch(name_or_path: PathLike, names: list[str], **options: Unpack[Download]) -> Path:
+    """The folder itself, or a cached copy of these files of a Hub repository."""
+    _check_names(options, Download)
+    if Path(name_or_path).is_dir():
+        return Path(name_or_path)
+    repository = str(name_or_path)
+    try:
+        config = Path(hub.hf_hub_download(repository, CONFIG, **options))
+        if not is_ours(config):  # spare the download of a language model's weights
+            return config.parent
+        return Path(hub.snapshot_download(repository, allow_patterns=names, **options))
+    except Exception as error:  # the client's errors share no base class
+        raise OSError(
+            f"{repository!r} is neither a folder nor a Hub repository that can be read: {error}"
+        ) from error
+
+
+def check_destination(folder: Path) -> None:
+    taken = any((folder / name).exists() for name in (CONFIG, WEIGHTS, CARD))
+    if folder.is_file() or (taken and not is_ours(folder / CONFIG)):
+        raise ValueError(f"{folder} holds something that is not a predictor; choose a new folder.")
+
+
+def save(folder: PathLike, files: Mapping[str, bytes]) -> None:
+    check_destination(Path(folder))
+    write_files(Path(folder), files)
+
+
+def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[Upload]) -> str:
+    """Upload in one commit, creating the repository and the branch if need be. Returns its URL."""
+    _check_names(options, Upload)
+    api, revision = hub.HfApi(token=options.get("token")), options.get("revision")
+    repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
+    if revision is not None and not revision.startswith("refs/pr/"):
+        api.create_branch(repo_id, branch=revision, exist_ok=True)
+    with suppress(EntryNotFoundError):
+        if not is_ours(Path(api.hf_hub_download(repo_id, CONFIG, revision=revision))):
+            raise ValueError(
+                f"{repo_id} holds something that is not a predictor; choose a new one."
+            )
+    operations = [hub.CommitOperationAdd(name, data) for name, data in files.items()]
+    message = options.get("commit_message", f"Upload with {LIBRARY}")
+    return api.create_commit(
+        repo_id, operations, commit_message=message, revision=revision
+    ).commit_url
+
+
+def _check_names(options: Mapping[str, Any], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__:
+        raise TypeError(
+            f"Unknown argument `{min(unknown)}`. Choose from {', '.join(known.__annotations__)}."
+        )

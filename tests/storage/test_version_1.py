@@ -1,0 +1,46 @@
+"""Files as they were written at format version 1. They must load for ever: never remake them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from hf_hybrid_spec import History, HybridCandidateGenerator, PayoffPredictor
+from hf_hybrid_spec.bench.results import Results
+from hf_hybrid_spec.training.traces import Trace, read_traces
+from tests import tiny
+
+FOLDER = Path(__file__).with_name("version_1")
+
+
+def test_the_predictor():
+    """Each of its networks is the mean of the features, in one layer."""
+    predictor = PayoffPredictor.from_pretrained(FOLDER / "generator")
+    for network in predictor._chain, predictor._node:
+        features = np.full((1, len(network.layers[0][0])), 3, "f4")
+        assert network(features) == pytest.approx([3])
+
+
+def test_the_generator():
+    generator = HybridCandidateGenerator.from_pretrained(FOLDER / "generator")
+    settings = generator._settings
+    assert (settings.sources, settings.policy, settings.threshold) == ({"suffix"}, "score", 3)
+    assert (settings.max_draft_tokens, settings.fast_linear) == (9, False)
+    assert (settings.cost.points, len(generator.history)) == ({1: 1, 8: 1.5}, 7)
+
+
+def test_the_history():
+    history = History.load(FOLDER / "generator" / "history.safetensors", tiny.tokenizer())
+    assert history.max_tokens == 100
+    assert history._index.tokens.tolist() == [5, 6, 7, -1, 8, 9, -1]
+    assert history._recycled.after((4, 5, 6)) == ({7: 0.75, 8: 0.25},) * 3
+
+
+def test_the_traces():
+    (trace,) = read_traces([FOLDER / "traces.jsonl"])
+    assert trace == Trace("a", "edit", "m", 9, [1], [2], [[2, 3]], [[0.6, 0.2]])
+
+
+def test_the_benchmark():
+    found = Results(FOLDER / "bench.json", {"model": "m"}).find("plain", 0)
+    assert (found.tokens, found.decode_seconds, found.outputs) == (2, 0.5, [[4, 5]])

@@ -1,0 +1,151 @@
+import gzip
+import json
+
+import pytest
+
+from hf_hybrid_spec.training import prompts, rows
+from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, Prompt, read_prompts
+from tests import tiny
+
+TEXTS = ["caf\u00e9, please", 'say "hi"; then go']
+USER, ANSWER = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "ho"}
+CLEAN = {
+    "lines.jsonl": "".join(json.dumps({"prompt": t}, ensure_ascii=False) + "\n" for t in TEXTS),
+    "array.json": json.dumps([{"Text": text} for text in TEXTS], indent=2),
+    "strings.json": json.dumps(TEXTS),
+    "unnamed": "".join(json.dumps({"prompt": text}) + "\n" for text in TEXTS),
+    "plain.txt": "\n".join(TEXTS),
+    "commas.csv": 'id,prompt\n1,"caf\u00e9, please"\n2,"say ""hi""; then go"\n',
+    "excel.csv": 'Prompt;\n;\nID; PROMPT \n1;caf\u00e9, please\n;\n2;"say ""hi""; then go"\n',
+    "title.csv": "My prompts, March\n\nprompt\n" + "\n".join(TEXTS),
+    "tabs.tsv": "text\tnote\n" + "".join(f"{text}\tx\n" for text in TEXTS),
+}
+SAVED = {
+    "as it is": str.encode,
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "blank rows": lambda text: ("\n" + text.replace("\n", "\n\n") + "\n \n").encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="mine.jsonl", **options):
+        text = json.dumps(content) if isinstance(content, dict) else content
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return read_prompts([tmp_path / name], **options)
+
+    return read
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("name", CLEAN)
+def test_files_as_people_save_them(read, name, saved):
+    found = read(SAVED[saved](CLEAN[name]), name)
+    assert [prompt.messages for prompt in found] == [[USER | {"content": t}] for t in TEXTS]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [USER]},
+        {"messages": [USER, ANSWER]},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]},
+        {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "ho"}]},
+        {"turns": ["hi", "and then?"]},
+        {"prompt": [USER]},
+    ],
+)
+def test_conversations(read, row):
+    assert read(row | {"id": 7, "max_new_tokens": 5}) == [Prompt("7", "mine", [USER], 5)]
+
+
+def test_a_table_with_options_and_a_cell_of_several_lines(read):
+    text = 'Question,Max New Tokens,System\r\n"a\r\n\r\nb",64.0,be brief\r\nc,,\r\n'
+    first, second = read(gzip.compress(text.encode()), "mine.csv.gz", column="question")
+    assert [message["content"] for message in first.messages] == ["be brief", "a\n\nb"]
+    assert (first.id, first.max_new_tokens, second.id, second.max_new_tokens) == (
+        "2",
+        64,
+        "5",
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    "row", [{"prompt": "hi", "completion": "ho"}, {"messages": [USER, ANSWER]}]
+)
+def test_logs_have_responses(read, row):
+    (prompt,) = read(row, responses=RESPONSE_FIELDS)
+    assert (prompt.messages, prompt.response) == ([USER], "ho")
+    with pytest.raises(ValueError, match="line 1: no response"):
+        read({"prompt": "hi"}, responses=RESPONSE_FIELDS)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        '{"prompt": "cut',
+        "[1]",
+        "{}",
+        '{"prompt": 5}',
+        '{"prompt": " "}',
+        '{"prompt": "\\ud83d"}',
+        '{"messages": ["hi"]}',
+        '{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}',
+        '{"messages": [{"role": "assistant", "content": "ho"}]}',
+        '{"prompt": "a", "max_new_tokens": 0}',
+        '{"prompt": "a", "max_new_tokens": true}',
+        "[" * 100_000,
+    ],
+    ids=lambda line: line[:60],
+)
+def test_a_bad_json_row_is_named_by_file_and_line(read, line):
+    with pytest.raises(ValueError, match=r"mine\.jsonl, line 3"):
+        read(CLEAN["lines.jsonl"] + line)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id,prompt\n1,a\n2,b, and c\n", "line 3: more cells than columns"),
+        ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a cell's quotes"),
+        ("a.csv", "id,prompt\n1,a\n2,\n", "line 3: no prompt"),
+        ("a.csv", "prompt,max_new_tokens\na,1.000\n", "line 2: .max_new_tokens"),
+        ("a.csv", "prompt,Prompt\na,b\n", "two columns"),
+        ("a.csv", "id,question\n1,a\n", "--field"),
+        ("a.csv", "prompt\n", "no rows"),
+        ("a.json", '[\n{"prompt": "a"},\n{"promt": "b"}\n]', "line 3: no prompt"),
+        ("a.json", '[{"prompt": "a"},', "cut short"),
+        ("a.txt", b"one\ncaf\xe9\n", "line 2: .*UTF-8"),
+        ("a.xlsx", b"PK\3\4\x14\0\0\0", "not a text file"),
+        ("a.txt", "", "no rows"),
+    ],
+)
+def test_a_bad_file_says_what_to_mend(read, name, content, message):
+    with pytest.raises(ValueError, match=f"{name}.*{message}"):
+        read(content, name)
+
+
+def test_size_limits(read, monkeypatch):
+    with pytest.raises(ValueError, match=r"line 1: .* at most 2,000,000 characters"):
+        read("x" * prompts.MOST_CHARACTERS, "long.txt")
+    monkeypatch.setattr(rows, "MOST_BYTES", 2**20)
+    data = b"x\n" * 2**20
+    for name, content in {"big.txt": data, "big.txt.gz": gzip.compress(data)}.items():
+        with pytest.raises(ValueError, match="more than 1 MiB"):
+            read(content, name)
+
+
+def test_the_chat_template_is_applied_and_its_refusal_names_the_row(read):
+    (prompt,), tokenizer = read({"prompt": "hi", "tools": [{"name": "add"}]}), tiny.tokenizer()
+    assert tokenizer.decode(prompt.encode(tokenizer)) == "hi"
+    tokenizer.chat_template = (
+        "{{ tools[0].name }}|{{ messages[0].content }}|{{ add_generation_prompt }}"
+    )
+    assert tokenizer.decode(prompt.encode(tokenizer)) == "add|hi|True"
+    tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
+    with pytest.raises(ValueError, match=r"mine\.jsonl, line 1: .*roles must alternate"):
+        prompt.encode(tokenizer)
