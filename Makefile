@@ -17,11 +17,12 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2
 
+# The plugins that the newer packages declare are missing from the older ones that hide them.
 test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c \
 		"import transformers; assert transformers.__version__ == '$(OLDEST_TRANSFORMERS)'"
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not real" \
-		tests/integration tests/decoding
+		--disable-plugin-autoload -p xdist
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
