@@ -15,11 +15,14 @@ TIMED = (
     *("suffix", "recycled", "model", "score", "threshold", "default"),
 )
 REPLAYED = ("lookup-10+fast", "suffix", "recycled", "score", "threshold", "default", CEILING)
-WITH_ASSISTANT = ("assistant", "model", "free")
+WITH_COMPANION = ("model+companion", "model+companion-always")
+WITH_ASSISTANT = ("assistant", "model", "free", "fixed-5", *WITH_COMPANION)
 _OURS: dict[str, dict[str, Any]] = {
     "suffix": {"sources": ["suffix"]},
     "recycled": {"sources": ["recycled"]},
     "model": {"sources": ["model"]},
+    "fixed-5": {"sources": ["model"], "policy": "score"},
+    **{name: {"sources": ["model"]} for name in WITH_COMPANION},
     "free": {"sources": ["suffix", "recycled"]},
     "score": {"policy": "score"},
     "threshold": {"policy": "threshold"},
@@ -36,10 +39,20 @@ class Method:
     generator: HybridCandidateGenerator | None = None
 
 
-def make_method(name: str, assistant: Any, warm: list[Trace], **options: Any) -> Method:
+def timed(has_assistant: bool, has_companion: bool) -> list[str]:
+    """What is compared when the user names no methods."""
+    names = [name for name in TIMED if has_assistant or name not in WITH_ASSISTANT]
+    return names[:-1] + ["fixed-5", *WITH_COMPANION] * has_companion + names[-1:]
+
+
+def make_method(
+    name: str, assistant: Any, warm: list[Trace], companion: Any = None, **options: Any
+) -> Method:
     """`options` go to every generator of ours."""
     if name in WITH_ASSISTANT and assistant is None:
         raise ValueError(f"The method {name!r} needs --assistant, and cannot be replayed.")
+    if name in WITH_COMPANION and companion is None:
+        raise ValueError(f"The method {name!r} needs --companion.")
     if name == PLAIN:
         return Method(name, "")
     if name == "plain+fast":
@@ -52,12 +65,7 @@ def make_method(name: str, assistant: Any, warm: list[Trace], **options: Any) ->
             name, f"prompt_lookup_num_tokens={length}", {"prompt_lookup_num_tokens": length}
         )
     if name in _OURS:
-        drafter = assistant if "model" in _OURS[name].get("sources", ["model"]) else None
-        words = ["assistant_model=draft"] * (drafter is not None)
-        words += [f"{key}={value!r}" for key, value in _OURS[name].items()]
-        advice = f"candidate_generator=HybridCandidateGenerator({', '.join(words)})"
-        generator = HybridCandidateGenerator(drafter, **_OURS[name], **options)
-        return Method(name, advice, generator=generator)
+        return _ours(name, assistant, companion, options)
     generator = HybridCandidateGenerator(**options)
     if match := re.fullmatch(r"lookup-([1-9]\d*)\+fast", name):
         generator._settings.peer = partial(PromptLookup, int(match[1]))
@@ -65,7 +73,21 @@ def make_method(name: str, assistant: Any, warm: list[Trace], **options: Any) ->
         generator._settings.peer = Arctic(warm, float(match[1]), float(match[2]), bool(match[3]))
     else:
         raise ValueError(
-            f"Unknown method {name!r}. Choose from {', '.join(TIMED)}, free, lookup-LENGTH, "
-            "lookup-LENGTH+fast and arctic-FACTOR-PROBABILITY[-tree]."
+            f"Unknown method {name!r}. Choose from {', '.join(timed(True, True))}, free, "
+            "lookup-LENGTH, lookup-LENGTH+fast and arctic-FACTOR-PROBABILITY[-tree]."
         )
     return Method(name, generator=generator)
+
+
+def _ours(name: str, assistant: Any, companion: Any, options: dict[str, Any]) -> Method:
+    drafter = assistant if "model" in _OURS[name].get("sources", ["model"]) else None
+    judge = companion if name in ("default", *WITH_COMPANION) else None
+    generator = HybridCandidateGenerator(drafter, companion_model=judge, **_OURS[name], **options)
+    if name.endswith("-always"):
+        generator._settings.always_companion = True
+        return Method(name, generator=generator)
+    words = ["assistant_model=draft"] * (drafter is not None)
+    words += ["companion_model=companion"] * (judge is not None)
+    words += [f"{key}={value!r}" for key, value in _OURS[name].items()]
+    advice = f"candidate_generator=HybridCandidateGenerator({', '.join(words)})"
+    return Method(name, advice, generator=generator)

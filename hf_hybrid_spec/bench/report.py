@@ -15,6 +15,7 @@ _COLUMNS: dict[str, Callable[[Row], object]] = {
     "spread": lambda row: row.spread and "{:.1f}-{:.1f}".format(*row.spread),
     "tok/s": lambda row: row.tokens_per_second and f"{row.tokens_per_second:.1f}",
     "tok/pass": lambda row: f"{row.tokens_per_pass:.2f}",
+    "drafted": lambda row: row.drafted,
 }
 _TIMED_COLUMNS: dict[str, Callable[[Row], object]] = {
     "whole": lambda row: row.whole and f"{row.whole:.2f}x",

@@ -27,6 +27,8 @@ class Measurement:
     comparable: bool = True  # False where it samples from another random stream than plain
     tie_gaps: list[float] = field(default_factory=list)  # in logits, at each first difference
     widths: list[int] = field(default_factory=list)  # of the passes after the first, if ours
+    drafted: int = 0  # draft tokens verified, if ours
+    companion_passes: int = 0
 
 
 class Results:

@@ -82,4 +82,5 @@ def replayed(
                 *(method.name, trace.workload, index, tokens, tokens - 1, len(widths) + 1, seconds),
                 outputs=[trace.output_ids],
                 widths=widths,
+                drafted=sum(widths) - len(widths),
             )

@@ -21,6 +21,7 @@ class Row:
     tokens_per_second: float | None
     first_seconds: float | None
     tokens_per_pass: float
+    drafted: int
     peak_bytes: int | None
     outputs: int
     compared: int  # outputs that should equal plain decoding's
@@ -77,6 +78,7 @@ def _row(workload: str, pairs: list[tuple[Measurement, Measurement]]) -> Row:
         tokens_per_second=_balanced([(m, _decode_speed(m)) for m, _ in decoding]),
         first_seconds=mean(firsts) if firsts else None,
         tokens_per_pass=_balanced([(m, m.tokens / m.passes) for m in own]) or 0,
+        drafted=sum(m.drafted for m in own),
         peak_bytes=max((m.peak_bytes for m in own if m.peak_bytes), default=None),
         outputs=sum(len(m.outputs) for m in own),
         compared=len(compared),

@@ -73,6 +73,8 @@ def measure(model: Any, method: Method, case: Case) -> Measurement:
         *(end - first.time, first.time - start, _peak(model.device), outputs),
         comparable=not (case.temperature and (keyed or method.arguments)),
         widths=stats.pass_widths if stats else [],
+        drafted=stats.drafted.total() if stats else 0,
+        companion_passes=stats.companion_passes if stats else 0,
     )
 
 

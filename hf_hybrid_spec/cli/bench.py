@@ -19,7 +19,13 @@ from hf_hybrid_spec.bench.methods import CEILING, PLAIN, Method, make_method
 from hf_hybrid_spec.bench.results import Results
 from hf_hybrid_spec.bench.summary import Row, recommend, summarize
 from hf_hybrid_spec.bench.timing import Case
-from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_model, load_tokenizer
+from hf_hybrid_spec.cli.loading import (
+    BUILTIN_PROMPTS,
+    encode,
+    load_companion,
+    load_model,
+    load_tokenizer,
+)
 from hf_hybrid_spec.integration.settings import resolve_predictor
 from hf_hybrid_spec.integration.vocabulary import shapes_of
 from hf_hybrid_spec.scheduling.cost import FixedCost
@@ -30,7 +36,7 @@ from hf_hybrid_spec.training.traces import Trace, read_traces
 
 WARM_UP = "List the twelve months, each as a line of the form: Month number 1 is called January."
 WARM_UP_TOKENS = 48
-_NOT_IN_REPLAY = dict.fromkeys(["prompts", "field", "assistant"]) | {
+_NOT_IN_REPLAY = dict.fromkeys(["prompts", "field", "assistant", "companion"]) | {
     "temperature": 0,
     "batch_size": 1,
 }
@@ -52,11 +58,10 @@ def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
     *jobs, first = encode(arguments, [*prompts, Prompt.from_text(WARM_UP)], tokenizer)
     _refuse_seen([job.ids for job in jobs], warm)
     assistant = load_model(arguments, "assistant")
-    names = arguments.methods or [
-        name for name in methods.TIMED if arguments.assistant or name not in methods.WITH_ASSISTANT
-    ]
+    companion = load_companion(arguments, assistant)
+    names = arguments.methods or methods.timed(assistant is not None, companion is not None)
     chosen = [
-        make_method(name, assistant, warm, tokenizer=tokenizer, **options)
+        make_method(name, assistant, warm, companion, tokenizer=tokenizer, **options)
         for name in dict.fromkeys([PLAIN, *names])
     ]
     if arguments.batch_size > 1 and (single := [m.name for m in chosen if m.arguments]):
@@ -131,7 +136,7 @@ def _refuse_seen(prompts: list[list[int]], warm: list[Trace]) -> None:
 def _settings(arguments: Namespace, inputs: list[Any], warm: list[Trace]) -> dict[str, Any]:
     """All that must be the same for two runs to share a file."""
     flags = ("model", "assistant", "predictor", "max_new_tokens", "batch_size", "temperature")
-    return {flag: getattr(arguments, flag) for flag in (*flags, "dtype", "device")} | {
+    return {flag: getattr(arguments, flag) for flag in (*flags, "companion", "dtype", "device")} | {
         "cost": str(arguments.cost),
         "prompts": hashlib.sha256(repr(inputs).encode()).hexdigest(),
         "history": hashlib.sha256(repr(warm).encode()).hexdigest(),

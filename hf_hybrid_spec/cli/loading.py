@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from hf_hybrid_spec.integration import derived
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
 from hf_hybrid_spec.integration.language_model import position_limit
-from hf_hybrid_spec.integration.settings import resolve_predictor
+from hf_hybrid_spec.integration.settings import QUANTIZED, resolve_predictor
 from hf_hybrid_spec.integration.vocabulary import has_vocabulary
 from hf_hybrid_spec.training.prompts import Prompt
 from hf_hybrid_spec.training.record import Job
@@ -53,7 +54,18 @@ def load_generator(arguments: Namespace, tokenizer: Any) -> HybridCandidateGener
         resolve_predictor(arguments.predictor),
         load_model(arguments, "assistant"),
     )
-    return HybridCandidateGenerator(assistant, predictor=predictor, tokenizer=tokenizer)
+    companion = load_companion(arguments, assistant)
+    return HybridCandidateGenerator(
+        assistant, companion_model=companion, predictor=predictor, tokenizer=tokenizer
+    )
+
+
+def load_companion(arguments: Namespace, assistant: Any) -> Any:
+    if arguments.companion is not None and assistant is None:
+        raise ValueError("--companion judges the tokens of a draft model, so give --assistant too.")
+    if arguments.companion == QUANTIZED:
+        return derived.quantized(assistant)
+    return load_model(arguments, "companion")
 
 
 def encode(arguments: Namespace, prompts: list[Prompt], tokenizer: Any) -> list[Job]:

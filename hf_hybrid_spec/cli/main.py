@@ -42,6 +42,8 @@ _FILES = {"type": Path, "nargs": "+", "metavar": "FILE"}
 _FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "Hub id or folder of the target model"},
     "assistant": {"help": "Hub id or folder of a draft model with the same tokenizer"},
+    "companion": {"help": 'Hub id or folder of a companion model, or "quantized"'},
+    "test": {**_FILES, "help": "other prompts or traces to test on (default: every fourth)"},
     "predictor": {"help": "Hub id or folder of a payoff predictor (default: the built-in one)"},
     "prompts": {**_FILES, "help": "JSON Lines, a JSON array, CSV, TSV, or a prompt a line"},
     "logs": {**_FILES, "help": "prompts with their responses, to import without running a model"},
@@ -81,7 +83,7 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument(f"--{key}", required=flag != key, **options)
         return sub
 
-    running = "assistant predictor max-new-tokens dtype device"
+    running = "assistant companion predictor max-new-tokens dtype device"
     command(
         "demo",
         "Run a few prompts plainly and with the generator, and compare.",
@@ -114,6 +116,14 @@ def parser() -> argparse.ArgumentParser:
         model={"help": "the model of any traces that name none, or one that has moved"},
         cost={"default": "1:1,12:1.3,64:4.5", "help": "for simulated speed; default: %(default)s"},
         output={"help": "a folder for the predictor"},
+    )
+    command(
+        "calibrate",
+        "Profile a companion, and report how much it tells about the target's acceptance.",
+        "model! assistant! companion! prompts field traces test output! limit batch-size "
+        "temperature predictor max-new-tokens dtype device",
+        batch_size={"default": 8},
+        output={"help": "a folder for a generator with the table, and the heat map"},
     )
     return root
 

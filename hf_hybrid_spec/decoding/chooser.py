@@ -54,6 +54,7 @@ class Chooser:
         self._noise = KeyedNoise() if choice.sample and keyed else None
         self.scores: tuple[Tensor, ...] | None = () if choice.keep_scores else None
         self.logits: tuple[Tensor, ...] | None = () if choice.keep_logits else None
+        self.samples = choice.sample
         self.is_argmax = not (
             choice.processors or choice.sample or choice.keep_scores or choice.keep_logits
         )

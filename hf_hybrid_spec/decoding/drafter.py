@@ -48,7 +48,8 @@ class ModelDrafter:
         self._vocab_size = target_vocab_size
         self._runner: Runner | None = None
         self._fed = [0] * len(transcript.tokens)  # how many of each row's new tokens are cached
-        self._known: dict[int, dict[tuple[int, ...], Top]] = {}  # by row and path, in this step
+        # The likeliest tokens and all scores, by row and path, in this step.
+        self._known: dict[int, dict[tuple[int, ...], tuple[Top, Tensor]]] = {}
 
     def reach(self) -> int:
         tokens, columns = self._transcript.tokens, self._transcript.prompt.shape[1]
@@ -73,7 +74,7 @@ class ModelDrafter:
                 self._known[row] = {}
             tree = drafts.get(row, Draft()).after(tokens)
             feeds[row] = Draft(self._in_vocabulary(tree.tokens), tree.parents, tree.sources)
-        paths = {row: _paths(draft) for row, draft in drafts.items()}
+        paths = {row: draft.paths() for row, draft in drafts.items()}
         width = max(map(len, feeds.values()))
         if width:
             skipped = max(min(map(len, pending.values())) - 1, 0)
@@ -89,9 +90,12 @@ class ModelDrafter:
             if self.cost is not None:
                 self.cost.observe(len(runner.rows) * width, time.perf_counter() - start)
         return {
-            row: {node: self._known[row][path] for node, path in enumerate(own, ROOT)}
+            row: {node: self._known[row][path][0] for node, path in enumerate(own, ROOT)}
             for row, own in paths.items()
         }
+
+    def scores(self, row: int, path: tuple[int, ...]) -> Tensor:
+        return self._known[row][path][1]
 
     def _start(self) -> Runner:
         transcript = self._transcript
@@ -123,13 +127,5 @@ class ModelDrafter:
         if not self._chooser.is_argmax:
             previews = zip(scores, places, strict=True)
             scores = torch.stack([self._chooser.preview(s, r, list(p)) for s, (r, p) in previews])
-        for (row, path), top in zip(places, likeliest(scores, TOP)[1], strict=True):
-            self._known[row][path] = {token: share for token, share in top.items() if share > 0}
-
-
-def _paths(draft: Draft) -> list[tuple[int, ...]]:
-    """The tokens that lead to ROOT and to each node."""
-    paths: list[tuple[int, ...]] = [()]
-    for token, parent in zip(draft.tokens, draft.parents, strict=True):
-        paths.append((*paths[parent - ROOT], token))
-    return paths
+        for (row, path), top, own in zip(places, likeliest(scores, TOP)[1], scores, strict=True):
+            self._known[row][path] = {t: share for t, share in top.items() if share > 0}, own

@@ -20,6 +20,7 @@ Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 WIDTHS = (1, 4, 16, 32, 64, 256)  # passes up to each of these share one choice, and so do the rest
 TRIALS = 3
 TRIAL_SECONDS = 0.02  # a product that has run this long is measured well enough
+PADDING = 0.25  # about the share of a token's time that is spent outside the linear layers
 SMALLEST = 128 * 128  # below this many weights the call costs more than any product saves
 
 
@@ -66,6 +67,7 @@ class Contest:
 class _Thread(threading.local):
     active = False
     measured = True
+    packing: tuple[tuple[int, int], Tensor] | None = None  # a pass's shape, and its real slots
 
 
 _thread = _Thread()
@@ -82,16 +84,24 @@ def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
         or not (input.is_cpu and weight.is_cpu)
     ):
         return stock(input, weight, layer.bias)
+    if _thread.packing is None or input.shape[:-1] != _thread.packing[0]:
+        return _product(input, weight, layer.bias)
+    (rows, width), slots = _thread.packing
+    real = _product(input.reshape(rows * width, -1).index_select(0, slots), weight, layer.bias)
+    out = real.new_zeros(rows * width, len(weight)).index_copy_(0, slots, real)
+    return out.view(rows, width, -1)
+
+
+def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _thread.measured:
-        product = kernel.linear if kernel.supports(weight) else stock
-        return product(input, weight, layer.bias)
+        return (kernel.linear if kernel.supports(weight) else stock)(input, weight, bias)
     width = bisect.bisect_left(WIDTHS, input.numel() // input.shape[-1])
     key = (weight.shape, weight.dtype, width, torch.get_num_threads())
     contest = _contests.get(key)
     if contest is None:
         products: list[Product] = [kernel.linear] if kernel.supports(weight) else []
         contest = _contests[key] = Contest([*products, stock, swapped])
-    return contest(input, weight, layer.bias)
+    return contest(input, weight, bias)
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -132,6 +142,27 @@ def attached(model: nn.Module) -> Iterator[None]:
                 if _users[layer] <= 0:
                     del _users[layer]
                     vars(layer).pop("forward", None)
+
+
+def covers(model: nn.Module) -> bool:
+    """Whether most of the model's weights are in layers that are routed through here now."""
+    layers = (layer for layer in model.modules() if layer in _users)
+    routed = sum(weight.numel() for layer in layers for weight in layer.parameters())
+    return 2 * routed > sum(weight.numel() for weight in model.parameters())
+
+
+@contextmanager
+def packed(lengths: list[int]) -> Iterator[None]:
+    """Let linear layers skip the padding to the right of rows of these lengths, and give zeros."""
+    before, rows, width = _thread.packing, len(lengths), max(lengths)
+    # In a square pass, a layer that puts the sequence first would look like any other.
+    if min(lengths) < width != rows:
+        slots = [row * width + slot for row, length in enumerate(lengths) for slot in range(length)]
+        _thread.packing = (rows, width), torch.tensor(slots)
+    try:
+        yield
+    finally:
+        _thread.packing = before
 
 
 @contextmanager

@@ -14,6 +14,7 @@ class GenerationStats:
     new_tokens: int = 0  # over all rows, without padding
     target_passes: int = 0  # the prefill counts as one
     drafter_passes: int = 0
+    companion_passes: int = 0
     drafted: Counter[str] = field(default_factory=Counter)  # verified tokens, by source
     accepted: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase

@@ -6,15 +6,17 @@ from hf_hybrid_spec.decoding.emitter import Emitter
 from hf_hybrid_spec.decoding.runner import Runner, feed
 from hf_hybrid_spec.decoding.verdict import Verdict
 from hf_hybrid_spec.drafting.draft import Draft, Outcome
-from hf_hybrid_spec.scheduling.cost import Cost
+from hf_hybrid_spec.scheduling.cost import Cost, charged
 
 
 class Verifier:
     """Between passes, the cache holds each row's tokens up to, but not with, the last."""
 
-    def __init__(self, runner: Runner, emitter: Emitter, cost: Cost, wants_cache: bool) -> None:
+    def __init__(
+        self, runner: Runner, emitter: Emitter, cost: Cost, padding: float, wants_cache: bool
+    ) -> None:
         self._runner, self._emitter, self._cost = runner, emitter, cost
-        self._wants_cache = wants_cache
+        self._padding, self._wants_cache = padding, wants_cache
         self.last: Verdict | None = None
 
     def room(self) -> dict[int, int]:
@@ -34,7 +36,8 @@ class Verifier:
         self.last = None  # frees the last logits before the next are made
         start = time.perf_counter()
         self.last = Verdict(runner.rows, runner.run(feeds, last=width))
-        self._cost.observe(len(runner.rows) * width, time.perf_counter() - start)
+        size = charged(sum(map(len, feeds.values())), len(runner.rows) * width, self._padding)
+        self._cost.observe(size, time.perf_counter() - start)
         return self.last
 
     def keep(self, outcomes: dict[int, Outcome]) -> None:

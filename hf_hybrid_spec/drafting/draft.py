@@ -39,6 +39,13 @@ class Draft:
             depths.append(0 if parent == ROOT else depths[parent] + 1)
         return depths
 
+    def paths(self) -> list[tuple[int, ...]]:
+        """The tokens that lead to ROOT and to each node."""
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            paths.append((*paths[parent - ROOT], token))
+        return paths
+
     def child(self, parent: int, token: int) -> int | None:
         """The node under `parent` that holds `token`."""
         for node in range(parent + 1, len(self.tokens)):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hf_hybrid_spec.drafting.draft import SUFFIX
+from hf_hybrid_spec.estimation.logistic import OnlineLogistic
 from hf_hybrid_spec.estimation.node_features import Node
 
 _PRIOR = np.array(
@@ -16,8 +17,7 @@ _PRIOR = np.array(
         *(-0.5, 1.0),  # the draft model alone: bias, draft model
     ]
 )
-_TRUST = np.diag([30.0, 120.0, 30.0, 120.0, 4.0, 20.0, 20.0, 4.0, 20.0])  # the prior's precision
-_MEMORY = 0.9995  # the weight that an observation keeps as each later one arrives
+_TRUST = np.array([30.0, 120.0, 30.0, 120.0, 4.0, 20.0, 20.0, 4.0, 20.0])
 _EDGE = 0.002  # the draft model's probabilities count as at least this far from 0 and 1
 
 
@@ -32,33 +32,14 @@ def _inputs(node: Node) -> tuple[float, ...]:
     return (0, 0, 0, 0, 1, node.logit, odds, 0, 0)
 
 
-def _sigmoid(logits: np.ndarray) -> np.ndarray:
-    return 0.5 + 0.5 * np.tanh(logits / 2)
-
-
 class Calibration:
-    """Logistic regression, updated by one Newton step a pass.
-
-    Threads may share one: the state is replaced whole, and a lost update costs nothing.
-    """
-
     def __init__(self) -> None:
-        self._state = _PRIOR, np.zeros_like(_TRUST)
+        self._model = OnlineLogistic(_PRIOR, _TRUST)
 
     def chances(self, nodes: Sequence[Node]) -> list[float]:
-        if not nodes:
-            return []
-        return _sigmoid(np.array([_inputs(node) for node in nodes]) @ self._state[0]).tolist()
+        return self._model(np.array([_inputs(node) for node in nodes])).tolist() if nodes else []
 
     def update(self, nodes: Sequence[Node], accepted: Sequence[bool]) -> None:
         """Learn from the children of accepted nodes, whether they were verified or not."""
-        if not nodes:
-            return
-        weights, curvature = self._state
-        inputs = np.array([_inputs(node) for node in nodes])
-        chances = _sigmoid(inputs @ weights)
-        # The floor bounds the step where the prediction is both confident and wrong.
-        spread = np.maximum(chances * (1 - chances), 0.02)
-        curvature = curvature * _MEMORY ** len(nodes) + (inputs.T * spread) @ inputs
-        gradient = inputs.T @ (np.array(accepted) - chances)
-        self._state = weights + np.linalg.solve(curvature + _TRUST, gradient), curvature
+        if nodes:
+            self._model.update(np.array([_inputs(node) for node in nodes]), np.array(accepted))

@@ -18,12 +18,12 @@ from hf_hybrid_spec.integration.external import ExternalPolicy
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
 from hf_hybrid_spec.integration.language_model import Prefilled
 from hf_hybrid_spec.integration.probe import NOTHING
-from hf_hybrid_spec.integration.profile import ProfiledModel
+from hf_hybrid_spec.integration.profile import ProfiledModel, in_use
 from hf_hybrid_spec.integration.sessions import (
-    add_drafter,
-    draft_model,
+    add_small_models,
     learned_about,
     open_session,
+    small_models,
 )
 from hf_hybrid_spec.scheduling.session import Policy
 
@@ -42,6 +42,7 @@ class Prepared:
     inputs: dict[str, Any]  # the model's other inputs
     streamer: Any
     tokenizer: Any
+    early_exit: int | None
 
 
 class Call:
@@ -53,7 +54,10 @@ class Call:
         settings = generator._settings if isinstance(generator, HybridCandidateGenerator) else None
         fast, measured = (settings.fast_linear, not settings.cost) if settings else (True, True)
         self._target = ProfiledModel(module, fast, measured)
-        self._assistant = draft_model(settings) if self._direct and settings else None
+        self._small: list[ProfiledModel] = []  # the draft model and the companion
+        if self._direct and settings:
+            self._settings = settings.exiting_after(prepared.early_exit)
+            self._small = small_models(self._settings, module)
         rows, length = prepared.ids.shape
         self._choice = options.read_choice(prepared.config, prepared.processors, rows)
         self._stopping = options.read_stopping(prepared.config, prepared.criteria, length)
@@ -71,7 +75,7 @@ class Call:
             return reason
         name = type(target.module).__name__
         try:
-            with target.in_use():
+            with in_use([target]):
                 ability = target.ability
         except Exception as error:  # if the fault is real, plain decoding will raise it
             return f"{name} could not be probed ({error!r})"
@@ -85,16 +89,15 @@ class Call:
         cache = prepared.inputs[target.cache_keyword]
         as_dict = prepared.config.return_dict_in_generate
         wants_cache = bool(as_dict or getattr(cache, "_is_user_defined", False))
-        with ExitStack() as stack:
-            for model in filter(None, (target, self._assistant)):
-                stack.enter_context(model.in_use())
+        with in_use([target, *self._small]), ExitStack() as stack:
+            padding = target.padding if len(prepared.ids) > 1 else 1.0
             emitter, chooser = self._emitter()
-            policy = self._own_policy(emitter, chooser) if self._direct else None
+            policy = self._own_policy(emitter, chooser, padding) if self._direct else None
             stats._lap("setup")
             logits, prefilled = self._prefill()
             runner = target.runner(prefilled)
             stack.callback(runner.close, wants_cache)
-            verifier = Verifier(runner, emitter, target.cost, wants_cache)
+            verifier = Verifier(runner, emitter, target.cost, padding, wants_cache)
             if policy is None:
                 policy = ExternalPolicy(
                     self._generator, emitter.transcript, verifier, target.vocab_size
@@ -110,22 +113,22 @@ class Call:
     def _emitter(self) -> tuple[Emitter, Chooser]:
         prepared, batch = self._prepared, len(self._prepared.ids) > 1
         in_step = batch and options.needs_whole_columns(self._choice, prepared.processors)
-        in_step |= not all(model.trees for model in (self._target, self._assistant) if model)
+        in_step |= not all(model.trees for model in (self._target, *self._small))
         transcript = Transcript(prepared.ids, prepared.inputs.get("attention_mask"))
-        chooser = Chooser(self._choice, transcript, in_step, batch or self._assistant is not None)
+        chooser = Chooser(self._choice, transcript, in_step, batch or bool(self._small))
         stream = None if prepared.streamer is None else prepared.streamer.put
         return Emitter(transcript, chooser, self._stopping, in_step, stream), chooser
 
-    def _own_policy(self, emitter: Emitter, chooser: Chooser) -> Policy:
-        settings, target, transcript = self._generator._settings, self._target, emitter.transcript
+    def _own_policy(self, emitter: Emitter, chooser: Chooser, padding: float) -> Policy:
+        settings, target, transcript = self._settings, self._target, emitter.transcript
         tokenizer = self._prepared.tokenizer
         learned = learned_about(settings, target.module, self._choice.sample, tokenizer)
         budget = self._stopping.budget
         session = open_session(settings, learned, transcript.prompts(), budget, target.cost)
         session.vocab_size, session.trees = target.vocab_size, target.trees
         session.in_step = emitter.in_step
-        if self._assistant is not None:
-            add_drafter(session, self._assistant, transcript, chooser)
+        session.padding = 1.0 if settings.cost else padding  # a fixed curve is the same anywhere
+        add_small_models(session, settings, self._small, transcript, chooser)
         self._session = session
         return settings.make_policy(session)
 
@@ -145,12 +148,12 @@ class Call:
     def _finish(self, emitter: Emitter) -> None:
         stats = self._stats
         stats.target_passes = 1 + self._target.passes
-        stats.drafter_passes = self._assistant.passes if self._assistant else 0
+        stats.drafter_passes, stats.companion_passes, *_ = *(m.passes for m in self._small), 0, 0
         stats._close(emitter.sources())
         if self._direct:
             rows = [(own, emitter.length(row)) for row, own in enumerate(self._session.requests)]
             for request, length in rows:
                 request.finish(length)
-            for listener in tuple(self._generator._settings.listeners):
+            for listener in tuple(self._settings.listeners):
                 listener(self._target.module.name_or_path, rows)
         stats._lap("emit")

@@ -11,7 +11,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 from hf_hybrid_spec.decoding.stats import GenerationStats
 from hf_hybrid_spec.integration import fallback
 from hf_hybrid_spec.integration.call import Call, Prepared
-from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
+from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
 
 _, *_PARAMETERS, _ = inspect.signature(GenerationMixin.generate).parameters  # self and **kwargs
 
@@ -75,6 +75,7 @@ class _Entry:
     def __init__(self, model: Any, generator: Any, arguments: dict[str, Any]) -> None:
         self._model, self._generator, self._arguments = model, generator, arguments
         self._stats = GenerationStats()
+        self._early_exit: int | None = None
 
     def run(self, plain: Callable[..., Any]) -> Any:
         ours = isinstance(self._generator, HybridCandidateGenerator)
@@ -86,9 +87,12 @@ class _Entry:
         config, _ = self._model._prepare_generation_config(
             arguments.get("generation_config"), **settings
         )
+        changes: dict[str, Any] = {"custom_generate": self._decode}
+        if config.assistant_early_exit is not None and is_driven_directly(self._generator):
+            self._early_exit, config.assistant_early_exit = config.assistant_early_exit, None
+            changes["assistant_early_exit"] = None
         if reason := fallback.before_preparation(self._model, config, arguments):
             return self._fall_back(reason, lambda: plain(**arguments))
-        changes: dict[str, Any] = {"custom_generate": self._decode}
         if config.stop_strings is not None and arguments.get("tokenizer") is not None:
             given = StoppingCriteriaList(arguments.get("stopping_criteria") or [])
             if not any(type(criterion) is StopStringCriteria for criterion in given):
@@ -110,7 +114,7 @@ class _Entry:
     ) -> Any:
         streamer, tokenizer = self._arguments.get("streamer"), self._arguments.get("tokenizer")
         given = input_ids, logits_processor, stopping_criteria, generation_config
-        prepared = Prepared(*given, model_kwargs, streamer, tokenizer)
+        prepared = Prepared(*given, model_kwargs, streamer, tokenizer, self._early_exit)
         call = Call(model, self._generator, prepared, self._stats)
         if reason := call.obstacle():
             return self._fall_back(

@@ -33,6 +33,9 @@ class HybridCandidateGenerator(CandidateGenerator):
 
     Args:
         assistant_model: A small model with the target's tokenizer, or its Hub id or folder.
+        companion_model: Another such model, which judges how much of each draft is worth verifying,
+            or "quantized" for a quantized copy of `assistant_model`.
+        assistant_early_exit: Draft with this many of the target's own first layers instead.
         predictor: A `PayoffPredictor`, or its Hub id or folder. The default ships in the package.
         tokenizer: The target's. By default it is looked for where the target was loaded from.
         history: A `History` of earlier outputs. By default a new one; `False` for none.
@@ -52,6 +55,8 @@ class HybridCandidateGenerator(CandidateGenerator):
         self,
         assistant_model: Any = None,
         *,
+        companion_model: Any = None,
+        assistant_early_exit: int | None = None,
         predictor: PayoffPredictor | PathLike | None = None,
         tokenizer: Any = None,
         history: History | bool | None = None,
@@ -63,36 +68,40 @@ class HybridCandidateGenerator(CandidateGenerator):
         fast_linear: bool = True,
     ) -> None:
         self._thread = _Thread()
+        drafts = assistant_model is not None or assistant_early_exit is not None
         self._settings = settings.Settings(
             assistant=None,
             predictor=settings.resolve_predictor(predictor),
             tokenizer=tokenizer,
             history=settings.resolve_history(history),
-            sources=settings.resolve_sources(sources, assistant_model is not None),
+            sources=settings.resolve_sources(sources, drafts),
             policy=policy,
             threshold=threshold,
             cost=None if cost is None else FixedCost(cost),
             max_draft_tokens=max_draft_tokens,
             fast_linear=fast_linear,
+            early_exit=assistant_early_exit,
         )
         # Last, so that a mistake in another argument is not reported after a download.
-        self._settings.assistant = settings.resolve_assistant(assistant_model)
+        self._settings.load_models(assistant_model, companion_model)
 
     @classmethod
     def from_pretrained(cls, name_or_path: PathLike, **options: Any) -> Self:
         """Load from a folder or the Hub: `revision`, `token`, `cache_dir`, `local_files_only`.
 
-        Other options go to the constructor, and win over the saved ones. A draft model is not
-        saved, so pass `assistant_model` again.
+        Other options go to the constructor, and win over the saved ones. Models are not saved,
+        so pass `assistant_model` and `companion_model` again.
         """
         download = {k: options.pop(k) for k in hub.Download.__annotations__ if k in options}
-        saved = stored.load(name_or_path, options, **download)
+        saved, opinions = stored.load(name_or_path, options, **download)
         if cls._chooses_sources:
             saved.pop("sources", None)
-        return cls(**saved | options)
+        generator = cls(**saved | options)
+        generator._settings.opinions.update(opinions)
+        return generator
 
     def save_pretrained(self, folder: PathLike, *, include_history: bool = False) -> None:
-        """Write the settings and the predictor. The history holds users' text, so ask for it."""
+        """Write settings, predictor and companion table. History holds users' text: ask for it."""
         stored.save(self._settings, Path(folder), include_history)
 
     def push_to_hub(
@@ -169,7 +178,7 @@ class ModelCandidateGenerator(HybridCandidateGenerator):
 
     _chooses_sources = True
 
-    def __init__(self, assistant_model: Any, **options: Any) -> None:
+    def __init__(self, assistant_model: Any = None, **options: Any) -> None:
         super().__init__(assistant_model, sources=[MODEL], **{"history": False, **options})
 
 

@@ -1,8 +1,8 @@
 """What is known about a loaded model. It outlives calls and generators, but not the model."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -58,10 +58,11 @@ class ProfiledModel(LanguageModel):
         key = self.fast, torch.get_num_threads()
         return self._profile.costs.setdefault(key, MeasuredCost(knee))
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        with torch.no_grad(), fast_linear.attached(self.module) if self.fast else nullcontext():
-            yield
+    @cached_property
+    def padding(self) -> float:
+        """What a slot of padding costs, over a token. Ask while the model is in use."""
+        packs = self.fast and self.trees and fast_linear.covers(self.module)
+        return fast_linear.PADDING if packs else 1.0
 
     def runner(self, prefilled: Prefilled) -> Runner:
         windows = layer_windows(self) if self.trees else None
@@ -71,3 +72,12 @@ class ProfiledModel(LanguageModel):
 
     def start(self, ids: Tensor, mask: Tensor) -> Runner:
         return self.runner(self.prefill(ids, mask))
+
+
+@contextmanager
+def in_use(models: Iterable[ProfiledModel]) -> Iterator[None]:
+    with torch.no_grad(), ExitStack() as stack:
+        for model in models:
+            if model.fast:
+                stack.enter_context(fast_linear.attached(model.module))
+        yield

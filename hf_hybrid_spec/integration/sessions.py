@@ -1,13 +1,16 @@
 """Putting together the sources and estimators that a policy works with in one call."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from hf_hybrid_spec.decoding.chooser import Chooser
+from hf_hybrid_spec.decoding.companion import ModelCompanion
 from hf_hybrid_spec.decoding.drafter import ModelDrafter
 from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.drafting.draft import MODEL
 from hf_hybrid_spec.drafting.history import fingerprint
 from hf_hybrid_spec.drafting.request import Request
+from hf_hybrid_spec.integration.derived import first_layers
 from hf_hybrid_spec.integration.probe import NOTHING
 from hf_hybrid_spec.integration.profile import ProfiledModel
 from hf_hybrid_spec.integration.settings import Learned, Settings
@@ -15,25 +18,39 @@ from hf_hybrid_spec.integration.vocabulary import check_same_vocabulary, find_to
 from hf_hybrid_spec.scheduling.cost import Cost
 from hf_hybrid_spec.scheduling.session import Session
 
+_ARGUMENTS = ("assistant_model", "companion_model")
+_exits: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()  # by target and layers
+
 
 def learned_about(settings: Settings, target: Any, sample: bool, tokenizer: Any) -> Learned:
-    """What the generator knows about `target`. On first sight, its drafter is checked."""
+    """What the generator knows about `target`. On first sight, its small models are checked."""
     known = settings.learned.get(target, {})
     if sample not in known:
         given = tokenizer if settings.tokenizer is None else settings.tokenizer
         if not hasattr(given, "convert_ids_to_tokens"):
             given = find_tokenizer(target.name_or_path)
-        if MODEL in settings.sources:
-            check_same_vocabulary(target, given, settings.assistant)
+        for argument, small in zip(
+            _ARGUMENTS, (settings.assistant, settings.companion), strict=True
+        ):
+            if small is not None and MODEL in settings.sources:
+                check_same_vocabulary(target, given, small, argument)
         known = settings.learned.setdefault(target, {})
         known.setdefault(sample, Learned(shapes_of(given), fingerprint(given)))
     return known[sample]
 
 
-def draft_model(settings: Settings) -> ProfiledModel | None:
+def small_models(settings: Settings, target: Any) -> list[ProfiledModel]:
+    """Nothing, the draft model, or that and the companion. `target` is None if out of sight."""
     if MODEL not in settings.sources:
-        return None
-    return ProfiledModel(settings.assistant, settings.fast_linear, settings.cost is None)
+        return []
+    drafter, layers = settings.assistant, settings.early_exit
+    if layers is not None:
+        if target is None:
+            raise ValueError("`assistant_early_exit` needs the target: use generate(), unchanged.")
+        exits = _exits.setdefault(target, {})
+        drafter = exits.get(layers) or exits.setdefault(layers, first_layers(target, layers))
+    models = (model for model in (drafter, settings.companion) if model is not None)
+    return [ProfiledModel(model, settings.fast_linear, settings.cost is None) for model in models]
 
 
 def open_session(
@@ -50,18 +67,29 @@ def open_session(
         max_draft_tokens=settings.max_draft_tokens,
         calibration=learned.calibration,
         drafter_value=learned.drafter_value,
+        companion_value=None if settings.always_companion else learned.companion_value,
     )
 
 
-def add_drafter(
-    session: Session, model: ProfiledModel, transcript: Transcript, chooser: Chooser
+def add_small_models(
+    session: Session,
+    settings: Settings,
+    models: list[ProfiledModel],
+    transcript: Transcript,
+    chooser: Chooser,
 ) -> None:
-    """Call this while `model` is in use: it may be probed."""
-    if model.ability == NOTHING:
-        raise ValueError(
-            f"`assistant_model` ({type(model.module).__name__}) cannot take several tokens in one "
-            "pass and then undo them. Choose another drafter, put this one in eval() mode if it "
-            "has dropout, or leave `assistant_model` out."
-        )
-    cost = model.cost if model.measured else None
-    session.drafter = ModelDrafter(model, transcript, chooser, session.vocab_size, cost)
+    """Call this while `models` are in use: they may be probed."""
+    drafters = []
+    for model, argument in zip(models, _ARGUMENTS, strict=False):
+        if model.ability == NOTHING:
+            raise ValueError(
+                f"`{argument}` ({type(model.module).__name__}) cannot take several tokens in one "
+                "pass and then undo them. Choose another model, put this one in eval() mode if it "
+                f"has dropout, or leave `{argument}` out."
+            )
+        cost = model.cost if model.measured else None
+        drafters.append(ModelDrafter(model, transcript, chooser, session.vocab_size, cost))
+    session.drafter = drafters[0] if drafters else None
+    if drafters[1:]:
+        session.companion = ModelCompanion(*drafters)
+        session.opinion = settings.opinions[chooser.samples]

@@ -2,8 +2,9 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,13 +18,17 @@ from hf_hybrid_spec.drafting.request import Request
 from hf_hybrid_spec.estimation.calibration import Calibration
 from hf_hybrid_spec.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.estimation.shapes import TokenShapes
+from hf_hybrid_spec.integration import derived
 from hf_hybrid_spec.scheduling.cost import FixedCost
-from hf_hybrid_spec.scheduling.drafter_value import DrafterValue
+from hf_hybrid_spec.scheduling.drafter_value import COMPANION_HOPED, DrafterValue
 from hf_hybrid_spec.scheduling.goodput import Goodput
 from hf_hybrid_spec.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.scheduling.second_opinion import SecondOpinion
 from hf_hybrid_spec.scheduling.session import Policy, Session
 
 POLICIES = ("goodput", "threshold", "score")
+QUANTIZED = "quantized"
+_ONE_DRAFTER = "Draft with `assistant_model` or with `assistant_early_exit`, not both."
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Learned:
     tokenizer: str | None = None  # its fingerprint
     calibration: Calibration = field(default_factory=Calibration)
     drafter_value: DrafterValue = field(default_factory=DrafterValue)
+    companion_value: DrafterValue = field(default_factory=lambda: DrafterValue(COMPANION_HOPED))
 
 
 @dataclass
@@ -48,6 +54,11 @@ class Settings:
     cost: FixedCost | None
     max_draft_tokens: int
     fast_linear: bool
+    companion: Any = None
+    early_exit: int | None = None  # the target's layers that draft, if there is no assistant
+    # By whether the call samples.
+    opinions: dict[bool, SecondOpinion] = field(default_factory=lambda: defaultdict(SecondOpinion))
+    always_companion: bool = False  # for a benchmark, to show what it does where it does not pay
     peer: Callable[[Session], Policy] | None = None  # a benchmark's rival, to run in our loop
     # Each is told, after a call, the target's name and every row with the length of its output.
     listeners: list[Callable[[str, list[tuple[Request, int]]], None]] = field(default_factory=list)
@@ -66,6 +77,12 @@ class Settings:
         most = self.max_draft_tokens
         if isinstance(most, bool) or not isinstance(most, Integral) or most < 0:
             raise ValueError(f"`max_draft_tokens` must be an integer, 0 or more, not {most!r}.")
+        if self.early_exit is not None and (
+            type(self.early_exit) is not int or self.early_exit < 1
+        ):
+            raise ValueError(
+                f"`assistant_early_exit` must be a number of layers, not {self.early_exit!r}."
+            )
         if not isinstance(self.fast_linear, bool):
             raise TypeError(f"`fast_linear` must be True or False, not {self.fast_linear!r}.")
         if self.tokenizer is not None and not hasattr(self.tokenizer, "convert_ids_to_tokens"):
@@ -73,6 +90,30 @@ class Settings:
                 f"`tokenizer` must be a Transformers tokenizer, not {_kind(self.tokenizer)}. "
                 "Load one with AutoTokenizer.from_pretrained, or leave it out."
             )
+
+    def load_models(self, assistant: Any, companion: Any) -> None:
+        if assistant is not None and self.early_exit is not None:
+            raise ValueError(_ONE_DRAFTER)
+        if companion is not None and (MODEL not in self.sources or self.policy != "goodput"):
+            raise ValueError(
+                "`companion_model` judges a draft model's tokens, so it needs `assistant_model`, "
+                '"model" among the `sources`, and the policy "goodput".'
+            )
+        copies = isinstance(companion, str) and companion == QUANTIZED
+        if copies and assistant is None:
+            raise ValueError('`companion_model` "quantized" needs an `assistant_model` to copy.')
+        self.assistant = resolve_model(assistant, "assistant_model")
+        if copies:
+            companion = derived.quantized(self.assistant)
+        self.companion = resolve_model(companion, "companion_model")
+
+    def exiting_after(self, layers: int | None) -> "Settings":
+        """For one call that gives `assistant_early_exit` itself. All that is learned is shared."""
+        if layers is None:
+            return self
+        if self.assistant is not None:
+            raise ValueError(_ONE_DRAFTER)
+        return replace(self, early_exit=layers, sources=self.sources | {MODEL})
 
     def make_policy(self, session: Session) -> Policy:
         if self.peer is not None:
@@ -86,12 +127,12 @@ def _kind(value: object) -> str:
     return f"a {type(value).__name__}"
 
 
-def resolve_assistant(value: Any) -> Any:
+def resolve_model(value: Any, argument: str) -> Any:
     if isinstance(value, str | os.PathLike):
         try:
             return AutoModelForCausalLM.from_pretrained(value)
         except (OSError, ValueError) as error:
-            raise OSError(f"Cannot load `assistant_model` {str(value)!r}: {error}") from error
+            raise OSError(f"Cannot load `{argument}` {str(value)!r}: {error}") from error
     if hasattr(value, "get_base_model"):  # PEFT puts its adapters inside the base model
         value = value.get_base_model()
     if isinstance(value, torch.nn.Module):
@@ -101,7 +142,7 @@ def resolve_assistant(value: Any) -> Any:
     ):
         return value
     raise TypeError(
-        "`assistant_model` must be a decoder-only language model, or the Hub id or folder of one, "
+        f"`{argument}` must be a decoder-only language model, or the Hub id or folder of one, "
         f"not {_kind(value)}."
     )
 

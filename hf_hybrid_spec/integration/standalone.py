@@ -1,7 +1,6 @@
 """One request driven from outside, through `get_candidates` and `update_candidate_strategy`."""
 
 import time
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -11,8 +10,8 @@ from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.decoding.verdict import likeliest
 from hf_hybrid_spec.drafting.draft import ROOT, Draft, Outcome
 from hf_hybrid_spec.drafting.history import fingerprint
-from hf_hybrid_spec.integration.profile import ACCELERATOR_KNEE
-from hf_hybrid_spec.integration.sessions import add_drafter, draft_model, open_session
+from hf_hybrid_spec.integration.profile import ACCELERATOR_KNEE, in_use
+from hf_hybrid_spec.integration.sessions import add_small_models, open_session, small_models
 from hf_hybrid_spec.integration.settings import Learned, Settings
 from hf_hybrid_spec.integration.vocabulary import shapes_of
 from hf_hybrid_spec.scheduling.cost import Cost, MeasuredCost
@@ -36,12 +35,12 @@ class Standalone:
         (self._request,) = self._session.requests
         self._transcript = Transcript(torch.empty((1, 0), dtype=torch.long), None)
         self._transcript.tokens = [self._request.tokens]
-        self._model = draft_model(settings)
-        if self._model is not None:
-            self._session.vocab_size = self._model.vocab_size
+        self._models = small_models(settings, None)
+        if self._models:
+            self._session.vocab_size = self._models[0].vocab_size
             chooser = Chooser(Choice(), self._transcript, in_step=True, keyed=False)
-            with self._model.in_use():
-                add_drafter(self._session, self._model, self._transcript, chooser)
+            with in_use(self._models):
+                add_small_models(self._session, settings, self._models, self._transcript, chooser)
         self._policy = settings.make_policy(self._session)
         self._draft, self._proposed = Draft(), 0.0
 
@@ -51,7 +50,7 @@ class Standalone:
     def propose(self, ids: list[int]) -> list[int]:
         self.observe(ids, None)
         self._request.budget = self._request.generated + _BUDGET
-        with nullcontext() if self._model is None else self._model.in_use():
+        with in_use(self._models):
             self._draft = self._policy.allocate({0: self._session.max_draft_tokens})[0]
         self._proposed = time.perf_counter()
         return self._draft.tokens

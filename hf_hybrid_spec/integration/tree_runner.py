@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from hf_hybrid_spec.decoding import fast_linear
 from hf_hybrid_spec.decoding.kv_store import KVStore
 from hf_hybrid_spec.decoding.masks import TreeMasks, first_visible
 from hf_hybrid_spec.drafting.draft import Draft
@@ -81,7 +82,8 @@ class TreeRunner:
             ids.append(tree.tokens + padding)
             positions.append([self._positions[row] + depth for depth in tree.depths()] + padding)
         self._store.begin(width)
-        return self._model(ids, self._mask(trees), positions, self._cache, last)
+        with fast_linear.packed([len(tree) for tree in trees]):
+            return self._model(ids, self._mask(trees), positions, self._cache, last)
 
     def keep(self, paths: dict[int, list[int]]) -> None:
         self._store.keep([paths.get(row, []) for row in self.rows])

@@ -48,21 +48,28 @@ def shapes_of(tokenizer: Any) -> TokenShapes:
     return TokenShapes(decode)
 
 
-def check_same_vocabulary(target: Any, tokenizer: Any, assistant: Any) -> None:
+def check_same_vocabulary(target: Any, tokenizer: Any, small: Any, argument: str) -> None:
     """Compare the tokenizers where both are found, and otherwise the vocabularies' sizes."""
-    theirs = find_tokenizer(assistant.name_or_path)
-    sizes = [model.config.get_text_config(decoder=True).vocab_size for model in (target, assistant)]
-    if tokenizer is None or theirs is None:
-        same = abs(sizes[0] - sizes[1]) <= _MOST_PADDING
-    else:
-        shared = min(tokenizer.vocab_size, theirs.vocab_size)
-        sample = list(range(0, shared, max(shared // 500, 1)))
-        ours, others = tokenizer.convert_ids_to_tokens(sample), theirs.convert_ids_to_tokens(sample)
-        # A base model and its chat model may name a few special tokens differently.
-        same = sum(a != b for a, b in zip(ours, others, strict=True)) <= len(sample) // 50
-    if not same:
-        raise ValueError(
-            f"`assistant_model` ({assistant.name_or_path or type(assistant).__name__}, {sizes[1]} "
-            f"tokens) has another tokenizer than the target ({sizes[0]} tokens). Choose a drafter "
-            "from the target's family, or leave `assistant_model` out."
-        )
+    if tokenizer is not None and find_tokenizer(small.name_or_path) is not None:
+        return check_same_tokens(tokenizer, small, argument)
+    sizes = [model.config.get_text_config(decoder=True).vocab_size for model in (target, small)]
+    if abs(sizes[0] - sizes[1]) > _MOST_PADDING:
+        raise _mismatch(small, argument)
+
+
+def check_same_tokens(tokenizer: Any, small: Any, argument: str) -> None:
+    if (theirs := find_tokenizer(small.name_or_path)) is None:
+        return
+    shared = min(tokenizer.vocab_size, theirs.vocab_size)
+    sample = list(range(0, shared, max(shared // 500, 1)))
+    ours, others = tokenizer.convert_ids_to_tokens(sample), theirs.convert_ids_to_tokens(sample)
+    # A base model and its chat model may name a few special tokens differently.
+    if sum(a != b for a, b in zip(ours, others, strict=True)) > len(sample) // 50:
+        raise _mismatch(small, argument)
+
+
+def _mismatch(small: Any, argument: str) -> ValueError:
+    return ValueError(
+        f"`{argument}` ({small.name_or_path or type(small).__name__}) has another tokenizer than "
+        f"the target. Choose a model from the target's family, or leave `{argument}` out."
+    )

@@ -95,6 +95,13 @@ class Candidates:
             stack += [(child, len(nodes) - 1) for child in children]
         return draft, nodes
 
+    def expected(self, nodes: list[Node]) -> float:
+        """How many of `nodes`, parents first, are expected to be accepted as things now stand."""
+        for node in (self.root, *nodes):
+            for child in node.children or ():
+                child.chance = node.chance * child.step
+        return sum(node.chance for node in nodes)
+
     def learn(self, tokens: list[int]) -> None:
         """Correct the estimates by the tokens that the target emitted."""
         seen: list[Node] = []
@@ -107,6 +114,8 @@ class Candidates:
             accepted += [child.token == token for child in node.children]
             node = self._expander.recent.follow(node, token)
         self._session.calibration.update(seen, accepted)
+        if self._session.opinion is not None:
+            self._session.opinion.learn(seen, accepted)
 
     def _estimate(self, parents: list[Node]) -> None:
         families = [parent.children for parent in parents if parent.children]

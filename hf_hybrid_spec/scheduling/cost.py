@@ -3,16 +3,21 @@
 import math
 from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+
+
+def charged(tokens: Any, slots: Any, padding: float) -> Any:
+    """What a pass counts as, where a slot that holds only padding costs this share of a token."""
+    return tokens + padding * (slots - tokens)
 
 
 class Cost(Protocol):
     def of(self, tokens: np.ndarray) -> np.ndarray:
         """The time of a pass over each of these numbers of tokens."""
 
-    def observe(self, tokens: int, seconds: float) -> None:
+    def observe(self, tokens: float, seconds: float) -> None:
         """Take note of a pass that ran."""
 
 
@@ -39,7 +44,7 @@ class FixedCost:
         beyond = np.maximum(tokens - self._tokens[-1], 0)
         return np.interp(tokens, self._tokens, self._times) + self._slope * beyond
 
-    def observe(self, tokens: int, seconds: float) -> None:
+    def observe(self, tokens: float, seconds: float) -> None:
         pass
 
 
@@ -66,7 +71,7 @@ class MeasuredCost:
     def of(self, tokens: np.ndarray) -> np.ndarray:
         return np.interp(tokens, KNOTS, np.exp(self._state[2]))
 
-    def observe(self, tokens: int, seconds: float) -> None:
+    def observe(self, tokens: float, seconds: float) -> None:
         mean, covariance, _ = self._state
         place = np.interp(math.log(tokens), _LOG_KNOTS, np.arange(len(KNOTS)))
         at = np.maximum(1 - abs(np.arange(len(KNOTS)) - place), 0)

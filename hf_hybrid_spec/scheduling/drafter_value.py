@@ -1,6 +1,7 @@
-"""Whether another pass of the draft model is expected to pay for itself."""
+"""Whether a pass of the draft model, or of the companion, is expected to pay for itself."""
 
-_HOPED = 0.6  # tokens gained by a pass that looks at every place where the draft could fail
+DRAFTER_HOPED = 0.6  # tokens gained by a pass that looks at every place where a draft could fail
+COMPANION_HOPED = 0.1  # tokens gained in each row by spending the slots better
 _LEARNING = 0.08
 _FORGETTING = 0.002  # a drafter that is being skipped is tried again now and then
 
@@ -9,18 +10,20 @@ class DrafterValue:
     """What the passes of one draft model have added to the drafts for one target.
 
     `turn` counts its passes within a step. `blind` is the chance, summed over rows, that the target
-    would leave the draft at a node that the pass looks at: only there can the pass help.
+    would leave the draft at a node that the pass looks at: only there can the pass help. For a
+    companion it is the number of rows.
     """
 
-    def __init__(self) -> None:
-        self._yields = [_HOPED, _HOPED]  # of the first pass of a step, and of the later ones
+    def __init__(self, hoped: float = DRAFTER_HOPED) -> None:
+        self._hoped = hoped
+        self._yields = [hoped, hoped]  # of the first pass of a step, and of the later ones
 
     def pays(self, turn: int, blind: float, price: float) -> bool:
         """`price` is the tokens that the pass's time would otherwise buy."""
         index = min(turn, 1)
         if self._yields[index] * blind > price:
             return True
-        self._yields[index] += _FORGETTING * max(_HOPED - self._yields[index], 0)
+        self._yields[index] += _FORGETTING * max(self._hoped - self._yields[index], 0)
         return False
 
     def observe(self, turn: int, blind: float, gained: float) -> None:

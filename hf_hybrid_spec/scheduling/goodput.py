@@ -1,26 +1,18 @@
 """The default policy: spend each pass where the expected tokens per second are highest."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from hf_hybrid_spec.drafting.draft import RECYCLED, ROOT, Draft, Outcome
 from hf_hybrid_spec.estimation.node_features import Expander, Node
+from hf_hybrid_spec.scheduling.allocation import Plan, best_plan
 from hf_hybrid_spec.scheduling.candidates import Candidates
-from hf_hybrid_spec.scheduling.session import Drafter, Session
+from hf_hybrid_spec.scheduling.session import Companion, Drafter, Session, SmallModel
 
 GROWTH_ROUNDS = 4
 DRAFTER_PASSES = 12  # the most in one step
 DRAFTER_NEW_NODES = 8  # the most that one of those looks at for the first time, per row
 DRAFTER_LEAST_CHANCE = 0.06
 PAYBACK_TOKENS = 32  # catching the drafter up is spread over at most this many coming tokens
-
-
-@dataclass
-class Plan:
-    nodes: dict[int, list[Node]]  # by row, best first
-    tokens: float  # expected to be emitted, over all rows
-    time: float
 
 
 class Goodput:
@@ -33,12 +25,10 @@ class Goodput:
             for request in session.requests
         ]
         self._pools: dict[int, Candidates] = {}
-        self._times = np.ones(1)  # of the coming pass, by the draft tokens in a row
 
     def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
         session = self._session
         most = session.max_draft_tokens
-        self._times = session.cost.of(len(room) * np.arange(1, most + 2))
         self._pools = {
             row: Candidates(session, self._expanders[row], min(depth, most))
             for row, depth in room.items()
@@ -72,19 +62,9 @@ class Goodput:
         return plan
 
     def _plan(self) -> Plan:
-        """The best width. Rows are padded to the widest, so each fills it with its best nodes.
-
-        The cost curve has steps, so every width is tried.
-        """
         session = self._session
-        ranked = {
-            row: pool.ranked(session.max_draft_tokens, session.trees)
-            for row, pool in self._pools.items()
-        }
-        tokens = len(ranked) + _accepted_by_width(list(ranked.values()), session.in_step)
-        width = int(np.argmax(tokens / self._times[: len(tokens)]))
-        nodes = {row: nodes[:width] for row, nodes in ranked.items()}
-        return Plan(nodes, float(tokens[width]), float(self._times[width]))
+        most, trees = session.max_draft_tokens, session.trees
+        return best_plan({r: pool.ranked(most, trees) for r, pool in self._pools.items()}, session)
 
     def _consult(self, drafter: Drafter, plan: Plan) -> Plan:
         """Run the draft model over the plan, for as long as another pass is expected to pay."""
@@ -108,32 +88,51 @@ class Goodput:
             spent += seconds
             gained = plan.tokens - before.tokens - rate * (plan.time - before.time)
             value.observe(turn, blind, gained)
+        companion = self._session.companion
+        if companion is not None and any(pool.root.evaluated for pool in self._pools.values()):
+            return self._second_opinion(companion, plan, spent)
         return plan
 
-    def _price(self, drafter: Drafter, drafts: dict[int, Draft]) -> float:
-        """Seconds for the drafter's next pass, with a share of what it has to catch up on."""
-        backlog = drafter.backlog(list(drafts))
-        if drafter.cost is None or not drafter.cost.passes:  # free, or yet to be measured
+    def _second_opinion(self, companion: Companion, plan: Plan, spent: float) -> Plan:
+        """Let the companion judge what the drafter has seen, if a better plan should pay for it."""
+        session, reach = self._session, companion.reach()
+        asked = {}
+        for row, pool in self._pools.items():
+            nodes = pool.ranked(session.max_draft_tokens, companion.trees)
+            asked[row] = pool.draft([n for n in nodes if n.evaluated and n.depth < reach])
+        drafts = {row: draft for row, (draft, _) in asked.items()}
+        value, rate = session.companion_value, plan.tokens / (plan.time + spent)
+        seconds = self._price(companion, drafts)
+        if not reach or (value and seconds and not value.pays(0, len(asked), rate * seconds)):
+            return plan
+        assert session.opinion is not None
+        verdicts = companion.judge(drafts)
+        session.opinion.revise(
+            {
+                node: verdicts[row][index]
+                for row, (_, nodes) in asked.items()
+                for index, node in enumerate([self._pools[row].root, *nodes], ROOT)
+            }
+        )
+        # The gain is over the old plan, as the new chances see it.
+        before = sum(self._pools[row].expected(nodes) for row, nodes in plan.nodes.items())
+        revised = self._plan()
+        after = sum(node.chance for nodes in revised.nodes.values() for node in nodes)
+        if value is not None:
+            value.observe(0, len(asked), after - before - rate * (revised.time - plan.time))
+        return revised
+
+    def _price(self, model: SmallModel, drafts: dict[int, Draft]) -> float:
+        """Seconds for the model's next pass, with a share of what it has to catch up on."""
+        backlog, cost = model.backlog(list(drafts)), model.cost
+        if cost and not cost.passes and self._session.drafter:  # a companion is about its size
+            cost = self._session.drafter.cost
+        if cost is None or not cost.passes:  # free, or yet to be measured
             return 0.0
         left = max(request.budget - request.generated for request in self._session.requests)
         width = 1 + max(map(len, drafts.values()))
-        alone, behind = drafter.cost.of(len(drafts) * np.array([width, width + backlog]))
+        alone, behind = cost.of(len(drafts) * np.array([width, width + backlog]))
         return float(alone + (behind - alone) / min(max(left, 1), PAYBACK_TOKENS))
-
-
-def _accepted_by_width(rows: list[list[Node]], in_step: bool) -> np.ndarray:
-    """Expected accepted tokens over all rows, if each verifies its first 0, 1, 2... nodes."""
-    widths = max(map(len, rows)) + 1
-    if not in_step or len(rows) == 1:
-        chances = np.zeros(widths)
-        for nodes in rows:
-            chances[1 : len(nodes) + 1] += [node.chance for node in nodes]
-        return chances.cumsum()
-    reach = np.zeros((len(rows), widths, widths))  # [row, width, depth]
-    for row, nodes in enumerate(rows):
-        for width, node in enumerate(nodes, 1):
-            reach[row, width, node.depth] = node.chance
-    return len(rows) * reach.cumsum(1).prod(0).sum(1)
 
 
 def _worth_asking(pool: Candidates, planned: list[Node], trees: bool, reach: int) -> list[Node]:

@@ -5,15 +5,17 @@ from typing import Protocol
 
 from hf_hybrid_spec.drafting.draft import SOURCES, Draft, Outcome, Top
 from hf_hybrid_spec.drafting.request import Request
+from hf_hybrid_spec.estimation.agreement import Agreement
 from hf_hybrid_spec.estimation.calibration import Calibration
 from hf_hybrid_spec.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.estimation.shapes import TokenShapes
 from hf_hybrid_spec.scheduling.cost import Cost, MeasuredCost
 from hf_hybrid_spec.scheduling.drafter_value import DrafterValue
+from hf_hybrid_spec.scheduling.second_opinion import SecondOpinion
 
 
-class Drafter(Protocol):
-    """A model that says what it expects after any drafted node."""
+class SmallModel(Protocol):
+    """A model with its own cache, which falls behind while it is not asked."""
 
     trees: bool  # whether one pass takes a tree, or only a chain
     cost: MeasuredCost | None  # None: it counts as free, and always runs
@@ -24,8 +26,15 @@ class Drafter(Protocol):
     def backlog(self, rows: list[int]) -> int:
         """Tokens a row that its next pass must catch up on, when only `rows` are unfinished."""
 
+
+class Drafter(SmallModel, Protocol):
     def evaluate(self, drafts: dict[int, Draft]) -> dict[int, dict[int, Top]]:
         """In one pass, by row: its likeliest tokens after ROOT and after each node."""
+
+
+class Companion(SmallModel, Protocol):
+    def judge(self, drafts: dict[int, Draft]) -> dict[int, dict[int, Agreement]]:
+        """In one pass, by row: after ROOT and each node, all of which the drafter has evaluated."""
 
 
 class Policy(Protocol):
@@ -49,6 +58,10 @@ class Session:
     vocab_size: int = 2**31
     trees: bool = True  # whether the target verifies trees, or only chains
     in_step: bool = False  # whether all rows must advance by the same number of tokens
+    padding: float = 1.0  # the share of a token's cost that a slot of padding has
     drafter: Drafter | None = None
     drafter_value: DrafterValue = field(default_factory=DrafterValue)
     calibration: Calibration = field(default_factory=Calibration)
+    companion: Companion | None = None
+    companion_value: DrafterValue | None = None  # None: it always runs
+    opinion: SecondOpinion | None = None

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 from sklearn.metrics import average_precision_score
 
 from hf_hybrid_spec.drafting.draft import RECYCLED, SUFFIX
 from hf_hybrid_spec.drafting.history import History
 from hf_hybrid_spec.estimation.calibration import Calibration
 from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES
+from hf_hybrid_spec.estimation.logistic import sigmoid
 from hf_hybrid_spec.estimation.network import Network
 from hf_hybrid_spec.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.estimation.shapes import TokenShapes
@@ -151,7 +151,7 @@ def _start(case: Case) -> Recording:
 
 
 def _reliability(network: Network, nodes: Examples) -> np.ndarray:
-    chances = expit(network(nodes.features))
+    chances = sigmoid(network(nodes.features))
     bins = np.minimum(10 * chances, 9).astype(int)
     members = [bins == index for index in np.unique(bins)]
     return np.array([(chances[m].mean(), nodes.labels[m].mean(), m.mean()) for m in members])

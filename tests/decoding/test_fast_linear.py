@@ -131,3 +131,28 @@ def test_it_steps_aside_for_layers_that_are_not_plain():
         assert hooked.forward is own
         assert not any("forward" in vars(layer) for layer in others)
     assert hooked.forward is own
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "mixtral"])
+def test_a_batch_is_packed_and_gives_the_same_tokens(name, batch, monkeypatch):
+    model, sizes = tiny.build(name, hidden_size=128, intermediate_size=256), set()
+    product = fast_linear._product
+    monkeypatch.setattr(
+        fast_linear, "_product", lambda x, *rest: sizes.add(x.shape[:-1]) or product(x, *rest)
+    )
+    plain = model.generate(**batch, max_new_tokens=30)
+    for cost in tiny.FLAT, None:
+        generator = tiny.primed(plain[:1], cost=cost)
+        assert model.generate(**batch, max_new_tokens=30, candidate_generator=generator).equal(
+            plain
+        )
+        assert generator.last_stats.accepted.total() > 0
+    assert any(len(size) == 1 for size in sizes)
+
+
+def test_packing_skips_only_the_padding():
+    layer, x = nn.Linear(128, 128), torch.randn(2, 3, 128)
+    with torch.no_grad():
+        expected = layer(x) * torch.tensor([[1, 0, 0], [1, 1, 1]])[:, :, None]
+        with fast_linear.attached(layer), fast_linear.active(), fast_linear.packed([1, 3]):
+            torch.testing.assert_close(layer(x), expected)

@@ -9,7 +9,7 @@ from hf_hybrid_spec.decoding.drafter import ModelDrafter
 from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.decoding.verdict import likeliest
 from hf_hybrid_spec.drafting.draft import ROOT, Draft
-from hf_hybrid_spec.integration.profile import ProfiledModel
+from hf_hybrid_spec.integration.profile import ProfiledModel, in_use
 from tests import tiny
 
 
@@ -59,7 +59,7 @@ def test_a_greedy_pass_reads_the_device_once(model, lengths):
 def test_the_drafter_catches_up_and_looks_at_a_tree_in_one_pass(model, inputs):
     transcript, profiled = Transcript(inputs["input_ids"], None), ProfiledModel(model)
     chooser = Chooser(Choice(), transcript, in_step=False, keyed=False)
-    with profiled.in_use():
+    with in_use([profiled]):
         drafter = ModelDrafter(profiled, transcript, chooser, tiny.VOCAB, None)
         transcript.tokens[0] += [5]
         drafter.evaluate({0: Draft.chain([70, 71])})

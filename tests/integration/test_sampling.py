@@ -1,12 +1,9 @@
 import pytest
 import torch
-from scipy.stats import chisquare
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
 from hf_hybrid_spec.decoding.chooser import Chooser
-from tests import tiny
-
-SMALL_VOCAB, STEPS, TEMPERATURE = 4, 4, 1.3
+from tests import exact, tiny
 
 
 @pytest.mark.parametrize(
@@ -49,31 +46,10 @@ def test_a_drafter_equal_to_the_target_is_accepted(model, batch, temperature):
 
 
 def p_value(drafter, calls, rows, in_step=False):
-    """Whole sequences from our sampler, against probabilities worked out by enumeration."""
-    model = tiny.shared(vocab_size=SMALL_VOCAB)
-    prompt = torch.tensor([[2, 3, 1, 2, 3, 2, 2]])
-    endings = torch.cartesian_prod(*[torch.arange(SMALL_VOCAB)] * STEPS)
-    with torch.no_grad():
-        logits = model(torch.cat([prompt.expand(len(endings), -1), endings], 1)).logits
-    steps = (logits[:, -STEPS - 1 : -1].double() / TEMPERATURE).softmax(2)
-    exact = steps.gather(2, endings[:, :, None]).prod(1)[:, 0]
-
-    assistant = tiny.imitator(model, 0.08) if drafter else None
+    assistant = tiny.imitator(exact.model(), 0.08) if drafter else None
     generator = HybridCandidateGenerator(assistant, cost=tiny.FLAT, max_draft_tokens=4)
-    options = {"do_sample": True, "temperature": TEMPERATURE, "max_new_tokens": STEPS}
-    options |= {"num_return_sequences": rows, "attention_mask": torch.ones_like(prompt)}
-    options |= {"logits_processor": [lambda ids, scores: scores] if in_step else None}
-    counts, accepted = torch.zeros(len(endings)), 0
-    torch.manual_seed(0)
-    for _ in range(calls):
-        drawn = model.generate(prompt, **options, candidate_generator=generator)[:, -STEPS:]
-        counts += (drawn[:, None] == endings).all(2).sum(0)
-        accepted += generator.last_stats.accepted.total()
-    assert accepted > 0.2 * calls * rows
-    expected = exact * calls * rows
-    rare = expected < 5
-    pooled = [torch.cat([x[~rare], x[rare].sum(0, True)]).double() for x in (counts, expected)]
-    return chisquare(*pooled).pvalue
+    options = {"logits_processor": [lambda ids, scores: scores] if in_step else None}
+    return exact.p_value(exact.sample(generator, calls, rows, **options))
 
 
 @pytest.mark.parametrize(

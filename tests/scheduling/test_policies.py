@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from statistics import mean
 
 import numpy as np
@@ -7,9 +8,12 @@ import pytest
 from hf_hybrid_spec import PayoffPredictor
 from hf_hybrid_spec.drafting.draft import MODEL, ROOT, SUFFIX
 from hf_hybrid_spec.drafting.request import Request
+from hf_hybrid_spec.estimation.agreement import Agreement
 from hf_hybrid_spec.scheduling.cost import FixedCost, MeasuredCost
+from hf_hybrid_spec.scheduling.drafter_value import COMPANION_HOPED, DrafterValue
 from hf_hybrid_spec.scheduling.goodput import Goodput
 from hf_hybrid_spec.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.scheduling.second_opinion import SecondOpinion
 from hf_hybrid_spec.scheduling.session import Session
 from hf_hybrid_spec.training.replay import Recording
 from hf_hybrid_spec.training.traces import Trace
@@ -121,3 +125,25 @@ def test_the_published_rules_choose_one_source(prompt, threshold, source):
     own.drafter = Oracle(own.requests[0], NOVEL)
     assert set(OneSourceRule(own, threshold).allocate({0: 64})[0].sources) == {source}
     assert (own.drafter.passes > 0) == (source == MODEL)
+
+
+class Shrugging(Oracle):
+    """A companion that has the same thing to say about everything."""
+
+    def judge(self, drafts):
+        tops = self.evaluate(drafts)[0]
+        return {0: {node: Agreement(next(iter(top)), 0.8, 1.0) for node, top in tops.items()}}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "least", "most"), [(None, 1, 1), (0.005, 0.1, 0.95), (0.5, 0, 0)]
+)
+def test_a_companion_is_skipped_while_its_cost_outweighs_its_gain(seconds, least, most):
+    output = list(range(1000, 3000))
+    recording = Recording(Trace("", "", "", len(output), [1], output, [], []), None)
+    own = replace(session(), requests=[recording.request], opinion=SecondOpinion())
+    own.drafter = Oracle(recording.request, output)
+    own.companion = Shrugging(recording.request, output, seconds)
+    own.companion_value = DrafterValue(COMPANION_HOPED)
+    steps = len(recording.decode(Goodput(own)))
+    assert least * (steps - 1) <= own.companion.passes <= most * steps

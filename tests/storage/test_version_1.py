@@ -44,3 +44,9 @@ def test_the_traces():
 def test_the_benchmark():
     found = Results(FOLDER / "bench.json", {"model": "m"}).find("plain", 0)
     assert (found.tokens, found.decode_seconds, found.outputs) == (2, 0.5, [[4, 5]])
+
+
+def test_the_companion_table():
+    opinions = HybridCandidateGenerator.from_pretrained(FOLDER / "generator")._settings.opinions
+    assert opinions[False].table.samples.tolist() == [[0.5, 0.25, 0], [0.75, 1, 1]]
+    assert not len(opinions[True].table.samples)

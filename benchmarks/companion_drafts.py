@@ -1,0 +1,135 @@
+"""What trimming does to real five-token drafts, and a simulation of large batches on a GPU.
+
+The draft model and the companion run for real; recorded greedy outputs stand in for the target.
+Tables and blends are fitted on --train, and every figure is from --test.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from transformers import AutoModelForCausalLM
+
+from hf_hybrid_spec.decoding.chooser import Choice, Chooser
+from hf_hybrid_spec.decoding.companion import ModelCompanion
+from hf_hybrid_spec.decoding.drafter import ModelDrafter
+from hf_hybrid_spec.decoding.transcript import Transcript
+from hf_hybrid_spec.drafting.draft import Draft
+from hf_hybrid_spec.estimation.agreement import AgreementTable
+from hf_hybrid_spec.estimation.logistic import log_odds
+from hf_hybrid_spec.integration.profile import ProfiledModel, in_use
+from hf_hybrid_spec.training.batches import left_padded
+from hf_hybrid_spec.training.traces import Trace, read_traces
+
+LENGTH, RIDGE, SMALL = 5, 150, 135 / 1710
+OVERLAP, RATIO, CONFIDENCE, ACCEPTED = range(4)
+CONFIDENT, COMPANION = "drafter's confidence", "companion"
+
+
+def record_drafts(traces: list[Trace], models: list[ProfiledModel]) -> np.ndarray:
+    """[drafts, LENGTH, 4], as fixed five-token speculation would meet them."""
+    inputs = left_padded([trace.prompt_ids for trace in traces], torch.device("cpu"))
+    transcript = Transcript(inputs["input_ids"], inputs["attention_mask"])
+    transcript.tokens = [trace.output_ids[:1] for trace in traces]
+    chooser = Chooser(Choice(), transcript, in_step=False, keyed=False)
+    drafter, own = (ModelDrafter(m, transcript, chooser, m.vocab_size, None) for m in models)
+    companion, found = ModelCompanion(drafter, own), []
+    while ahead := {
+        row: rest
+        for row, trace in enumerate(traces)
+        if len(rest := trace.output_ids[len(transcript.tokens[row]) :]) > LENGTH
+    }:
+        chains: dict[int, list[int]] = {row: [] for row in ahead}
+        confidences: dict[int, list[float]] = {row: [] for row in ahead}
+        for model in drafter, own:
+            model.backlog(list(ahead))
+        for depth in range(LENGTH):
+            drafts = {row: Draft.chain(chain) for row, chain in chains.items()}
+            for row, tops in drafter.evaluate(drafts).items():
+                token, confidence = next(iter(tops[depth - 1].items()))
+                chains[row].append(token)
+                confidences[row].append(confidence)
+        for row, views in companion.judge(drafts).items():
+            accepted = len(Draft.chain(chains[row]).follow(ahead[row]))
+            found.append(
+                [(*views[d - 1][1:], confidences[row][d], d < accepted) for d in range(LENGTH)]
+            )
+            transcript.tokens[row] += ahead[row][: accepted + 1]
+    return np.array(found)
+
+
+def chances(train: np.ndarray, test: np.ndarray) -> dict[str, np.ndarray]:
+    """By way of trimming, each test token's chance of acceptance: [drafts, LENGTH]."""
+    known = train[np.arange(LENGTH) <= train[:, :, ACCEPTED].sum(1, keepdims=True)]
+    table = AgreementTable(known[:, [OVERLAP, RATIO, ACCEPTED]])
+
+    def inputs(rows: np.ndarray) -> np.ndarray:
+        return log_odds(np.stack([rows[:, CONFIDENCE], table.chances(rows[:, :2])], 1))
+
+    result = {}
+    for name, columns in {CONFIDENT: [0], "S and A alone": [1], COMPANION: [0, 1]}.items():
+        fit = LogisticRegression().fit(inputs(known)[:, columns], known[:, ACCEPTED])
+        steps = fit.predict_proba(inputs(test.reshape(-1, 4))[:, columns])[:, 1]
+        result[name] = steps.reshape(-1, LENGTH).cumprod(1)
+    return result
+
+
+def roofline(tokens: Any) -> Any:
+    """A pass is bound by memory up to RIDGE tokens, and by compute from there."""
+    return np.maximum(1, tokens / RIDGE)
+
+
+def simulate(test: np.ndarray, own: np.ndarray | None, batch: int, judged: bool) -> np.ndarray:
+    """Tokens emitted, tokens verified and time, over batches drawn from the test drafts."""
+    rng, total = np.random.default_rng(0), np.zeros(3)
+    small = SMALL * (LENGTH * roofline(batch) + judged * roofline(batch * LENGTH))
+    for _ in range(500):
+        rows = rng.choice(len(test), batch)
+        taken = np.arange(batch * LENGTH)
+        if own is not None:
+            order = np.argsort(-own[rows].ravel(), kind="stable")
+            expected = batch + own[rows].ravel()[order].cumsum()
+            taken = order[: 1 + np.argmax(expected / (roofline(batch + 1 + taken) + small))]
+        accepted = test[rows, :, ACCEPTED].ravel()[taken].sum()
+        total += batch + accepted, batch + len(taken), roofline(batch + len(taken)) + small
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in "--assistant", "--companion":
+        parser.add_argument(flag, required=True)
+    for flag in "--train", "--test":
+        parser.add_argument(flag, type=Path, nargs="+", required=True)
+    arguments = parser.parse_args()
+    models = [
+        ProfiledModel(AutoModelForCausalLM.from_pretrained(name, dtype="float32"), fast=True)
+        for name in (arguments.assistant, arguments.companion)
+    ]
+    with in_use(models):
+        train, test = (
+            record_drafts(list(read_traces(paths)), models)
+            for paths in (arguments.train, arguments.test)
+        )
+    ways, accepted = chances(train, test), test[:, :, ACCEPTED].ravel()
+    print(f"{len(test)} drafts, of whose {len(accepted)} tokens {accepted.sum():.0f} are accepted.")
+    print("Accepted when verifying 25%, 50% and 75% of them:")
+    for name, own in ways.items():
+        kept = accepted[np.argsort(-own.ravel(), kind="stable")].cumsum()
+        print(f"  {name}:", *(f"{kept[len(kept) * part // 4 - 1]:.0f}" for part in (1, 2, 3)))
+    for batch in 32, 64:
+        print(f"Simulated, batch {batch}: speed over plain, over fixed; verified a token")
+        fixed = simulate(test, None, batch, judged=False)
+        for name in "fixed", CONFIDENT, COMPANION:
+            emitted, verified, time = simulate(test, ways.get(name), batch, name == COMPANION)
+            speeds = (
+                emitted / time / base for base in (batch / roofline(batch), fixed[0] / fixed[2])
+            )
+            print(f"  {name}:", *(f"{figure:.2f}" for figure in (*speeds, verified / emitted)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,117 @@
+"""`hf-hybrid-spec calibrate`."""
+
+import importlib.util
+import io
+from argparse import Namespace
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from hf_hybrid_spec.cli.loading import encode, load_generator, load_model, load_tokenizer
+from hf_hybrid_spec.estimation.agreement import AgreementTable
+from hf_hybrid_spec.integration import stored
+from hf_hybrid_spec.integration.vocabulary import check_same_tokens
+from hf_hybrid_spec.scheduling.second_opinion import SecondOpinion
+from hf_hybrid_spec.storage import hub
+from hf_hybrid_spec.training.profiling import ACCEPTED, information, profile
+from hf_hybrid_spec.training.prompts import read_prompts
+from hf_hybrid_spec.training.record import record
+from hf_hybrid_spec.training.traces import Trace, read_traces
+
+PLOT = "calibration.png"
+ENOUGH_POSITIONS = 2000
+
+
+def run(arguments: Namespace) -> int:
+    if bool(arguments.prompts) == bool(arguments.traces):
+        raise ValueError(
+            "Give either --prompts for the target to answer, or --traces of its answers."
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("The heat map needs matplotlib: install the `bench` extra.")
+    hub.check_destination(arguments.output)
+    tokenizer = load_tokenizer(arguments.model)
+    train, test = _read(arguments, tokenizer)
+    generator = load_generator(arguments, tokenizer)
+    settings = generator._settings
+    check_same_tokens(tokenizer, settings.assistant, "assistant_model")
+    check_same_tokens(tokenizer, settings.companion, "companion_model")
+    target = load_model(arguments) if arguments.prompts or arguments.temperature else None
+
+    def profiled(items: list[Any], name: str) -> np.ndarray:
+        traces: Iterable[Trace] = items
+        if arguments.prompts:
+            traces = (t for batch in record(target, items, arguments.batch_size) for t in batch)
+        models = settings.assistant, settings.companion, target if arguments.temperature else None
+        shown = track(traces, name, len(items), console=Console(stderr=True))
+        rows = np.concatenate([profile(t, *models, arguments.temperature) for t in shown])
+        if not len(rows):
+            raise ValueError("No prompt fits the context of the draft model and the companion.")
+        return rows
+
+    torch.manual_seed(0)
+    known, unseen = profiled(train, "profiling"), profiled(test, "testing")
+    known = np.random.default_rng(0).permutation(known)  # the table keeps only so many
+    table = AgreementTable(known[:, :3])
+    settings.opinions[arguments.temperature > 0] = SecondOpinion(table)
+    if (arguments.output / stored.COMPANION).exists():  # keep its table for the other mode
+        other = not arguments.temperature
+        settings.opinions[other] = stored.read_opinions(arguments.output)[other]
+    files = stored.files(settings, arguments.output.resolve().name, include_history=False)
+    hub.save(arguments.output, files | {PLOT: _heat_map(table)})
+    _report(known, unseen)
+    print(f"Saved a generator with this table, and {PLOT}, to {arguments.output}.")
+    return 0
+
+
+def _read(arguments: Namespace, tokenizer: Any) -> tuple[list[Any], list[Any]]:
+    """Jobs or traces to profile on, and others to test on: by default, every fourth."""
+
+    def read(paths: list[Any]) -> list[Any]:
+        if arguments.prompts:
+            return encode(
+                arguments, read_prompts(paths, arguments.limit, arguments.field), tokenizer
+            )
+        traces: list[Trace] = [t for p in paths for t in islice(read_traces([p]), arguments.limit)]
+        return [trace.shortened(arguments.max_new_tokens) for trace in traces]
+
+    items = read(arguments.prompts or arguments.traces)
+    if arguments.test:
+        return items, read(arguments.test)
+    if len(items) < 2:
+        raise ValueError("Give at least two prompts, so that one can be held apart.")
+    return [item for index, item in enumerate(items) if index % 4 != 1], items[1::4]
+
+
+def _report(known: np.ndarray, unseen: np.ndarray) -> None:
+    whole, gains = information(known, unseen)
+    print(
+        f"Profiled {len(known):,} positions. At {len(unseen):,} others, the target accepts "
+        f"{unseen[:, ACCEPTED].mean():.1%} of the drafter's tokens: {whole:.3f} bits of doubt."
+    )
+    for name, bits in gains.items():
+        print(f"  {name}: {bits:.3f} bits gained" + (f", {bits / whole:.1%}" if whole else ""))
+    if len(known) < ENOUGH_POSITIONS:
+        print(f"Warning: with under {ENOUGH_POSITIONS:,} positions, these figures are rough.")
+
+
+def _heat_map(table: AgreementTable) -> bytes:
+    from matplotlib.figure import Figure
+
+    axis = np.linspace(0, 1, 200)
+    chances = table.chances(np.stack(np.meshgrid(axis, axis), 2).reshape(-1, 2)).reshape(200, 200)
+    figure = Figure(figsize=(6, 5), layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(chances, origin="lower", extent=(0, 1, 0, 1), vmin=0, vmax=1)
+    shown = table.samples[:1500]
+    axes.scatter(shown[:, 0], shown[:, 1], s=2, color="white", alpha=0.5, linewidths=0)
+    axes.set(xlabel="S: overlap of the two distributions", ylabel="A: the drafted token's ratio")
+    figure.colorbar(image, label="chance that the target accepts")
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=100)
+    return picture.getvalue()
