@@ -9,7 +9,7 @@ from hf_hybrid_spec.estimation.logistic import sigmoid
 
 MOST_SAMPLES = 8192  # the latest are kept
 _PER_CELL, _MOST_BINS = 50, 8
-_PRIOR = np.array([-2.0, 2.0, 1.5])  # log-odds: bias, S, A
+_PRIOR = np.array([-1.8, 1.8, 1.6])  # log-odds: bias, S, A
 _PRIOR_SAMPLES = 10  # what the prior weighs in each cell
 _REBIN_EVERY = 16
 

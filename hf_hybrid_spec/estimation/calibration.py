@@ -13,8 +13,8 @@ _PRIOR = np.array(
     [
         *(0.0, 1.0),  # copied, no draft model: bias, predictor
         *(0.0, 1.0),  # recycled, no draft model: bias, predictor
-        *(0.3, 0.55, 0.85),  # a free source and the draft model: bias, predictor, draft model
-        *(-0.5, 1.0),  # the draft model alone: bias, draft model
+        *(0.4, 0.5, 0.9),  # a free source and the draft model: bias, predictor, draft model
+        *(-0.1, 1.05),  # the draft model alone: bias, draft model
     ]
 )
 _TRUST = np.array([30.0, 120.0, 30.0, 120.0, 4.0, 20.0, 20.0, 4.0, 20.0])

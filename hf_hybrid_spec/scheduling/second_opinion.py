@@ -6,7 +6,7 @@ from hf_hybrid_spec.estimation.agreement import Agreement, AgreementTable
 from hf_hybrid_spec.estimation.logistic import OnlineLogistic, log_odds
 from hf_hybrid_spec.estimation.node_features import Node
 
-_PRIOR = np.array([-0.3, 0.5, 0.9])  # bias, the table, the chance before the companion
+_PRIOR = np.array([-0.1, 0.4, 0.85])  # bias, the table, the chance before the companion
 _TRUST = np.array([10.0, 15.0, 30.0])
 
 
