@@ -37,8 +37,8 @@ def run(arguments: Namespace) -> int:
     hub.check_destination(arguments.output)
     tokenizer = load_tokenizer(arguments.model)
     train, test = _read(arguments, tokenizer)
-    generator = load_generator(arguments, tokenizer)
-    settings = generator._settings
+    saved = arguments.output if hub.is_ours(arguments.output / hub.CONFIG) else None
+    settings = load_generator(arguments, tokenizer, saved)._settings  # all but the table is kept
     check_same_tokens(tokenizer, settings.assistant, "assistant_model")
     check_same_tokens(tokenizer, settings.companion, "companion_model")
     target = load_model(arguments) if arguments.prompts or arguments.temperature else None
@@ -59,10 +59,8 @@ def run(arguments: Namespace) -> int:
     known = np.random.default_rng(0).permutation(known)  # the table keeps only so many
     table = AgreementTable(known[:, :3])
     settings.opinions[arguments.temperature > 0] = SecondOpinion(table)
-    if (arguments.output / stored.COMPANION).exists():  # keep its table for the other mode
-        other = not arguments.temperature
-        settings.opinions[other] = stored.read_opinions(arguments.output)[other]
-    files = stored.files(settings, arguments.output.resolve().name, include_history=False)
+    had_history = len(settings.history or ()) > 0
+    files = stored.files(settings, arguments.output.resolve().name, had_history)
     hub.save(arguments.output, files | {PLOT: _heat_map(table)})
     _report(known, unseen)
     print(f"Saved a generator with this table, and {PLOT}, to {arguments.output}.")

@@ -49,15 +49,17 @@ def load_model(arguments: Namespace, flag: str = "model") -> Any:
         return model.to(device)
 
 
-def load_generator(arguments: Namespace, tokenizer: Any) -> HybridCandidateGenerator:
-    predictor, assistant = (
-        resolve_predictor(arguments.predictor),
-        load_model(arguments, "assistant"),
-    )
-    companion = load_companion(arguments, assistant)
-    return HybridCandidateGenerator(
-        assistant, companion_model=companion, predictor=predictor, tokenizer=tokenizer
-    )
+def load_generator(
+    arguments: Namespace, tokenizer: Any, saved: Path | None = None
+) -> HybridCandidateGenerator:
+    options = {"tokenizer": tokenizer}
+    if arguments.predictor is not None:
+        options["predictor"] = resolve_predictor(arguments.predictor)
+    options["assistant_model"] = load_model(arguments, "assistant")
+    options["companion_model"] = load_companion(arguments, options["assistant_model"])
+    if saved is None:
+        return HybridCandidateGenerator(**options)
+    return HybridCandidateGenerator.from_pretrained(saved, **options)
 
 
 def load_companion(arguments: Namespace, assistant: Any) -> Any:

@@ -91,10 +91,10 @@ def load(
         options["history"] = History.load(folder / HISTORY, given.get("tokenizer"))
     else:
         options["history"] = History(most) if most else False
-    return options, read_opinions(folder) if has_tables else {}
+    return options, _read_opinions(folder) if has_tables else {}
 
 
-def read_opinions(folder: Path) -> dict[bool, SecondOpinion]:
+def _read_opinions(folder: Path) -> dict[bool, SecondOpinion]:
     try:
         tensors = safetensors.numpy.load((folder / COMPANION).read_bytes())
         tables = {key: tensors[mode] for mode, key in _MODES.items()}

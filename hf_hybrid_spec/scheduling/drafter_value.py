@@ -1,7 +1,7 @@
 """Whether a pass of the draft model, or of the companion, is expected to pay for itself."""
 
 DRAFTER_HOPED = 0.6  # tokens gained by a pass that looks at every place where a draft could fail
-COMPANION_HOPED = 0.1  # tokens gained in each row by spending the slots better
+COMPANION_HOPED = 0.15  # tokens gained by spending the slots better, for each token of the plan
 _LEARNING = 0.08
 _FORGETTING = 0.002  # a drafter that is being skipped is tried again now and then
 
@@ -11,7 +11,7 @@ class DrafterValue:
 
     `turn` counts its passes within a step. `blind` is the chance, summed over rows, that the target
     would leave the draft at a node that the pass looks at: only there can the pass help. For a
-    companion it is the number of rows.
+    companion it is the plan's expected tokens.
     """
 
     def __init__(self, hoped: float = DRAFTER_HOPED) -> None:

@@ -103,7 +103,7 @@ class Goodput:
         drafts = {row: draft for row, (draft, _) in asked.items()}
         value, rate = session.companion_value, plan.tokens / (plan.time + spent)
         seconds = self._price(companion, drafts)
-        if not reach or (value and seconds and not value.pays(0, len(asked), rate * seconds)):
+        if not reach or (value and seconds and not value.pays(0, plan.tokens, rate * seconds)):
             return plan
         assert session.opinion is not None
         verdicts = companion.judge(drafts)
@@ -119,7 +119,7 @@ class Goodput:
         revised = self._plan()
         after = sum(node.chance for nodes in revised.nodes.values() for node in nodes)
         if value is not None:
-            value.observe(0, len(asked), after - before - rate * (revised.time - plan.time))
+            value.observe(0, plan.tokens, after - before - rate * (revised.time - plan.time))
         return revised
 
     def _price(self, model: SmallModel, drafts: dict[int, Draft]) -> float:

@@ -19,7 +19,9 @@ def test_calibrate_tells_a_good_companion_from_a_useless_one(
 ):
     prompts = prompt_file("mine", *(f"{n} times {n * 7}" for n in range(24)))
     run("record", "--model", model_folder, "--prompts", prompts, "--output", "traces.jsonl")
-    gains = []
+    gains, earlier = [], HybridCandidateGenerator(max_draft_tokens=9)
+    earlier.history.warm([[1, 2]])
+    earlier.save_pretrained("mine", include_history=True)
     for companion in "drafter", model_folder:
         flags = "--companion", companion, "--traces", "traces.jsonl", "--output", "mine"
         report = run("calibrate", *models, *flags).out
@@ -35,6 +37,7 @@ def test_calibrate_tells_a_good_companion_from_a_useless_one(
     )
     tables = [generator._settings.opinions[samples].table for samples in (False, True)]
     assert [len(table.samples) for table in tables] == [18 * 60, 180]
+    assert (generator.num_drafting_tokens, len(generator.history)) == (9, 3)
     tiny.assert_same(model, inputs, generator)
 
 
