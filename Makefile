@@ -9,7 +9,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest test-wheel test-git lint
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
@@ -21,8 +21,12 @@ test: $(VENV)/.installed-dev
 test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c \
 		"import transformers; assert transformers.__version__ == '$(OLDEST_TRANSFORMERS)'"
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not real" \
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not real and not ray" \
 		--disable-plugin-autoload -p xdist
+
+# Each installs the package in a clean environment of its own, and runs the demo there.
+test-wheel test-git:
+	$(PYTHON) tests/check_release.py $(@:test-%=%) "$(TORCH)"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 from hf_hybrid_spec.integration.wrapper import install, uninstall
 
 if TYPE_CHECKING:
+    from hf_hybrid_spec.bulk.actor import GenerateActor
     from hf_hybrid_spec.decoding.stats import GenerationStats
     from hf_hybrid_spec.drafting.history import History
     from hf_hybrid_spec.estimation.predictor import PayoffPredictor
+    from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
     from hf_hybrid_spec.integration.entry import generate
     from hf_hybrid_spec.integration.fallback import FallbackWarning
     from hf_hybrid_spec.integration.generators import (
@@ -22,7 +24,9 @@ if TYPE_CHECKING:
     from hf_hybrid_spec.training.trace_file import capture_traces
 
 __all__ = [
+    "Eagle3Head",
     "FallbackWarning",
+    "GenerateActor",
     "GenerationStats",
     "History",
     "HybridCandidateGenerator",
@@ -37,7 +41,9 @@ __all__ = [
 
 # Loaded on first use, so that importing the package does not import PyTorch or Transformers.
 _HOMES = {
+    "Eagle3Head": "integration.eagle3.head",
     "FallbackWarning": "integration.fallback",
+    "GenerateActor": "bulk.actor",
     "GenerationStats": "decoding.stats",
     "History": "drafting.history",
     "HybridCandidateGenerator": "integration.generators",

@@ -14,7 +14,7 @@ from torch import Tensor
 from hf_hybrid_spec.bench.methods import Method
 from hf_hybrid_spec.bench.results import Measurement
 from hf_hybrid_spec.decoding import fast_linear
-from hf_hybrid_spec.training.batches import left_padded, until_eos
+from hf_hybrid_spec.training.batches import decoding, left_padded, until_eos
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,7 @@ class Case:
     temperature: float = 0.0
 
     def generate(self, model: Any, **extra: Any) -> Any:
-        options: dict[str, Any] = {"max_new_tokens": self.budget, "do_sample": False}
-        if self.temperature:
-            options |= {"do_sample": True, "temperature": self.temperature}
+        options = {"max_new_tokens": self.budget, **decoding(self.temperature)}
         torch.manual_seed(self.index)
         return model.generate(**left_padded(self.prompts, model.device), **options | extra)
 

@@ -12,15 +12,18 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
-from hf_hybrid_spec.cli.loading import encode, load_generator, load_model, load_tokenizer
+from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
 from hf_hybrid_spec.estimation.agreement import AgreementTable
 from hf_hybrid_spec.integration import stored
+from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
+from hf_hybrid_spec.integration.language_model import position_limit
 from hf_hybrid_spec.integration.vocabulary import check_same_tokens
 from hf_hybrid_spec.scheduling.second_opinion import SecondOpinion
 from hf_hybrid_spec.storage import hub
+from hf_hybrid_spec.training.loading import load_tokenizer
 from hf_hybrid_spec.training.profiling import ACCEPTED, information, profile
 from hf_hybrid_spec.training.prompts import read_prompts
-from hf_hybrid_spec.training.record import record
+from hf_hybrid_spec.training.record import record, record_batches
 from hf_hybrid_spec.training.traces import Trace, read_traces
 
 PLOT = "calibration.png"
@@ -39,14 +42,17 @@ def run(arguments: Namespace) -> int:
     train, test = _read(arguments, tokenizer)
     saved = arguments.output if hub.is_ours(arguments.output / hub.CONFIG) else None
     settings = load_generator(arguments, tokenizer, saved)._settings  # all but the table is kept
+    if isinstance(settings.assistant, Eagle3Head):
+        raise ValueError("--assistant cannot be a head here; with one, the table learns online.")
     check_same_tokens(tokenizer, settings.assistant, "assistant_model")
     check_same_tokens(tokenizer, settings.companion, "companion_model")
-    target = load_model(arguments) if arguments.prompts or arguments.temperature else None
+    target: Any = load_model(arguments) if arguments.prompts or arguments.temperature else None
 
     def profiled(items: list[Any], name: str) -> np.ndarray:
         traces: Iterable[Trace] = items
         if arguments.prompts:
-            traces = (t for batch in record(target, items, arguments.batch_size) for t in batch)
+            batches = record_batches(items, arguments.batch_size, position_limit(target.config))
+            traces = (trace for batch in batches for trace in record(target, batch))
         models = settings.assistant, settings.companion, target if arguments.temperature else None
         shown = track(traces, name, len(items), console=Console(stderr=True))
         rows = np.concatenate([profile(t, *models, arguments.temperature) for t in shown])

@@ -1,16 +1,26 @@
-"""`hf-hybrid-spec generate`: the answer on standard output, statistics on standard error."""
+"""`hf-hybrid-spec generate`: one answer on standard output, statistics on standard error."""
 
 import sys
 from argparse import Namespace
 
 from transformers import TextStreamer
 
-from hf_hybrid_spec.cli.loading import encode, load_generator, load_model, load_tokenizer
-from hf_hybrid_spec.training.batches import left_padded
+from hf_hybrid_spec.cli import generate_file
+from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
+from hf_hybrid_spec.training.batches import decoding, left_padded
+from hf_hybrid_spec.training.loading import load_tokenizer
 from hf_hybrid_spec.training.prompts import Prompt
+
+_FOR_FILES = ("prompts", "output", "field", "limit", "workers", "ray_address")
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.prompt is None:
+        if not (arguments.prompts and arguments.output):
+            raise ValueError("Give a prompt, or --prompts and --output.")
+        return generate_file.run(arguments)
+    if given := [flag for flag in _FOR_FILES if getattr(arguments, flag) is not None]:
+        raise ValueError(f"--{given[0].replace('_', '-')} does not go with a single prompt.")
     if not arguments.prompt.strip():
         raise ValueError("The prompt is empty.")
     tokenizer = load_tokenizer(arguments.model)
@@ -18,8 +28,7 @@ def run(arguments: Namespace) -> int:
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
     model.generate(
         **left_padded([ids], model.device),
-        **({"temperature": arguments.temperature} if arguments.temperature else {}),
-        do_sample=arguments.temperature > 0,
+        **decoding(arguments.temperature),
         max_new_tokens=budget,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         candidate_generator=generator,

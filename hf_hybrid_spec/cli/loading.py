@@ -1,58 +1,35 @@
 """Loading what the shared flags name. Whatever can be checked is, before any weights are read."""
 
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
+from hf_hybrid_spec.bulk.workers import Workers
+from hf_hybrid_spec.drafting.history import History
 from hf_hybrid_spec.integration import derived
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
 from hf_hybrid_spec.integration.language_model import position_limit
 from hf_hybrid_spec.integration.settings import QUANTIZED, resolve_predictor
-from hf_hybrid_spec.integration.vocabulary import has_vocabulary
+from hf_hybrid_spec.training.batches import Job
+from hf_hybrid_spec.training.loading import load_config, load_weights, pick_device
 from hf_hybrid_spec.training.prompts import Prompt
-from hf_hybrid_spec.training.record import Job
 
 BUILTIN_PROMPTS = Path(__file__).parents[1] / "bench" / "builtin.jsonl"
 
 
-@contextmanager
-def _loading(flag: str, name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a damaged or foreign folder fails in many ways
-        raise ValueError(
-            f"Cannot load {flag} {name!r}, as a Hub id or a folder: {error}"
-        ) from error
-
-
-def load_tokenizer(name: str) -> Any:
-    with _loading("--model", name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        if not has_vocabulary(tokenizer):
-            raise ValueError("it has no tokenizer")
-        return tokenizer
-
-
 def load_model(arguments: Namespace, flag: str = "model") -> Any:
     """The model that `flag` names, or None if it was not given."""
-    name, device = getattr(arguments, flag), _device(arguments.device)
-    if name is None:
+    if (name := getattr(arguments, flag)) is None:
         return None
-    dtype = arguments.dtype or ("float32" if device.type == "cpu" else "auto")
-    with _loading(f"--{flag}", name):
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-        return model.to(device)
+    return load_weights(name, f"--{flag}", arguments.dtype, arguments.device)
 
 
 def load_generator(
     arguments: Namespace, tokenizer: Any, saved: Path | None = None
 ) -> HybridCandidateGenerator:
     options = {"tokenizer": tokenizer}
+    if getattr(arguments, "history", None) is not None:
+        options["history"] = History.load(arguments.history, tokenizer)
     if arguments.predictor is not None:
         options["predictor"] = resolve_predictor(arguments.predictor)
     options["assistant_model"] = load_model(arguments, "assistant")
@@ -70,30 +47,26 @@ def load_companion(arguments: Namespace, assistant: Any) -> Any:
     return load_model(arguments, "companion")
 
 
+def workers_of(arguments: Namespace) -> Workers:
+    """A cluster may have a device that this machine lacks."""
+    device = (arguments.ray_address and arguments.device) or str(pick_device(arguments.device))
+    if arguments.workers and not device.startswith(("cpu", "cuda")):
+        raise ValueError(f"--workers runs on cpu or cuda, not {device}; choose one with --device.")
+    if arguments.workers and ":" in (arguments.device or ""):
+        raise ValueError("Ray gives each of the --workers a GPU, so --device takes no number.")
+    return Workers(arguments.workers, arguments.ray_address, device)
+
+
+def portable(arguments: Namespace) -> Namespace:
+    """The same flags for a process in another folder."""
+    flags = vars(arguments).copy()
+    for flag in "model", "assistant", "companion", "predictor", "history":
+        if flags.get(flag) not in (None, QUANTIZED) and Path(flags[flag]).exists():
+            flags[flag] = str(Path(flags[flag]).resolve())
+    flags["prompts"] = [path.absolute() for path in arguments.prompts]
+    return Namespace(**flags)
+
+
 def encode(arguments: Namespace, prompts: list[Prompt], tokenizer: Any) -> list[Job]:
-    """Each prompt's ids, and how many new tokens it may have within the model's context."""
-    with _loading("--model", arguments.model):
-        limit = position_limit(AutoConfig.from_pretrained(arguments.model, trust_remote_code=False))
-    jobs = []
-    for prompt in prompts:
-        ids = prompt.encode(tokenizer)
-        if not 0 < len(ids) < limit:
-            raise ValueError(
-                f"{prompt.origin} has {len(ids)} tokens; this model takes 1 to {limit - 1}."
-            )
-        jobs.append(
-            Job(prompt, ids, min(prompt.budget(arguments.max_new_tokens), limit - len(ids)))
-        )
-    return jobs
-
-
-def _device(name: str | None) -> torch.device:
-    if name is None:
-        accelerated = torch.accelerator.is_available()
-        return (accelerated and torch.accelerator.current_accelerator()) or torch.device("cpu")
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(
-            f"--device {name!r} is not available: {str(error).splitlines()[0]}"
-        ) from None
+    limit = position_limit(load_config(arguments.model))
+    return [Job.of(prompt, tokenizer, arguments.max_new_tokens, limit) for prompt in prompts]

@@ -23,6 +23,12 @@ def temperature(text: str) -> float:
     return float(text)
 
 
+def rate(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a number between 0 and 1, not {text!r}")
+    return float(text)
+
+
 def share(text: str) -> float:
     if not 0 <= float(text) < 1:
         raise argparse.ArgumentTypeError(f"expected at least 0 and less than 1, not {text!r}")
@@ -41,7 +47,7 @@ def curve(text: str) -> dict[int, float]:
 _FILES = {"type": Path, "nargs": "+", "metavar": "FILE"}
 _FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "Hub id or folder of the target model"},
-    "assistant": {"help": "Hub id or folder of a draft model with the same tokenizer"},
+    "assistant": {"help": "Hub id or folder of a draft model or an EAGLE-3 head"},
     "companion": {"help": 'Hub id or folder of a companion model, or "quantized"'},
     "test": {**_FILES, "help": "other prompts or traces to test on (default: every fourth)"},
     "predictor": {"help": "Hub id or folder of a payoff predictor (default: the built-in one)"},
@@ -60,6 +66,16 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "temperature": {"type": temperature, "default": 0.0, "help": "default: 0, which is greedy"},
     "methods": {"nargs": "+", "metavar": "NAME", "help": "default: all that apply"},
     "cost": {"type": curve, "help": "a fixed cost curve, such as 1:0.07,12:0.1,64:0.35"},
+    "workers": {"type": positive, "metavar": "N", "help": "run on this many Ray actors"},
+    "ray-address": {"metavar": "ADDRESS", "help": "a cluster to join (default: start a local Ray)"},
+    "epochs": {"type": positive, "default": 6, "metavar": "N", "help": "default: %(default)s"},
+    "learning-rate": {"type": rate, "default": 1e-3, "help": "default: %(default)s"},
+    "draft-vocab-size": {
+        "type": positive,
+        "default": 32000,
+        "metavar": "N",
+        "help": "default: %(default)s",
+    },
     "dtype": {
         "choices": ("float32", "bfloat16", "float16"),
         "help": "default: float32 on a CPU, and elsewhere the model's own",
@@ -91,8 +107,14 @@ def parser() -> argparse.ArgumentParser:
         model={"default": DEMO_MODEL, "help": "default: %(default)s"},
     )
     command(
-        "generate", "Stream an answer and print the statistics.", f"model! {running} temperature"
-    ).add_argument("prompt")
+        "generate",
+        "Stream the answer to one prompt, or work through a file of --prompts.",
+        "model! prompts field output limit batch-size workers ray-address history temperature "
+        + running,
+        batch_size={"default": 8},
+        history={"nargs": None, "help": "a saved History to start from"},
+        output={"help": "a JSON Lines file to write or resume"},
+    ).add_argument("prompt", nargs="?")
     command(
         "bench",
         "Compare decoding methods on your model and prompts, or replay --traces under a --cost.",
@@ -104,7 +126,7 @@ def parser() -> argparse.ArgumentParser:
     command(
         "record",
         "Record a model's greedy outputs as traces, or import them from logs.",
-        "model! prompts logs field response-field output! limit batch-size "
+        "model! prompts logs field response-field output! limit batch-size workers ray-address "
         "max-new-tokens dtype device",
         batch_size={"default": 8},
         output={"help": "a JSON Lines file to write or resume"},
@@ -125,13 +147,22 @@ def parser() -> argparse.ArgumentParser:
         batch_size={"default": 8},
         output={"help": "a folder for a generator with the table, and the heat map"},
     )
+    command(
+        "train-eagle3",
+        "Train an EAGLE-3 head for a model on its traces.",
+        "model! traces! output! epochs batch-size learning-rate draft-vocab-size dtype device",
+        batch_size={"default": 2, "help": "traces in a step, for each process: %(default)s"},
+        output={"help": "a folder for the head, or one with unfinished training to resume"},
+        device={"choices": ("cpu",), "help": "default: what accelerate chooses"},
+    )
     return root
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser().parse_args(argv)
     try:
-        return importlib.import_module(f"{__package__}.{arguments.command}").run(arguments)
+        module = f"{__package__}.{arguments.command.replace('-', '_')}"
+        return importlib.import_module(module).run(arguments)
     except (ValueError, OSError) as error:
         print(f"hf-hybrid-spec: error: {error}", file=sys.stderr)
         return 1

@@ -2,14 +2,19 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 from rich.console import Console
 from rich.progress import Progress
 
-from hf_hybrid_spec.cli.loading import encode, load_model, load_tokenizer
+from hf_hybrid_spec.cli.loading import encode, load_model, portable, workers_of
+from hf_hybrid_spec.integration.language_model import position_limit
+from hf_hybrid_spec.training.batches import Job
+from hf_hybrid_spec.training.loading import load_config, load_tokenizer
 from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, read_prompts
-from hf_hybrid_spec.training.record import from_log, record
+from hf_hybrid_spec.training.record import from_log, record, record_batches
 from hf_hybrid_spec.training.trace_file import TraceFile
 from hf_hybrid_spec.training.traces import Trace
 
@@ -21,6 +26,9 @@ def run(arguments: Namespace) -> int:
         raise ValueError("Give either --prompts to run the model on, or --logs of its responses.")
     if arguments.response_field and not arguments.logs:
         raise ValueError("--response-field applies to --logs only.")
+    if arguments.logs and arguments.workers:
+        raise ValueError("--logs run no model, so they need no --workers.")
+    workers = workers_of(arguments)
     responses = (arguments.response_field,) if arguments.response_field else RESPONSE_FIELDS
     prompts = read_prompts(
         arguments.prompts or arguments.logs,
@@ -42,14 +50,17 @@ def run(arguments: Namespace) -> int:
         ]
         traces = [t for t in traces if is_new(t.workload, t.id, t.prompt_ids)]
         left = len(traces)
-        batches = (traces[start : start + LOG_BATCH] for start in range(0, left, LOG_BATCH))
+        batches = (traces[first : first + LOG_BATCH] for first in range(0, left, LOG_BATCH))
     else:
         jobs = encode(arguments, prompts, tokenizer)
         budgets = {_key(j.prompt.workload, j.prompt.id, j.ids): j.budget for j in jobs}
         _check_budgets(file, budgets)
         jobs = [job for job in jobs if is_new(job.prompt.workload, job.prompt.id, job.ids)]
         left = len(jobs)
-        batches = record(load_model(arguments), jobs, arguments.batch_size) if jobs else iter(())
+        limit = position_limit(load_config(arguments.model))
+        read = partial(record_batches, jobs, arguments.batch_size, limit)
+        start = partial(_start, portable(arguments), arguments.model)
+        batches = workers.map(start, read) if jobs else iter(())
     with Progress(console=Console(stderr=True), refresh_per_second=1) as progress:
         task = progress.add_task("recording", total=len(prompts), completed=len(prompts) - left)
         for batch in batches:
@@ -57,6 +68,11 @@ def run(arguments: Namespace) -> int:
             progress.advance(task, len(batch))
     print(f"Wrote {left} traces to {file.path}, which holds {len(file.existing) + left}.")
     return 0
+
+
+def _start(arguments: Namespace, name: str) -> Callable[[list[Job]], list[Trace]]:
+    model = load_model(arguments)
+    return lambda batch: [replace(trace, model=name) for trace in record(model, batch)]
 
 
 def _key(workload: str, name: str, ids: list[int]) -> tuple[str, str, int]:

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.decoding.drafter import ModelDrafter
-from hf_hybrid_spec.drafting.draft import ROOT, Draft
+from hf_hybrid_spec.drafting.draft import ROOT, Draft, Path
 from hf_hybrid_spec.estimation.agreement import Agreement
 
 
 class Scored(Protocol):
     """Any source that has logits."""
 
-    def scores(self, row: int, path: tuple[int, ...]) -> Tensor:
+    def scores(self, row: int, path: Path) -> Tensor:
         """[target vocabulary], after these drafted tokens of the current step."""
 
 

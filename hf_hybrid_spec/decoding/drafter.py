@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.decoding.chooser import Chooser
+from hf_hybrid_spec.decoding.opinions import Opinions
 from hf_hybrid_spec.decoding.runner import FEED_TOKENS, Runner, feed
 from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.decoding.verdict import likeliest
-from hf_hybrid_spec.drafting.draft import ROOT, Draft, Top
+from hf_hybrid_spec.drafting.draft import ROOT, Draft, Path, Top
 from hf_hybrid_spec.scheduling.cost import MeasuredCost
 
 TOP = 6
@@ -35,6 +36,8 @@ class ModelDrafter:
     forgotten: passes this narrow cost little more than one token, and no rollback is ever deep.
     """
 
+    stepwise = False
+
     def __init__(
         self,
         model: DraftModel,
@@ -44,12 +47,12 @@ class ModelDrafter:
         cost: MeasuredCost | None,
     ) -> None:
         self.trees, self.cost = model.trees, cost
-        self._model, self._transcript, self._chooser = model, transcript, chooser
+        self._model, self._transcript = model, transcript
         self._vocab_size = target_vocab_size
         self._runner: Runner | None = None
         self._fed = [0] * len(transcript.tokens)  # how many of each row's new tokens are cached
-        # The likeliest tokens and all scores, by row and path, in this step.
-        self._known: dict[int, dict[tuple[int, ...], tuple[Top, Tensor]]] = {}
+        self._opinions = Opinions(chooser, lambda scores: likeliest(scores, TOP)[1])
+        self.scores = self._opinions.scores
 
     def reach(self) -> int:
         tokens, columns = self._transcript.tokens, self._transcript.prompt.shape[1]
@@ -71,7 +74,7 @@ class ModelDrafter:
         feeds = {}
         for row, tokens in pending.items():
             if tokens:
-                self._known[row] = {}
+                self._opinions.known[row] = {}
             tree = drafts.get(row, Draft()).after(tokens)
             feeds[row] = Draft(self._in_vocabulary(tree.tokens), tree.parents, tree.sources)
         paths = {row: draft.paths() for row, draft in drafts.items()}
@@ -84,18 +87,12 @@ class ModelDrafter:
                 (row, path): (index, len(pending[row]) + node - skipped)
                 for index, row in enumerate(runner.rows)
                 for node, path in enumerate(paths.get(row, [()]), ROOT)
-                if path not in self._known[row]
+                if path not in self._opinions.known[row]
             }
             self._read(logits, places)
             if self.cost is not None:
                 self.cost.observe(len(runner.rows) * width, time.perf_counter() - start)
-        return {
-            row: {node: self._known[row][path][0] for node, path in enumerate(own, ROOT)}
-            for row, own in paths.items()
-        }
-
-    def scores(self, row: int, path: tuple[int, ...]) -> Tensor:
-        return self._known[row][path][1]
+        return self._opinions.tops(drafts)
 
     def _start(self) -> Runner:
         transcript = self._transcript
@@ -116,16 +113,10 @@ class ModelDrafter:
     def _in_vocabulary(self, tokens: list[int]) -> list[int]:
         return [token if token < self._model.vocab_size else 0 for token in tokens]
 
-    def _read(
-        self, logits: Tensor, places: dict[tuple[int, tuple[int, ...]], tuple[int, int]]
-    ) -> None:
+    def _read(self, logits: Tensor, places: dict[tuple[int, Path], tuple[int, int]]) -> None:
         if not places:
             return
         scores = torch.stack([logits[place] for place in places.values()])
         if extra := self._vocab_size - scores.shape[1]:  # a negative pad cuts
             scores = torch.nn.functional.pad(scores, (0, extra), value=-torch.inf)
-        if not self._chooser.is_argmax:
-            previews = zip(scores, places, strict=True)
-            scores = torch.stack([self._chooser.preview(s, r, list(p)) for s, (r, p) in previews])
-        for (row, path), top, own in zip(places, likeliest(scores, TOP)[1], scores, strict=True):
-            self._known[row][path] = {t: share for t, share in top.items() if share > 0}, own
+        self._opinions.read(scores, list(places))

@@ -1,8 +1,10 @@
 """Running the target once over every row's draft."""
 
 import time
+from contextlib import nullcontext
 
 from hf_hybrid_spec.decoding.emitter import Emitter
+from hf_hybrid_spec.decoding.features import FeatureTap
 from hf_hybrid_spec.decoding.runner import Runner, feed
 from hf_hybrid_spec.decoding.verdict import Verdict
 from hf_hybrid_spec.drafting.draft import Draft, Outcome
@@ -13,10 +15,16 @@ class Verifier:
     """Between passes, the cache holds each row's tokens up to, but not with, the last."""
 
     def __init__(
-        self, runner: Runner, emitter: Emitter, cost: Cost, padding: float, wants_cache: bool
+        self,
+        runner: Runner,
+        emitter: Emitter,
+        cost: Cost,
+        padding: float,
+        wants_cache: bool,
+        tap: FeatureTap | None = None,
     ) -> None:
         self._runner, self._emitter, self._cost = runner, emitter, cost
-        self._padding, self._wants_cache = padding, wants_cache
+        self._padding, self._wants_cache, self._tap = padding, wants_cache, tap
         self.last: Verdict | None = None
 
     def room(self) -> dict[int, int]:
@@ -35,13 +43,17 @@ class Verifier:
         width = max(map(len, feeds.values()))
         self.last = None  # frees the last logits before the next are made
         start = time.perf_counter()
-        self.last = Verdict(runner.rows, runner.run(feeds, last=width))
+        with self._tap.listening() if self._tap else nullcontext():
+            self.last = Verdict(runner.rows, runner.run(feeds, last=width))
         size = charged(sum(map(len, feeds.values())), len(runner.rows) * width, self._padding)
         self._cost.observe(size, time.perf_counter() - start)
         return self.last
 
     def keep(self, outcomes: dict[int, Outcome]) -> None:
-        self._runner.keep({r: [0, *(node + 1 for node in o.path)] for r, o in outcomes.items()})
+        paths = {row: [0, *(node + 1 for node in own.path)] for row, own in outcomes.items()}
+        self._runner.keep(paths)
+        if self._tap and self.last:
+            self._tap.keep(self._runner.rows, paths, self.last.logits.shape[1])
 
     def settle(self) -> None:
         """Even out rows that ended apart: plain decoding's cache also holds their padding."""

@@ -9,6 +9,7 @@ EXTERNAL = "external"  # drafted by a CandidateGenerator that is not ours
 TARGET = "target"  # emitted without having been drafted
 
 Top = dict[int, float]  # a model's likeliest next tokens, likeliest first, with probabilities
+Path = tuple[int, ...]  # the drafted tokens that lead to a node
 
 
 @dataclass
@@ -22,6 +23,13 @@ class Draft:
     @classmethod
     def chain(cls, tokens: Sequence[int], source: str = TARGET) -> "Draft":
         return cls(list(tokens), list(range(ROOT, len(tokens) - 1)), [source] * len(tokens))
+
+    @classmethod
+    def tree(cls, paths: Sequence[Path], source: str = TARGET) -> "Draft":
+        """A node for each path. Each comes after its parent, and none is empty."""
+        nodes = {path: node for node, path in enumerate([(), *paths], ROOT)}
+        parents = [nodes[path[:-1]] for path in paths]
+        return cls([path[-1] for path in paths], parents, [source] * len(paths))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -39,9 +47,9 @@ class Draft:
             depths.append(0 if parent == ROOT else depths[parent] + 1)
         return depths
 
-    def paths(self) -> list[tuple[int, ...]]:
+    def paths(self) -> list[Path]:
         """The tokens that lead to ROOT and to each node."""
-        paths: list[tuple[int, ...]] = [()]
+        paths: list[Path] = [()]
         for token, parent in zip(self.tokens, self.parents, strict=True):
             paths.append((*paths[parent - ROOT], token))
         return paths

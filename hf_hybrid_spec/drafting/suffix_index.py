@@ -12,7 +12,6 @@ END = -1  # closes a document and pads the token array; it is never matched or d
 _UNKNOWN = -2  # pads a short context, so that it does not match the padding
 _TOKEN = np.dtype("<i4")
 _PADDING = np.full(DEPTH, END, _TOKEN)
-_STEPS = np.arange(DEPTH)
 
 
 class Match(NamedTuple):
@@ -61,13 +60,14 @@ class SuffixIndex:
         rank = self._rank(tail.tobytes()[::-1])
         places = self._order[max(rank - limit, 0) : rank + limit]
         same = np.zeros((len(places), DEPTH + 1), bool)  # the last column ends a full match
-        same[:, :DEPTH] = self._tokens[places[:, None] - 1 - _STEPS] == tail[::-1]
+        shape, step = (len(self._tokens) - DEPTH + 1, DEPTH), _TOKEN.itemsize
+        windows = np.ndarray(shape, _TOKEN, self._tokens, strides=(step, step))  # rows copy quickly
+        np.equal(windows[places - DEPTH], tail, out=same[:, DEPTH - 1 :: -1])
         lengths = same.argmin(1) * (self._tokens[places] != END)
         best = np.lexsort((-places, -lengths))[: min(limit, np.count_nonzero(lengths))]
         places = places[best]
         ages = DEPTH + len(self) - places
-        following = self._tokens[places[:, None] + _STEPS]
-        return list(map(Match, lengths[best].tolist(), ages.tolist(), following.tolist()))
+        return list(map(Match, lengths[best].tolist(), ages.tolist(), windows[places].tolist()))
 
     def _key(self, place: int) -> bytes:
         # Reversing little-endian bytes gives the nearest token first, in bytes that sort like it.

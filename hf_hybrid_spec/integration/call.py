@@ -1,7 +1,7 @@
 """One accelerated call, from the inputs that generate() has prepared to its result."""
 
 import dataclasses
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -14,12 +14,14 @@ from hf_hybrid_spec.decoding.stats import GenerationStats
 from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.decoding.verifier import Verifier
 from hf_hybrid_spec.integration import fallback, options
+from hf_hybrid_spec.integration.eagle3.attached import AttachedHead
 from hf_hybrid_spec.integration.external import ExternalPolicy
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
 from hf_hybrid_spec.integration.language_model import Prefilled
 from hf_hybrid_spec.integration.probe import NOTHING
 from hf_hybrid_spec.integration.profile import ProfiledModel, in_use
 from hf_hybrid_spec.integration.sessions import (
+    Small,
     add_small_models,
     learned_about,
     open_session,
@@ -54,10 +56,11 @@ class Call:
         settings = generator._settings if isinstance(generator, HybridCandidateGenerator) else None
         fast, measured = (settings.fast_linear, not settings.cost) if settings else (True, True)
         self._target = ProfiledModel(module, fast, measured)
-        self._small: list[ProfiledModel] = []  # the draft model and the companion
+        self._small: list[Small] = []  # the draft model and the companion
         if self._direct and settings:
             self._settings = settings.exiting_after(prepared.early_exit)
             self._small = small_models(self._settings, module)
+        self._tap = next((m.tap for m in self._small if isinstance(m, AttachedHead)), None)
         rows, length = prepared.ids.shape
         self._choice = options.read_choice(prepared.config, prepared.processors, rows)
         self._stopping = options.read_stopping(prepared.config, prepared.criteria, length)
@@ -95,9 +98,11 @@ class Call:
             policy = self._own_policy(emitter, chooser, padding) if self._direct else None
             stats._lap("setup")
             logits, prefilled = self._prefill()
+            if self._tap:
+                self._tap.keep_prompt(emitter.transcript.mask)
             runner = target.runner(prefilled)
             stack.callback(runner.close, wants_cache)
-            verifier = Verifier(runner, emitter, target.cost, padding, wants_cache)
+            verifier = Verifier(runner, emitter, target.cost, padding, wants_cache, self._tap)
             if policy is None:
                 policy = ExternalPolicy(
                     self._generator, emitter.transcript, verifier, target.vocab_size
@@ -135,7 +140,7 @@ class Call:
     def _prefill(self) -> tuple[Tensor, Prefilled]:
         """Transformers' own prefill, which knows about chunks and caches that hold a prefix."""
         prepared, target = self._prepared, self._target
-        with target.tuned():
+        with target.tuned(), self._tap.listening() if self._tap else nullcontext():
             output = target.module._prefill(prepared.ids, prepared.config, prepared.inputs)
         cache, mask = prepared.inputs[target.cache_keyword], prepared.inputs.get("attention_mask")
         rows, positions = len(prepared.ids), prepared.inputs.get("position_ids")

@@ -9,15 +9,19 @@ import torch
 from torch import nn
 
 
+def layer_stack(model: Any) -> str | None:
+    """The name of the list of its decoder layers."""
+    total = model.config.get_text_config(decoder=True).num_hidden_layers
+    lists = ((name, each) for name, each in model.named_modules() if type(each) is nn.ModuleList)
+    return next((name for name, each in lists if len(each) == total), None)
+
+
 def first_layers(model: Any, count: int) -> Any:
     """`model` with an exit after `count` layers. It shares the weights, so it takes no memory."""
     total = model.config.get_text_config(decoder=True).num_hidden_layers
     if not 0 < count < total:
         raise ValueError(f"`assistant_early_exit` must be from 1 to {total - 1} here, not {count}.")
-    stacks = (
-        n for n, m in model.named_modules() if isinstance(m, nn.ModuleList) and len(m) == total
-    )
-    if (name := next(stacks, None)) is None:
+    if (name := layer_stack(model)) is None:
         raise ValueError(
             f"{type(model).__name__} has no stack of layers; leave `assistant_early_exit` out."
         )
@@ -51,6 +55,8 @@ def _shell(module: Any, configs: dict[int, Any]) -> Any:
 
 def quantized(model: Any) -> Any:
     """A copy with 4-bit weights through bitsandbytes, or else 8-bit through optimum-quanto."""
+    if not hasattr(model, "base_model"):
+        raise ValueError('`companion_model` "quantized" cannot copy a head. Pass a language model.')
     if not all(type(w) is nn.Parameter and not w.is_meta for w in model.parameters()):
         raise ValueError(
             '`companion_model` "quantized" copies `assistant_model`, which is itself quantized or '

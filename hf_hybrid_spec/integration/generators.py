@@ -32,8 +32,9 @@ class HybridCandidateGenerator(CandidateGenerator):
     learns from them. Threads and models may share one.
 
     Args:
-        assistant_model: A small model with the target's tokenizer, or its Hub id or folder.
-        companion_model: Another such model, which judges how much of each draft is worth verifying,
+        assistant_model: A small model with the target's tokenizer, an `Eagle3Head`, or the Hub id
+            or folder of either.
+        companion_model: A small model that judges how much of each draft is worth verifying,
             or "quantized" for a quantized copy of `assistant_model`.
         assistant_early_exit: Draft with this many of the target's own first layers instead.
         predictor: A `PayoffPredictor`, or its Hub id or folder. The default ships in the package.

@@ -22,6 +22,10 @@ from hf_hybrid_spec.scheduling.cost import MeasuredCost
 CPU_KNEE, ACCELERATOR_KNEE = 14, 200  # first guesses at where compute overtakes memory traffic
 
 
+def first_guess(device: torch.device) -> MeasuredCost:
+    return MeasuredCost(CPU_KNEE if device.type == "cpu" else ACCELERATOR_KNEE)
+
+
 @dataclass
 class _Profile:
     ability: str | None = None
@@ -54,9 +58,8 @@ class ProfiledModel(LanguageModel):
 
     @property
     def cost(self) -> MeasuredCost:
-        knee = CPU_KNEE if self.device.type == "cpu" else ACCELERATOR_KNEE
         key = self.fast, torch.get_num_threads()
-        return self._profile.costs.setdefault(key, MeasuredCost(knee))
+        return self._profile.costs.setdefault(key, first_guess(self.device))
 
     @cached_property
     def padding(self) -> float:
@@ -75,7 +78,7 @@ class ProfiledModel(LanguageModel):
 
 
 @contextmanager
-def in_use(models: Iterable[ProfiledModel]) -> Iterator[None]:
+def in_use(models: Iterable[Any]) -> Iterator[None]:
     with torch.no_grad(), ExitStack() as stack:
         for model in models:
             if model.fast:

@@ -6,11 +6,14 @@ from weakref import WeakKeyDictionary
 from hf_hybrid_spec.decoding.chooser import Chooser
 from hf_hybrid_spec.decoding.companion import ModelCompanion
 from hf_hybrid_spec.decoding.drafter import ModelDrafter
+from hf_hybrid_spec.decoding.head_drafter import HeadDrafter
 from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.drafting.draft import MODEL
 from hf_hybrid_spec.drafting.history import fingerprint
 from hf_hybrid_spec.drafting.request import Request
 from hf_hybrid_spec.integration.derived import first_layers
+from hf_hybrid_spec.integration.eagle3.attached import AttachedHead
+from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
 from hf_hybrid_spec.integration.probe import NOTHING
 from hf_hybrid_spec.integration.profile import ProfiledModel
 from hf_hybrid_spec.integration.settings import Learned, Settings
@@ -18,6 +21,7 @@ from hf_hybrid_spec.integration.vocabulary import check_same_vocabulary, find_to
 from hf_hybrid_spec.scheduling.cost import Cost
 from hf_hybrid_spec.scheduling.session import Session
 
+Small = ProfiledModel | AttachedHead
 _ARGUMENTS = ("assistant_model", "companion_model")
 _exits: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()  # by target and layers
 
@@ -32,25 +36,32 @@ def learned_about(settings: Settings, target: Any, sample: bool, tokenizer: Any)
         for argument, small in zip(
             _ARGUMENTS, (settings.assistant, settings.companion), strict=True
         ):
-            if small is not None and MODEL in settings.sources:
+            if not isinstance(small, Eagle3Head | None) and MODEL in settings.sources:
                 check_same_vocabulary(target, given, small, argument)
         known = settings.learned.setdefault(target, {})
         known.setdefault(sample, Learned(shapes_of(given), fingerprint(given)))
     return known[sample]
 
 
-def small_models(settings: Settings, target: Any) -> list[ProfiledModel]:
+def small_models(settings: Settings, target: Any) -> list[Small]:
     """Nothing, the draft model, or that and the companion. `target` is None if out of sight."""
     if MODEL not in settings.sources:
         return []
     drafter, layers = settings.assistant, settings.early_exit
+    if target is None and (layers is not None or isinstance(drafter, Eagle3Head)):
+        what = "An EAGLE-3 head" if layers is None else "`assistant_early_exit`"
+        raise ValueError(f"{what} needs the target: use generate(), unchanged.")
     if layers is not None:
-        if target is None:
-            raise ValueError("`assistant_early_exit` needs the target: use generate(), unchanged.")
         exits = _exits.setdefault(target, {})
         drafter = exits.get(layers) or exits.setdefault(layers, first_layers(target, layers))
-    models = (model for model in (drafter, settings.companion) if model is not None)
-    return [ProfiledModel(model, settings.fast_linear, settings.cost is None) for model in models]
+    options = settings.fast_linear, settings.cost is None
+    return [
+        AttachedHead(model, target, *options)
+        if isinstance(model, Eagle3Head)
+        else ProfiledModel(model, *options)
+        for model in (drafter, settings.companion)
+        if model is not None
+    ]
 
 
 def open_session(
@@ -74,21 +85,24 @@ def open_session(
 def add_small_models(
     session: Session,
     settings: Settings,
-    models: list[ProfiledModel],
+    models: list[Small],
     transcript: Transcript,
     chooser: Chooser,
 ) -> None:
     """Call this while `models` are in use: they may be probed."""
-    drafters = []
+    drafters: list[Any] = []
     for model, argument in zip(models, _ARGUMENTS, strict=False):
-        if model.ability == NOTHING:
+        given = transcript, chooser, session.vocab_size, model.cost if model.measured else None
+        if isinstance(model, AttachedHead):
+            drafters.append(HeadDrafter(model, *given))
+        elif model.ability != NOTHING:
+            drafters.append(ModelDrafter(model, *given))
+        else:
             raise ValueError(
                 f"`{argument}` ({type(model.module).__name__}) cannot take several tokens in one "
                 "pass and then undo them. Choose another model, put this one in eval() mode if it "
                 f"has dropout, or leave `{argument}` out."
             )
-        cost = model.cost if model.measured else None
-        drafters.append(ModelDrafter(model, transcript, chooser, session.vocab_size, cost))
     session.drafter = drafters[0] if drafters else None
     if drafters[1:]:
         session.companion = ModelCompanion(*drafters)

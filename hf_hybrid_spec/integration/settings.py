@@ -19,6 +19,8 @@ from hf_hybrid_spec.estimation.calibration import Calibration
 from hf_hybrid_spec.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.estimation.shapes import TokenShapes
 from hf_hybrid_spec.integration import derived
+from hf_hybrid_spec.integration.eagle3.checkpoint import is_head
+from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
 from hf_hybrid_spec.scheduling.cost import FixedCost
 from hf_hybrid_spec.scheduling.drafter_value import COMPANION_HOPED, DrafterValue
 from hf_hybrid_spec.scheduling.goodput import Goodput
@@ -128,6 +130,10 @@ def _kind(value: object) -> str:
 
 
 def resolve_model(value: Any, argument: str) -> Any:
+    if isinstance(value, str | os.PathLike) and is_head(value):
+        value = Eagle3Head.from_pretrained(value)
+    if isinstance(value, Eagle3Head) and argument == "assistant_model":
+        return value
     if isinstance(value, str | os.PathLike):
         try:
             return AutoModelForCausalLM.from_pretrained(value)

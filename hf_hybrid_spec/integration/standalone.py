@@ -10,6 +10,7 @@ from hf_hybrid_spec.decoding.transcript import Transcript
 from hf_hybrid_spec.decoding.verdict import likeliest
 from hf_hybrid_spec.drafting.draft import ROOT, Draft, Outcome
 from hf_hybrid_spec.drafting.history import fingerprint
+from hf_hybrid_spec.integration.language_model import LanguageModel
 from hf_hybrid_spec.integration.profile import ACCELERATOR_KNEE, in_use
 from hf_hybrid_spec.integration.sessions import add_small_models, open_session, small_models
 from hf_hybrid_spec.integration.settings import Learned, Settings
@@ -37,7 +38,7 @@ class Standalone:
         self._transcript.tokens = [self._request.tokens]
         self._models = small_models(settings, None)
         if self._models:
-            self._session.vocab_size = self._models[0].vocab_size
+            self._session.vocab_size = LanguageModel(self._models[0].module).vocab_size
             chooser = Chooser(Choice(), self._transcript, in_step=True, keyed=False)
             with in_use(self._models):
                 add_small_models(self._session, settings, self._models, self._transcript, chooser)

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from hf_hybrid_spec.estimation.shapes import TokenShapes
 
-_MOST_PADDING = 1024  # rows by which embeddings for one tokenizer are known to differ
+MOST_PADDING = 1024  # rows by which embeddings for one tokenizer are known to differ
 _logger = logging.getLogger(__name__)
 
 
@@ -53,7 +53,7 @@ def check_same_vocabulary(target: Any, tokenizer: Any, small: Any, argument: str
     if tokenizer is not None and find_tokenizer(small.name_or_path) is not None:
         return check_same_tokens(tokenizer, small, argument)
     sizes = [model.config.get_text_config(decoder=True).vocab_size for model in (target, small)]
-    if abs(sizes[0] - sizes[1]) > _MOST_PADDING:
+    if abs(sizes[0] - sizes[1]) > MOST_PADDING:
         raise _mismatch(small, argument)
 
 

@@ -8,6 +8,7 @@ from hf_hybrid_spec.scheduling.session import Session
 
 LEAST_CHANCE = 0.004  # a node below this is not worth its bookkeeping, even in a free slot
 LEAST_PROPOSAL = 0.01  # what a sibling must weigh under a parent that is sure to be accepted
+AHEAD = 64  # the most that is expanded at once below a sure node; less below an unlikely one
 
 
 class Candidates:
@@ -46,7 +47,8 @@ class Candidates:
             least = LEAST_PROPOSAL / node.chance
             # Run ahead along a match for about as long as it is likely to hold.
             matched = node.occurrences[0][0] + node.depth if node.occurrences else 0
-            for _ in range(min(self.max_depth - node.depth, max(2 * matched - 1, 1))):
+            ahead = min(2 * matched - 1, int(AHEAD * node.chance))
+            for _ in range(min(self.max_depth - node.depth, max(ahead, 1))):
                 parents.append(node)
                 children = self._expander.expand(node, least)
                 if not (children and children[0].occurrences):

@@ -71,7 +71,7 @@ class Goodput:
         value, reach, spent = self._session.drafter_value, drafter.reach(), 0.0
         for turn in range(DRAFTER_PASSES if reach else 0):
             asked = {
-                row: pool.draft(_worth_asking(pool, plan.nodes[row], drafter.trees, reach))
+                row: pool.draft(_worth_asking(pool, plan.nodes[row], drafter, reach))
                 for row, pool in self._pools.items()
             }
             blind = sum(_blind(self._pools[row], nodes) for row, (_, nodes) in asked.items())
@@ -135,10 +135,15 @@ class Goodput:
         return float(alone + (behind - alone) / min(max(left, 1), PAYBACK_TOKENS))
 
 
-def _worth_asking(pool: Candidates, planned: list[Node], trees: bool, reach: int) -> list[Node]:
+def _worth_asking(
+    pool: Candidates, planned: list[Node], drafter: Drafter, reach: int
+) -> list[Node]:
     """The likely nodes of the plan, up to the last that the draft model should now look at."""
-    if not trees:
+    if not drafter.trees:
         planned = pool.ranked(len(planned), trees=False)
+    if drafter.stepwise:
+        ready = {c for node in (pool.root, *planned) if node.evaluated for c in node.children or ()}
+        planned = [node for node in planned if node in ready]
     planned = [node for node in planned if node.depth < reach]
     new = [
         index

@@ -1,13 +1,15 @@
-"""The published rules: each pass verifies the cache's chain, or else the draft model's."""
+"""The published rules: each pass verifies the cache's chain, or else the model's draft."""
 
-from itertools import takewhile
+from heapq import nlargest
+from itertools import islice, takewhile
 
-from hf_hybrid_spec.drafting.draft import MODEL, SUFFIX, Draft, Outcome
+from hf_hybrid_spec.drafting.draft import MODEL, ROOT, SUFFIX, Draft, Outcome, Path
 from hf_hybrid_spec.drafting.suffix_chain import MATCHES, best_chain
 from hf_hybrid_spec.estimation.chain_features import RecentChains, described_chain
 from hf_hybrid_spec.scheduling.session import Session
 
 MODEL_DRAFT_TOKENS = 5
+HEAD_NODES, HEAD_DEPTH, HEAD_BRANCHES = 32, 8, 4  # the tree of Hybrid Verified Decoding
 
 
 class OneSourceRule:
@@ -16,6 +18,9 @@ class OneSourceRule:
     def __init__(self, session: Session, threshold: float | None) -> None:
         self._session, self._threshold = session, threshold
         self._recent = [RecentChains() for _ in session.requests]
+        head = session.drafter is not None and session.drafter.stepwise
+        self._depth = HEAD_DEPTH if head else MODEL_DRAFT_TOKENS
+        self._branches = HEAD_BRANCHES if head and session.trees else 1
 
     def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
         session = self._session
@@ -26,8 +31,8 @@ class OneSourceRule:
                 known = takewhile(lambda token: token < session.vocab_size, tokens)
                 drafts[row] = Draft.chain(list(known), SUFFIX)
             else:
-                to_model[row] = min(depth, MODEL_DRAFT_TOKENS)
-        return drafts | self._model_chains(to_model)
+                to_model[row] = min(depth, self._depth)
+        return drafts | self._model_drafts(to_model)
 
     def observe(self, outcomes: dict[int, Outcome]) -> None:
         for row, outcome in outcomes.items():
@@ -39,21 +44,33 @@ class OneSourceRule:
         session, request = self._session, self._session.requests[row]
         if self._threshold is None:
             chain = best_chain(request.matches(MATCHES), depth)
-            taken = session.drafter is None or chain.score >= MODEL_DRAFT_TOKENS
+            taken = session.drafter is None or chain.score >= self._depth
         else:
             chain, features = described_chain(request, depth, self._recent[row], session.shapes)
             payoff = 0 if features is None else session.predictor._chain(features[None])[0]
             taken = max(payoff, 0) >= self._threshold
         return chain.tokens if taken else []
 
-    def _model_chains(self, lengths: dict[int, int]) -> dict[int, Draft]:
-        drafter = self._session.drafter
-        drafts = {row: Draft() for row in lengths}
-        for length in range(max(lengths.values(), default=0)):
-            if drafter is None or length >= drafter.reach():
+    def _model_drafts(self, depths: dict[int, int]) -> dict[int, Draft]:
+        """Level by level, expand the likeliest paths; then keep the likeliest of all."""
+        drafter, branches = self._session.drafter, self._branches
+        chances: dict[int, dict[Path, float]] = {row: {(): 1.0} for row in depths}
+        expanded: dict[int, list[Path]] = {row: [] for row in depths}
+        for depth in range(max(depths.values(), default=0)):
+            if drafter is None or depth >= drafter.reach():
                 break
-            asked = {row: draft for row, draft in drafts.items() if length < lengths[row]}
+            asked = {row: Draft.tree(own) for row, own in expanded.items() if depth < depths[row]}
             for row, tops in drafter.evaluate(asked).items():
-                tokens = drafts[row].tokens + list(tops[len(drafts[row]) - 1])[:1]
-                drafts[row] = Draft.chain(tokens, MODEL)
-        return drafts
+                children = {
+                    (*path, token): chances[row][path] * share
+                    for node, path in enumerate([(), *expanded[row]], ROOT)
+                    if len(path) == depth
+                    for token, share in islice(tops[node].items(), branches)
+                }
+                chances[row] |= children
+                expanded[row] += nlargest(branches, children, children.__getitem__)
+        most = min(HEAD_NODES, self._session.max_draft_tokens)
+        return {  # ties keep their order, so parents come first
+            row: Draft.tree(nlargest(1 + most, own, own.__getitem__)[1:], MODEL)
+            for row, own in chances.items()
+        }

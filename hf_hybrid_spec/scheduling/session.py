@@ -28,8 +28,10 @@ class SmallModel(Protocol):
 
 
 class Drafter(SmallModel, Protocol):
+    stepwise: bool  # whether a node needs a later pass than its parent, as under an EAGLE-3 head
+
     def evaluate(self, drafts: dict[int, Draft]) -> dict[int, dict[int, Top]]:
-        """In one pass, by row: its likeliest tokens after ROOT and after each node."""
+        """By row: its likeliest tokens after ROOT and after each node."""
 
 
 class Companion(SmallModel, Protocol):

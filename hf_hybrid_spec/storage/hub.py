@@ -1,4 +1,4 @@
-"""Our folders, on disk and on the Hub. Only JSON and safetensors files are ever read from one."""
+"""Our folders, on disk and on the Hub."""
 
 import json
 from collections.abc import Mapping
@@ -39,15 +39,20 @@ def is_ours(config: Path) -> bool:
 
 
 def fetch(name_or_path: PathLike, names: list[str], **options: Unpack[Download]) -> Path:
+    """Like `download`, but it spares the download of a language model's weights."""
+    folder = download(name_or_path, [CONFIG], **options)
+    return download(name_or_path, names, **options) if is_ours(folder / CONFIG) else folder
+
+
+def download(name_or_path: PathLike, names: list[str], **options: Unpack[Download]) -> Path:
     """The folder itself, or a cached copy of these files of a Hub repository."""
-    _check_names(options, Download)
+    check_names(options, Download)
     if Path(name_or_path).is_dir():
         return Path(name_or_path)
     repository = str(name_or_path)
     try:
-        config = Path(hub.hf_hub_download(repository, CONFIG, **options))
-        if not is_ours(config):  # spare the download of a language model's weights
-            return config.parent
+        if names == [CONFIG]:
+            return Path(hub.hf_hub_download(repository, CONFIG, **options)).parent
         return Path(hub.snapshot_download(repository, allow_patterns=names, **options))
     except Exception as error:  # the client's errors share no base class
         raise OSError(
@@ -68,7 +73,7 @@ def save(folder: PathLike, files: Mapping[str, bytes]) -> None:
 
 def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[Upload]) -> str:
     """Upload in one commit, creating the repository and the branch if need be. Returns its URL."""
-    _check_names(options, Upload)
+    check_names(options, Upload)
     api, revision = hub.HfApi(token=options.get("token")), options.get("revision")
     repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
     if revision is not None and not revision.startswith("refs/pr/"):
@@ -85,7 +90,7 @@ def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[Upload]) ->
     ).commit_url
 
 
-def _check_names(options: Mapping[str, Any], known: type) -> None:
+def check_names(options: Mapping[str, Any], known: type) -> None:
     if unknown := options.keys() - known.__annotations__:
         raise TypeError(
             f"Unknown argument `{min(unknown)}`. Choose from {', '.join(known.__annotations__)}."

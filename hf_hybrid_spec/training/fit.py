@@ -25,6 +25,7 @@ BATCH = 512
 SEED = 0
 # One replay takes examples from about this many tokens. Other traces only fill its history.
 MOST_TOKENS = 250_000
+MOST_TO_TUNE_CHAINS = 40_000  # their examples are the dearest, and tuning needs few
 
 Corpus = tuple[list[Trace], TokenShapes]  # one model's traces: a history never mixes two models
 
@@ -38,9 +39,10 @@ def fit_predictor(corpora: list[Corpus], start: PayoffPredictor | None) -> Payof
 def fit_chains(corpora: list[Corpus], start: Network | None = None) -> Network:
     """The paper's network: squared error on the accepted length of the cache's chain."""
     rng = random.Random(SEED)
+    most = MOST_TO_TUNE_CHAINS if start else MOST_TOKENS
     examples = Examples.join(
         chain_examples(recording, shapes, rng.uniform(3, 12))
-        for recording, shapes, _ in _replays(corpora, 1, rng)
+        for recording, shapes, _ in _replays(corpora, 1, rng, most)
     )
     return fit_network(examples, mse_loss, 256, 4 if start else 20, start)
 
@@ -54,14 +56,14 @@ def fit_nodes(corpora: list[Corpus], start: Network | None = None) -> Network:
 
 
 def _replays(
-    corpora: list[Corpus], rounds: int, rng: random.Random
+    corpora: list[Corpus], rounds: int, rng: random.Random, most: int = MOST_TOKENS
 ) -> Iterator[tuple[Recording, TokenShapes, frozenset[str]]]:
     """Each round replays the traces once with a growing history, and once with next to none."""
     tokens = sum(len(trace.output_ids) for traces, _ in corpora for trace in traces)
     for traces, shapes in corpora:
         for warm in (True, False) * rounds:
             for replay in sessions(traces, shapes, warm, rng):
-                if rng.random() * tokens < MOST_TOKENS:
+                if rng.random() * tokens < most:
                     yield replay
 
 

@@ -1,15 +1,18 @@
 """The prompt reader that all commands share."""
 
 import json
+import math
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from hf_hybrid_spec.training.files import at_line, workload_name
 from hf_hybrid_spec.training.rows import column_name, read_rows
 
+MOST_BYTES = 256 * 2**20  # in a file whose prompts are all held at once
 MOST_CHARACTERS = 2_000_000  # in a row: more than most contexts hold, and slow to tokenize
 DEFAULT_BUDGET = 256
 FIELDS = ("messages", "conversations", "turns", "prompt", "text")
@@ -63,23 +66,36 @@ def read_prompts(
     `column` names the field that holds them. With `responses`, each row must have an answer too:
     in one of these fields, or as its conversation's last message.
     """
+    streams = (stream_prompts(path, column, responses, MOST_BYTES) for path in paths)
+    return [prompt for stream in streams for prompt in islice(stream, limit)]
+
+
+def stream_prompts(
+    path: Path,
+    column: str | None = None,
+    responses: tuple[str, ...] = (),
+    most_bytes: float = math.inf,
+    prefix: str = "",
+) -> Iterator[Prompt]:
+    """One at a time. A prompt without an id gets `prefix` and its line number."""
     columns = FIELDS if column is None else (column_name(column),)
-    prompts = []
-    for path in paths:
-        own = []
-        for line, row in read_rows(path, columns):
-            with at_line(path, line):
-                own.append(_parse(row, path, line, columns, tuple(map(column_name, responses))))
-            if len(own) == limit:
-                break
-        if not own:
-            raise ValueError(f"{path} has no rows.")
-        prompts += own
-    return prompts
+    responses, last, sharing = tuple(map(column_name, responses)), 0, 0
+    for line, row in read_rows(path, columns, most_bytes):
+        last, sharing = line, sharing + 1 if line == last else 1  # a JSON array may be one line
+        number = f"{prefix}{line}" + f".{sharing}" * (sharing > 1)
+        with at_line(path, line):
+            prompt = parse_prompt(row, columns, responses, number, workload_name(path))
+        yield replace(prompt, origin=f"{path}, line {line}")
+    if not last:
+        raise ValueError(f"{path} has no rows.")
 
 
-def _parse(
-    row: Any, path: Path, line: int, columns: tuple[str, ...], responses: tuple[str, ...]
+def parse_prompt(
+    row: Any,
+    columns: tuple[str, ...],
+    responses: tuple[str, ...] = (),
+    number: str = "",
+    workload: str = "",
 ) -> Prompt:
     if isinstance(row, str) and columns == FIELDS:
         row = {"prompt": row}
@@ -105,13 +121,12 @@ def _parse(
         raise ValueError(f"no response: give text in {_either(responses)}, or as the last message")
     tools = _unpacked(row.get("tools"))
     return Prompt(
-        id=str(row.get("id", row.get("question_id", line))),
-        workload=str(row.get("workload", workload_name(path))),
+        id=str(row.get("id", row.get("question_id", number))),
+        workload=str(row.get("workload", workload)),
         messages=messages,
         max_new_tokens=_budget(row.get("max_new_tokens")),
         tools=tools if isinstance(tools, list) else None,
         response=response if responses else None,
-        origin=f"{path}, line {line}",
     )
 
 

@@ -1,7 +1,6 @@
 """Appending to a file of traces, so that a kill loses only what was being written."""
 
 import gzip
-import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from hf_hybrid_spec.drafting.request import Request
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
-from hf_hybrid_spec.storage.files import PathLike, write_file
+from hf_hybrid_spec.storage.files import PathLike, append_bytes, write_file
 from hf_hybrid_spec.training.files import open_file, reading, workload_name
 from hf_hybrid_spec.training.traces import LINE_START, Trace, parse_traces
 
@@ -31,15 +30,8 @@ class TraceFile:
 
     def append(self, traces: Iterable[Trace]) -> None:
         data = self._encoded("".join(trace.to_line() for trace in traces).encode())
-        with self._lock, open(self.path, "ab", buffering=0) as file:
-            start = file.tell()
-            try:
-                if file.write(data) != len(data):
-                    raise OSError(f"No room to write {self.path}")
-                os.fsync(file.fileno())
-            except OSError:
-                file.truncate(start)
-                raise
+        with self._lock:
+            append_bytes(self.path, data)
 
     def _encoded(self, data: bytes) -> bytes:
         return gzip.compress(data) if self.path.suffix == ".gz" else data

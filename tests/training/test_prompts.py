@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from hf_hybrid_spec.training import prompts, rows
+from hf_hybrid_spec.training import prompts
 from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, Prompt, read_prompts
 from tests import tiny
 
@@ -132,7 +132,7 @@ def test_a_bad_file_says_what_to_mend(read, name, content, message):
 def test_size_limits(read, monkeypatch):
     with pytest.raises(ValueError, match=r"line 1: .* at most 2,000,000 characters"):
         read("x" * prompts.MOST_CHARACTERS, "long.txt")
-    monkeypatch.setattr(rows, "MOST_BYTES", 2**20)
+    monkeypatch.setattr(prompts, "MOST_BYTES", 2**20)
     data = b"x\n" * 2**20
     for name, content in {"big.txt": data, "big.txt.gz": gzip.compress(data)}.items():
         with pytest.raises(ValueError, match="more than 1 MiB"):

@@ -1,0 +1,1 @@
+"""Working through many prompts, in one process or on Ray."""

@@ -1,0 +1,95 @@
+"""The class that users give to Ray Data's `map_batches`. It does not itself need Ray."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from hf_hybrid_spec.bulk.answering import Answer, Answerer
+from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
+from hf_hybrid_spec.integration.settings import QUANTIZED
+from hf_hybrid_spec.storage.files import PathLike
+from hf_hybrid_spec.training.loading import load_tokenizer, load_weights
+from hf_hybrid_spec.training.prompts import FIELDS, Prompt, parse_prompt
+from hf_hybrid_spec.training.rows import column_name
+
+_READ = ("system", "tools", "max_new_tokens")  # other columns may hold anything
+
+
+class GenerateActor:
+    """Loads a model once, keeps its history, and answers batches of columns.
+
+    Args:
+        model: The target's Hub id or folder.
+        field: The column with the prompts. By default, the first that a prompt file may have.
+        max_new_tokens: The most tokens in an answer. A column of this name may lower it.
+        temperature: 0 is greedy.
+        dtype: By default float32 on a CPU, and elsewhere the model's own.
+        device: By default an accelerator, if the actor has one.
+        options: For `HybridCandidateGenerator`. Here `history` may also be a saved history's path.
+    """
+
+    def __init__(
+        self,
+        model: PathLike,
+        *,
+        field: str | None = None,
+        max_new_tokens: int | None = None,
+        temperature: float = 0.0,
+        dtype: str | None = None,
+        device: str | None = None,
+        **options: Any,
+    ) -> None:
+        if max_new_tokens is not None and (type(max_new_tokens) is not int or max_new_tokens < 1):
+            raise ValueError(f"`max_new_tokens` must be 1 or more, not {max_new_tokens!r}.")
+        if not 0 <= temperature < math.inf:
+            raise ValueError(f"`temperature` must be a number, 0 or more, not {temperature!r}.")
+        tokenizer = load_tokenizer(os.fspath(model), "`model`")
+        if isinstance(options.get("history"), str | os.PathLike):
+            options["history"] = History.load(options["history"], tokenizer)
+        for name in "assistant_model", "companion_model":
+            if isinstance(value := options.get(name), str | os.PathLike) and value != QUANTIZED:
+                options[name] = load_weights(os.fspath(value), f"`{name}`", dtype, device)
+        generator = HybridCandidateGenerator(**{"tokenizer": tokenizer} | options)
+        target = load_weights(os.fspath(model), "`model`", dtype, device)
+        self._answerer = Answerer(target, tokenizer, generator, max_new_tokens, float(temperature))
+        self._columns = FIELDS if field is None else (column_name(field),)
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch's columns, with those of an output row; its `text` is `generated_text`."""
+        read = {k: list(v) for k, v in batch.items() if column_name(k) in (*self._columns, *_READ)}
+        if set(map(column_name, read)).isdisjoint(self._columns):
+            raise ValueError(f"No column of {list(batch)} holds prompts; name one with `field`.")
+        rows = [dict(zip(read, cells, strict=True)) for cells in zip(*read.values(), strict=True)]
+        parsed = [self._parse(row) for row in rows]
+        done = iter(self._answerer([each for each in parsed if isinstance(each, Prompt)]))
+        answers = [next(done) if isinstance(each, Prompt) else each for each in parsed]
+        columns = {
+            field.name: np.array(
+                [getattr(answer, field.name) for answer in answers],
+                int if field.type is int else object,
+            )
+            for field in fields(Answer)
+        }
+        return {**batch, "generated_text": columns.pop("text"), **columns}
+
+    def _parse(self, row: dict[str, Any]) -> Prompt | Answer:
+        try:
+            return parse_prompt(_plain(row), self._columns)
+        except (ValueError, TypeError) as error:
+            return Answer(error=str(error))
+
+
+def _plain(value: Any) -> Any:
+    """A cell as JSON would hold it. Arrow fills the keys that a row lacks with None or NaN."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {k: plain for k, v in value.items() if (plain := _plain(v)) is not None}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and math.isnan(value) else value

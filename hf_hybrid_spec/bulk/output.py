@@ -1,0 +1,98 @@
+"""The output of a bulk job: a row for each id, with the job's settings in a file beside it."""
+
+import hashlib
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from hf_hybrid_spec.bulk.answering import ERROR, Answer
+from hf_hybrid_spec.storage import hub
+from hf_hybrid_spec.storage.files import append_bytes, check_settings, write_file
+from hf_hybrid_spec.training.files import at_line
+from hf_hybrid_spec.training.prompts import Prompt
+
+FORMAT_VERSION = 1
+
+
+def prompt_hash(prompt: Prompt) -> str:
+    """Lets a resumed job see that an id, such as a line number, still means the same prompt."""
+    content = json.dumps([prompt.messages, prompt.tools, prompt.max_new_tokens], sort_keys=True)
+    return hashlib.sha256(content.encode()).hexdigest()[:12]
+
+
+def row_of(prompt: Prompt, answer: Answer) -> dict[str, Any]:
+    return {"id": prompt.id, **asdict(answer), "prompt_hash": prompt_hash(prompt)}
+
+
+class OutputFile:
+    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+        """Read what is there, and change nothing."""
+        self.path, self._beside = path, path.with_name(f"{path.name}.settings.json")
+        self._settings = {"format_version": FORMAT_VERSION, **settings}
+        self.answered: dict[str, str] = {}  # ids, with the hashes of their prompts
+        self.failed: set[str] = set()
+        self._torn = False
+        if not (path.exists() and path.stat().st_size):
+            return
+        if not self._beside.exists():
+            raise ValueError(
+                f"{path} exists, but {self._beside.name} does not, so this is no job to resume. "
+                "Choose another --output."
+            )
+        check_settings(self._beside, self._settings, str(path))
+        for name, row, _ in self._rows():
+            if row["finish_reason"] == ERROR:
+                self.failed.add(name)
+            else:
+                self.answered[name] = row["prompt_hash"]
+
+    def begin(self, retried: Collection[str]) -> None:
+        """Drop a torn last line, and the error rows of the ids that get another try."""
+        write_file(self._beside, hub.as_json(self._settings))
+        if self._torn or retried:
+            write_file(self.path, (line for name, _, line in self._rows() if name not in retried))
+
+    def append(self, rows: list[dict[str, Any]]) -> None:
+        append_bytes(self.path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def _rows(self) -> Iterator[tuple[str, dict[str, Any], bytes]]:
+        with open(self.path, "rb") as file:
+            for number, line in enumerate(file, 1):
+                self._torn = not line.endswith(b"\n")
+                with at_line(self.path, number):
+                    if (row := _parse(line, self._torn)) is None:
+                        continue
+                yield row["id"], row, line + b"\n" * self._torn
+
+
+def _parse(line: bytes, last: bool) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        if last or not line.strip():
+            return None
+        raise
+    keys = "id", "finish_reason", "prompt_hash"
+    if not (isinstance(row, dict) and all(isinstance(row.get(key), str) for key in keys)):
+        raise ValueError("this is not a row that `generate` wrote")
+    return row
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Two jobs on one output would double its rows. A killed job's lock dies with it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"Another job is writing {path}; wait for it, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,102 @@
+"""Running one function over batches: here, or on Ray Data, which schedules and retries."""
+
+import importlib.util
+import logging
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hf_hybrid_spec.bulk.cluster import connected
+
+Work = Callable[[Any], Any]
+RETRIES = 3  # for a batch whose worker dies
+_QUEUED_BYTES = 32 * 2**20  # how far reading may run ahead of the workers
+
+
+@dataclass(frozen=True)
+class Workers:
+    count: int | None  # None: this process, without Ray
+    address: str | None
+    device: str
+
+    def __post_init__(self) -> None:
+        if self.count is None and self.address is not None:
+            raise ValueError("--ray-address needs --workers, the number of actors to start there.")
+        if self.count is not None and importlib.util.find_spec("ray") is None:
+            raise ValueError("--workers needs Ray: install the `ray` extra.")
+
+    def map(self, start: Callable[[], Work], read: Callable[[], Iterable[Any]]) -> Iterator[Any]:
+        """Each batch's result, as it ends. A worker calls `start` once; `read` runs here."""
+        if self.count is None:
+            yield from map(start(), read())
+            return
+        with connected(self.address) as ray:
+            try:
+                yield from self._map_on_ray(ray, self.count, start, read)
+            except ray.exceptions.RayError as error:
+                raise ValueError(f"The job failed on Ray: {_cause(error)}") from error
+
+    def _resources(self, ray: Any, count: int) -> dict[str, float]:
+        """A GPU each, or as many cores as every worker can have on one node."""
+        if self.device.startswith("cuda"):
+            if self.address is None and ray.cluster_resources().get("GPU", 0) < count:
+                raise ValueError(f"--workers {count} needs a GPU for each. Ask for fewer.")
+            return {"num_cpus": 1, "num_gpus": 1}
+        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        fitting = (k for k in range(max(nodes), 0, -1) if sum(n // k for n in nodes) >= count)
+        # With more workers than cores, a local Ray shares them, and a cluster may yet grow.
+        return {"num_cpus": next(fitting, 1 if self.address else 0)}
+
+    def _map_on_ray(
+        self, ray: Any, count: int, start: Callable[[], Work], read: Callable[[], Iterable[Any]]
+    ) -> Iterator[Any]:
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = context.print_on_execution_start = False
+        context.target_max_block_size = 1  # a block for each batch, so none waits for another
+        limits = ray.data.ExecutionResources.for_limits(object_store_memory=_QUEUED_BYTES)
+        context.execution_options.resource_limits = limits
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        batches = ray.data.from_items([0]).map_batches(
+            _reading, fn_args=[read], batch_size=None, num_cpus=0, scheduling_strategy=here
+        )
+        results = batches.map_batches(
+            _Actor,
+            fn_constructor_args=[start],
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=1),
+            max_task_retries=RETRIES,
+            **self._resources(ray, count),
+        )
+        for block in results.iter_batches(batch_size=None, prefetch_batches=0):
+            yield from map(pickle.loads, block["item"])
+
+
+def _column(items: Iterable[Any]) -> dict[str, np.ndarray]:
+    """Our own objects, between our own processes. Arrow would reshape their nested lists."""
+    return {"item": np.array([pickle.dumps(item) for item in items], object)}
+
+
+def _reading(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.ndarray]]:
+    for batch in read():
+        yield _column([batch])
+
+
+class _Actor:
+    def __init__(self, start: Callable[[], Work]) -> None:
+        self._work = start()
+
+    def __call__(self, block: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return _column(self._work(pickle.loads(item)) for item in block["item"])
+
+
+def _cause(error: Exception) -> str:
+    """Ray's message ends with the worker's traceback, and that with the error itself."""
+    lines = str(error).strip().splitlines()
+    starts = [i for i, line in enumerate(lines) if line.startswith(("ValueError: ", "OSError: "))]
+    return " ".join(lines[starts[-1] :]).partition(": ")[2] if starts else " ".join(lines)

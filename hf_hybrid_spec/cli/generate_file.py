@@ -1,0 +1,106 @@
+"""`hf-hybrid-spec generate --prompts`."""
+
+import sys
+import time
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import Progress
+
+from hf_hybrid_spec.bulk.answering import ERROR, Answerer
+from hf_hybrid_spec.bulk.output import OutputFile, locked, prompt_hash, row_of
+from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
+from hf_hybrid_spec.training.loading import load_tokenizer, pick_dtype
+from hf_hybrid_spec.training.prompts import Prompt, stream_prompts
+
+
+def run(arguments: Namespace) -> int:
+    output, workers = arguments.output, workers_of(arguments)
+    if output.suffix == ".gz" or output.is_dir():
+        raise ValueError("--output must name a plain JSON Lines file.")
+    if streams := [path for path in arguments.prompts if path.exists() and not path.is_file()]:
+        raise ValueError(f"--prompts are read twice, so {streams[0]} must be a file.")
+    remote = portable(arguments)
+    settings = {
+        "model": remote.model,
+        "dtype": pick_dtype(arguments.dtype, workers.device),
+        "max_new_tokens": arguments.max_new_tokens,
+        "temperature": arguments.temperature,
+    }
+    with locked(output):
+        file = OutputFile(output, settings)
+        total, waiting = _survey(arguments, file)
+        sums, start = Counter[str](), time.perf_counter()
+        if waiting:
+            load_tokenizer(arguments.model)  # a wrong name fails here, and not in each worker
+            batches = workers.map(partial(_start, remote), partial(_batches, remote, waiting))
+            with Progress(console=Console(stderr=True), refresh_per_second=1) as progress:
+                task = progress.add_task("generating", total=total, completed=total - len(waiting))
+                for number, rows in enumerate(batches):
+                    if not number:  # only now is it sure that the job can run
+                        file.begin(file.failed & waiting)
+                    file.append(rows)
+                    progress.advance(task, len(rows))
+                    for row in rows:
+                        sums.update({key: row[key] for key in ("new_tokens", "drafted_tokens")})
+                        sums[row["finish_reason"]] += 1
+        else:
+            file.begin(())
+    _report(output, total, len(waiting), sums, time.perf_counter() - start)
+    return int(sums[ERROR] > 0)
+
+
+def _prompts(arguments: Namespace) -> Iterator[Prompt]:
+    several = len(arguments.prompts) > 1
+    for path in arguments.prompts:
+        prefix = f"{path.name}:" if several else ""
+        yield from islice(stream_prompts(path, arguments.field, prefix=prefix), arguments.limit)
+
+
+def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:
+    """Check every row. Returns their number, and the ids that have no answer yet."""
+    seen = set[str]()
+    for prompt in _prompts(arguments):
+        if prompt.id in seen:
+            raise ValueError(f"{prompt.origin}: the id {prompt.id!r} is used twice.")
+        if prompt.id in file.answered and file.answered[prompt.id] != prompt_hash(prompt):
+            raise ValueError(
+                f"{prompt.origin}: {file.path} answers another prompt under the id {prompt.id!r}. "
+                "Keep the prompts as they were, or choose another --output."
+            )
+        seen.add(prompt.id)
+    return len(seen), seen - file.answered.keys()
+
+
+def _batches(arguments: Namespace, waiting: Collection[str]) -> Iterator[list[Prompt]]:
+    prompts = (prompt for prompt in _prompts(arguments) if prompt.id in waiting)
+    while batch := list(islice(prompts, arguments.batch_size)):
+        yield batch
+
+
+def _start(arguments: Namespace) -> Callable[[list[Prompt]], list[dict[str, Any]]]:
+    tokenizer = load_tokenizer(arguments.model)
+    generator, model = load_generator(arguments, tokenizer), load_model(arguments)
+    answer = Answerer(model, tokenizer, generator, arguments.max_new_tokens, arguments.temperature)
+    return lambda prompts: list(map(row_of, prompts, answer(prompts)))
+
+
+def _report(output: Path, total: int, tried: int, sums: Counter[str], seconds: float) -> None:
+    print(f"Wrote {tried:,} rows to {output}; {total - tried:,} were there already.")
+    if tokens := sums["new_tokens"]:
+        print(
+            f"{tokens:,} new tokens in {seconds:.0f} s with loading, {tokens / seconds:.1f} a "
+            f"second; {sums['drafted_tokens'] / tokens:.0%} came from drafts. "
+            f"{sums['length']:,} answers reached their length limit."
+        )
+    if sums[ERROR]:
+        print(
+            f"{sums[ERROR]:,} prompts failed; their rows say why. Run this again to retry them.",
+            file=sys.stderr,
+        )

@@ -1,0 +1,1 @@
+"""EAGLE-3 heads: the network, its checkpoints, and its tie to a target."""

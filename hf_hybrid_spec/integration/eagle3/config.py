@@ -1,0 +1,108 @@
+"""A head's configuration, from either layout of config.json and to the speculators one."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers import LlamaConfig, Qwen3Config
+
+from hf_hybrid_spec.storage.files import check_version
+
+FORMAT_VERSION = 1
+OURS = "hf_hybrid_spec"  # the key of what only this library writes
+FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+_KIND, _LAYER_IDS = "speculators_model_type", "eagle_aux_hidden_state_layer_ids"
+_LAYERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
+
+
+@dataclass
+class HeadConfig:
+    layer: Any  # a one-layer LlamaConfig or Qwen3Config, whose vocabulary is the target's
+    draft_vocab_size: int
+    target_hidden_size: int
+    layer_ids: list[int] | None = None  # indices of `hidden_states`; None for the usual three
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+    # What the checkpoint says of its target, if anything.
+    target_name: str | None = None
+    target_architectures: list[str] = field(default_factory=list)
+    target_layers: int | None = None
+
+    def __post_init__(self) -> None:
+        ids = self.layer_ids
+        if ids is not None and not (ids and all(type(i) is int and i >= 0 for i in ids)):
+            raise ValueError(f"`layer_ids` must be indices of `hidden_states`, not {ids!r}")
+        if self.layer.num_hidden_layers != 1:
+            raise ValueError(f"it has {self.layer.num_hidden_layers} layers, and a head has one")
+        rope = self.layer.rope_parameters
+        if rope.get("partial_rotary_factor", 1) != 1 or "mrope_section" in rope:
+            raise ValueError("partial and multi-dimensional rotary positions are not supported")
+
+    @property
+    def states(self) -> int:
+        return len(self.layer_ids) if self.layer_ids else 3
+
+    @property
+    def window(self) -> int | None:
+        slides = "sliding_attention" in (getattr(self.layer, "layer_types", None) or ())
+        return self.layer.sliding_window if slides else None
+
+    def state_ids(self, layers: int) -> list[int]:
+        """Which `hidden_states` the head reads, of a target with this many layers."""
+        return self.layer_ids or [2, layers // 2, layers - 3]
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> "HeadConfig":
+        ours = saved.get(OURS, {})
+        check_version(ours.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+        if saved.get(_KIND, "eagle3") != "eagle3":
+            raise ValueError(f"it is a speculator of the kind {saved[_KIND]!r}")
+        ids = saved.get(_LAYER_IDS) or (saved.get("eagle_config") or {}).get(_LAYER_IDS)
+        if _KIND in saved:
+            values = saved["transformer_layer_config"]
+            kind = values.get("model_type", "qwen3")
+            if kind not in _LAYERS:
+                raise ValueError(f"its layer is of the type {kind!r}, not llama or qwen3")
+        else:
+            values, kind = saved, "qwen3" if saved.get("model_type") == "qwen3" else "llama"
+            # The flat layout's trainers count from the first layer's output, so their lowest
+            # state is 1. One that starts at 2 has already been renumbered for vLLM.
+            ids = [i + 1 for i in ids] if ids and ids[0] != 2 else ids
+        layer = _LAYERS[kind](**{k: v for k, v in values.items() if k != "model_type"})
+        target = (saved.get("speculators_config") or {}).get("verifier") or {}
+        return cls(
+            layer,
+            saved.get("draft_vocab_size") or layer.vocab_size,
+            saved.get("target_hidden_size") or layer.hidden_size,
+            ids or None,
+            **{flag: bool(saved.get(flag)) for flag in FLAGS},
+            target_name=target.get("name_or_path"),
+            target_architectures=target.get("architectures") or [],
+            target_layers=ours.get("target_layers"),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        proposal = {"proposal_type": "greedy", "speculative_tokens": 3}
+        target = {"name_or_path": self.target_name, "architectures": self.target_architectures}
+        return {
+            "architectures": ["Eagle3DraftModel"],
+            _KIND: "eagle3",
+            "speculators_config": {
+                "algorithm": "eagle3",
+                "proposal_methods": [proposal],
+                "default_proposal_method": "greedy",
+                "verifier": target,
+            },
+            "transformer_layer_config": self.layer.to_diff_dict(),
+            "draft_vocab_size": self.draft_vocab_size,
+            "target_hidden_size": self.target_hidden_size,
+            _LAYER_IDS: self.layer_ids,
+            **{flag: getattr(self, flag) for flag in FLAGS},
+            OURS: {"format_version": FORMAT_VERSION, "target_layers": self.target_layers},
+        }
+
+
+def describes_head(saved: dict[str, Any]) -> bool:
+    """By its keys, because `architectures` varies."""
+    return not {_KIND, "draft_vocab_size", "eagle_config"}.isdisjoint(saved)

@@ -1,0 +1,58 @@
+"""The frozen target's features and predictions for each text, kept on disk between epochs."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.integration.eagle3.attached import tap_for
+from hf_hybrid_spec.integration.eagle3.config import HeadConfig
+from hf_hybrid_spec.integration.language_model import LanguageModel
+from hf_hybrid_spec.storage.files import write_file
+from hf_hybrid_spec.training.eagle3.texts import Text
+
+TOP = 64  # of the target's distribution over the draft vocabulary, the tokens that are kept
+_FREE_BYTES = 10 * 2**30  # with less disk than this left, examples are recomputed
+
+
+class Teacher:
+    def __init__(
+        self, target: Any, config: HeadConfig, vocabulary: Tensor, folder: Path | None
+    ) -> None:
+        self._model, self._tap = LanguageModel(target), tap_for(config, target)
+        self._vocabulary, self._folder = vocabulary.to(self._model.device), folder
+
+    @torch.no_grad()
+    def example(self, number: int, text: Text) -> dict[str, Tensor]:
+        """Row t has the features at t and the embedding of token t + 1.
+
+        `tokens` and `shares` are the target's view of token t + 2, for the last rows only.
+        """
+        ids, device = torch.from_numpy(text.ids).long()[:-1], self._model.device
+        path = self._folder and self._folder / f"{number}.safetensors"
+        if path and path.exists():
+            example = safetensors.torch.load_file(path)
+        else:
+            example = self._compute(ids, len(text.ids) - text.start)
+            if path and shutil.disk_usage(path.parent).free > _FREE_BYTES:
+                write_file(path, safetensors.torch.save(example))
+        embedded = self._model.module.get_input_embeddings()(ids[1:].to(device))
+        example = {name: tensor.to(device) for name, tensor in example.items()}
+        return example | {"features": example["features"].float(), "embedded": embedded.float()}
+
+    def _compute(self, ids: Tensor, predicted: int) -> dict[str, Tensor]:
+        model, positions = self._model, torch.arange(len(ids))[None]
+        with self._tap.listening():
+            logits = model(ids[None], None, positions, model.new_cache(), predicted)[0]
+        self._tap.keep_prompt(torch.ones_like(positions))
+        features = self._tap.take(0)
+        assert features is not None
+        top = logits[:, self._vocabulary].topk(min(TOP, len(self._vocabulary)))
+        return {
+            "features": features[:-1].to("cpu", torch.bfloat16),
+            "tokens": top.indices.cpu(),
+            "shares": top.values.float().softmax(1).cpu(),
+        }

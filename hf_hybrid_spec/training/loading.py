@@ -1,0 +1,63 @@
+"""Loading tokenizers and models by name. `argument` is what an error calls the name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from hf_hybrid_spec.integration.eagle3.checkpoint import is_head
+from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
+from hf_hybrid_spec.integration.vocabulary import has_vocabulary
+
+
+@contextmanager
+def _loading(argument: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a damaged or foreign folder fails in many ways
+        raise ValueError(
+            f"Cannot load {argument} {name!r}, as a Hub id or a folder: {error}"
+        ) from error
+
+
+def load_tokenizer(name: str, argument: str = "--model") -> Any:
+    with _loading(argument, name):
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not has_vocabulary(tokenizer):
+            raise ValueError("it has no tokenizer")
+        return tokenizer
+
+
+def load_config(name: str) -> Any:
+    with _loading("--model", name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return config.get_text_config(decoder=True)
+
+
+def load_weights(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
+    place = pick_device(device)
+    with _loading(argument, name):
+        if is_head(name):
+            if "assistant" not in argument:
+                raise ValueError("it is an EAGLE-3 head, which can only be the assistant")
+            return Eagle3Head.from_pretrained(name)  # it follows the target's device and dtype
+        options = {"dtype": pick_dtype(dtype, str(place)), "trust_remote_code": False}
+        return AutoModelForCausalLM.from_pretrained(name, **options).to(place)
+
+
+def pick_dtype(name: str | None, device: str) -> str:
+    return name or ("float32" if device.startswith("cpu") else "auto")
+
+
+def pick_device(name: str | None) -> torch.device:
+    if name is None:
+        accelerated = torch.accelerator.is_available()
+        return (accelerated and torch.accelerator.current_accelerator()) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"--device {name!r} is not available: {str(error).splitlines()[0]}"
+        ) from None
