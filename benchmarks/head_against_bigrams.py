@@ -1,7 +1,7 @@
 """Tokens a pass with 16 drafted nodes: an EAGLE-3 head alone, and a tree of counted bigrams.
 
-The head runs for real on the test traces' prompts. The bigram trees are replayed on the outputs that
-this gives. They are counted on the head's training traces, in two ways, and the better one counts.
+The head runs for real on the test traces' prompts. The bigram trees are replayed on the outputs
+that this gives. They are counted on the head's training traces, in two ways.
 """
 
 import argparse

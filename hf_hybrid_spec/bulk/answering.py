@@ -36,6 +36,9 @@ class Answerer:
     def __post_init__(self) -> None:
         """A mistake in the set-up, such as another model's head, must not fail prompt by prompt."""
         history, settings = self.generator.history, self.generator._settings
+        config = self.model.generation_config
+        if config.pad_token_id is None:  # as generate() would, but with a warning for every batch
+            config.pad_token_id = eos_ids(self.model)[0]
         small_models(settings, self.model)
         learned = learned_about(settings, self.model, bool(self.temperature), self.tokenizer)
         if history is not None:

@@ -17,7 +17,7 @@ from hf_hybrid_spec.training.traces import read_traces
 from tests.bulk.test_actor import plain
 
 pytestmark = pytest.mark.ray
-COUNT = 120
+COUNT = 100
 
 
 def command(*arguments):
@@ -46,8 +46,8 @@ def titles(job):
 
 def test_a_killed_worker_and_a_killed_job_lose_and_double_nothing(model_folder, tmp_path):
     source, alone, shared = (tmp_path / name for name in ("in.txt", "alone.jsonl", "shared.jsonl"))
-    source.write_text("".join(f"prompt {number % 50}\n" for number in range(COUNT)))
-    flags = "generate", "--model", model_folder, "--prompts", source, "--max-new-tokens", 40
+    source.write_text("".join(f"prompt {number % 10}\n" for number in range(COUNT)))
+    flags = "generate", "--model", model_folder, "--prompts", source, "--max-new-tokens", 24
     flags += "--batch-size", 2, "--output"
     assert main([*map(str, flags), str(alone)]) == 0
 

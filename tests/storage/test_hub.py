@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import pytest
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import CommitOperationAdd, HfApi, ModelCard, constants
 
-from hf_hybrid_spec import HybridCandidateGenerator, PayoffPredictor
+from hf_hybrid_spec import Eagle3Head, HybridCandidateGenerator, PayoffPredictor
 from tests import tiny
 
 NAME = "team/predictor"
@@ -87,4 +87,15 @@ def test_a_language_models_repository_is_neither_downloaded_nor_overwritten(hub)
 def test_a_misspelt_option_does_not_publish(hub):
     with pytest.raises(TypeError, match="`privat`"):
         PayoffPredictor.default().push_to_hub(NAME, token=hub.token, privat=True)
+    assert not hub.requests
+
+
+def test_a_head_loads_by_name_and_then_from_the_cache(hub):
+    folder, api = OTHER.with_name("head"), HfApi(token=hub.token)
+    api.create_repo("team/head")
+    added = [CommitOperationAdd(path.name, path.read_bytes()) for path in folder.iterdir()]
+    api.create_commit("team/head", added, commit_message="Add a head")
+    assert HybridCandidateGenerator("team/head")._settings.assistant.d2t.tolist() == [1, 2]
+    hub.requests.clear()
+    assert Eagle3Head.from_pretrained("team/head", local_files_only=True).d2t.tolist() == [1, 2]
     assert not hub.requests

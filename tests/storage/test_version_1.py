@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hf_hybrid_spec import History, HybridCandidateGenerator, PayoffPredictor
+from hf_hybrid_spec import Eagle3Head, History, HybridCandidateGenerator, PayoffPredictor
 from hf_hybrid_spec.bench.results import Results
+from hf_hybrid_spec.bulk.output import OutputFile, prompt_hash
+from hf_hybrid_spec.training.prompts import Prompt
 from hf_hybrid_spec.training.traces import Trace, read_traces
 from tests import tiny
 
@@ -50,3 +52,18 @@ def test_the_companion_table():
     opinions = HybridCandidateGenerator.from_pretrained(FOLDER / "generator")._settings.opinions
     assert opinions[False].table.samples.tolist() == [[0.5, 0.25, 0], [0.75, 1, 1]]
     assert not len(opinions[True].table.samples)
+
+
+def test_the_head():
+    """Every weight is one half."""
+    head = Eagle3Head.from_pretrained(FOLDER / "head")
+    assert all((weight == 0.5).all() for weight in head.parameters())
+    assert (head.config.layer_ids, head.config.target_layers) == ([1, 2, 3], 4)
+    assert head.d2t.tolist() == [1, 2]
+    assert head.config.fc_norm
+
+
+def test_the_bulk_output():
+    settings = {"model": "m", "dtype": "float32", "max_new_tokens": None, "temperature": 0.0}
+    file = OutputFile(FOLDER / "out.jsonl", settings)
+    assert (file.answered, file.failed) == ({"1": prompt_hash(Prompt.from_text("hi"))}, {"2"})

@@ -11,6 +11,7 @@ from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
 from hf_hybrid_spec.integration.language_model import position_limit
 
 _HEAD_SIZES = (64, 32, 16, 8)
+_LOGIT_SPREAD = 2.5  # about a trained model's; a short run cannot move a norm's weights far
 
 
 def config_for(target: Any, draft_vocab_size: int) -> HeadConfig:
@@ -44,11 +45,11 @@ def new_head(
     config: HeadConfig, target: Any, vocabulary: Tensor, sample: dict[str, Tensor]
 ) -> Eagle3Head:
     """Its output layer is the target's, and stays so. `sample` is of the teacher's examples."""
-    head = Eagle3Head(config)
+    head: Any = Eagle3Head(config)
     head.d2t.copy_(vocabulary - torch.arange(len(vocabulary)))
     head.lm_head.weight.copy_(target.get_output_embeddings().weight[vocabulary])
     head.lm_head.requires_grad_(False)
-    layer: Any = head.layers[0]
+    layer = head.layers[0]
     # A few channels of a transformer's states dwarf the others, and would drown them out.
     states = sample["features"].chunk(config.states, 1)
     for norm, inputs in zip(
@@ -62,5 +63,5 @@ def new_head(
     attention.k_proj.weight.copy_(attention.q_proj.weight)
     nn.init.eye_(attention.v_proj.weight)
     nn.init.orthogonal_(attention.o_proj.weight)
-    head.norm.weight.fill_(min(1.0, 1 / float(head.lm_head.weight.std(0).mean() * width**0.5)))
+    head.norm.weight.fill_(_LOGIT_SPREAD / float(head.lm_head.weight.std(0).mean() * width**0.5))
     return head
