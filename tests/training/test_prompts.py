@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from hf_hybrid_spec.training import prompts
+from hf_hybrid_spec.training import prompts, text
 from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, Prompt, read_prompts
 from tests import tiny
 
@@ -149,3 +149,17 @@ def test_the_chat_template_is_applied_and_its_refusal_names_the_row(read):
     tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
     with pytest.raises(ValueError, match=r"mine\.jsonl, line 1: .*roles must alternate"):
         prompt.encode(tokenizer)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
+def test_a_piece_may_end_anywhere(read, monkeypatch, name, encoding):
+    texts = [f"é 🙂 {'x' * number}]" for number in range(12)]
+    objects = [json.dumps({"prompt": own}, ensure_ascii=False) for own in texts]
+    lines = {"a.jsonl": objects, "a.json": ["[", ",\r\n".join(objects), "]"], "a.txt": texts}
+    data = "\r\n".join(lines.get(name, ["prompt", *texts])).encode(encoding)
+    first = 1 if name in ("a.jsonl", "a.txt") else 2
+    for size in range(24, 50):
+        monkeypatch.setattr(text, "PIECE_BYTES", size)
+        found = [(int(p.id), p.messages[0]["content"]) for p in read(data, name)]
+        assert found == list(enumerate(texts, first))
