@@ -72,7 +72,9 @@ def test_a_different_output_fails_the_run(bench, prompt_file, monkeypatch):
     assert "default: 1 of 1 outputs differ" in result.out
 
 
-def test_replay_counts_the_passes_of_a_live_run(run, bench, model_folder, prompt_file):
+def test_replay_counts_the_passes_of_a_live_run(run, bench, model_folder, prompt_file, monkeypatch):
+    measure = runs.measure  # replay has no warm-up call, from which the calibration would learn
+    monkeypatch.setattr(runs, "measure", lambda *a: a[2].workload == "mine" and measure(*a))
     prompts, earlier = prompt_file("mine", "abcabcabc"), prompt_file("earlier", "xyz", "hello")
     for path in prompts, earlier:
         run("record", "--model", model_folder, "--prompts", path, "--output", f"{path.stem}.gz")

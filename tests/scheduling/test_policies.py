@@ -31,7 +31,7 @@ def session(*prompts, cost=CPU, **options):
 class Oracle:
     """A drafter that knows `output`, at a price in seconds."""
 
-    trees = True
+    trees, stepwise = True, False
 
     def __init__(self, request, output, seconds=None):
         self.request, self.output, self.passes = request, output, 0
