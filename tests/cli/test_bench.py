@@ -21,6 +21,13 @@ def summary(path="bench.json"):
     return {(row["workload"], row["method"]): row for row in rows}
 
 
+def widths(method, path="bench.json"):
+    measurements = json.loads(Path(path).read_text())["measurements"]
+    (own,) = [each["widths"] for each in measurements if each["method"] == method]
+    assert max(own) > 1
+    return own
+
+
 def test_every_method_is_timed_and_checked(bench, model_folder, prompt_file):
     files = prompt_file("first", "abcabcabc"), prompt_file("second", "hello")
     result = bench("--prompts", *files, "--assistant", model_folder, "--cost", "1:1")
@@ -83,9 +90,10 @@ def test_replay_counts_the_passes_of_a_live_run(run, bench, model_folder, prompt
     result = bench("--traces", "mine.gz", "--output", "replay.json", *common, "default", "ceiling")
     assert "simulated" in result.out
     live, replay = summary(), summary("replay.json")
-    for method in "suffix", "score":
-        key = "mine", method
-        assert replay[key]["tokens_per_pass"] == live[key]["tokens_per_pass"] > 1
+    assert widths("suffix", "replay.json") == widths("suffix")
+    assert widths("score", "replay.json") == widths("score")
+    key = "mine", "score"  # the first method's passes include the probe's
+    assert replay[key]["tokens_per_pass"] == live[key]["tokens_per_pass"] > 1
     assert replay["mine", "ceiling"]["decode"] == max(row["decode"] for row in replay.values())
     assert "already holds" in bench("--traces", "earlier.gz", *common, status=1).err
 
