@@ -22,6 +22,7 @@ CHAIN_FEATURES = (
     *(f"draft_{shape}" for shape in SHAPES),
     *(f"head_{shape}" for shape in SHAPES),
 )
+_RECENT = slice(CHAIN_FEATURES.index("cache_rate"), CHAIN_FEATURES.index("mean_accepted") + 1)
 
 
 class RecentChains:
@@ -40,6 +41,12 @@ class RecentChains:
     def features(self) -> tuple[float, float, float]:
         chosen, accepted = self._chosen, self._accepted
         return sum(chosen) / len(chosen), accepted[-1], sum(accepted) / len(accepted)
+
+    def put_into(self, features: np.ndarray) -> np.ndarray:
+        """A chain's features as they would be after these passes."""
+        features = features.copy()
+        features[_RECENT] = np.log1p(self.features())
+        return features
 
 
 def described_chain(

@@ -25,8 +25,9 @@ from hf_hybrid_spec.training.replay import (
     Examples,
     Recording,
     chain_examples,
-    copy_of,
+    drafted_chains,
     node_examples,
+    view_of,
     warmed,
 )
 from hf_hybrid_spec.training.traces import Trace
@@ -128,18 +129,20 @@ def compare(
         cases += [(trace, history, shapes) for trace in held]
     rng = random.Random(0)
     nodes = Examples.join(node_examples(_start(case), case[2], _FREE, rng) for case in cases)
-    results = {}
+    chains, results = [drafted_chains(_start(case), case[2]) for case in cases], {}
     for name, own in (TRAINED, predictor), (DEFAULT, PayoffPredictor.default()), (SCORE, None):
         network = own._chain if own else None
         reliability = _reliability(own._node, nodes) if own and len(nodes.labels) else None
-        quality = Quality.of(network, held_out_examples(network, cases))
+        examples = Examples.join(chain_examples(each, THRESHOLD, network) for each in chains)
+        quality = Quality.of(network, examples)
         results[name] = Result(quality, reliability, _speeds(own, cases, cost))
     return Evaluation(results, cost)
 
 
 def held_out_examples(network: Network | None, cases: list[Case]) -> Examples:
     """Every draft of these traces. Each starts from its history, and none sees another."""
-    return Examples.join(chain_examples(_start(c), c[2], THRESHOLD, network) for c in cases)
+    chains = (drafted_chains(_start(case), case[2]) for case in cases)
+    return Examples.join(chain_examples(each, THRESHOLD, network) for each in chains)
 
 
 def _prompt(trace: Trace) -> int:
@@ -147,7 +150,7 @@ def _prompt(trace: Trace) -> int:
 
 
 def _start(case: Case) -> Recording:
-    return Recording(case[0], copy_of(case[1]))
+    return Recording(case[0], view_of(case[1]))
 
 
 def _reliability(network: Network, nodes: Examples) -> np.ndarray:

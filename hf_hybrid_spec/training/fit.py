@@ -15,6 +15,7 @@ from hf_hybrid_spec.training.replay import (
     Examples,
     Recording,
     chain_examples,
+    drafted_chains,
     node_examples,
     sessions,
 )
@@ -41,7 +42,7 @@ def fit_chains(corpora: list[Corpus], start: Network | None = None) -> Network:
     rng = random.Random(SEED)
     most = MOST_TO_TUNE_CHAINS if start else MOST_TOKENS
     examples = Examples.join(
-        chain_examples(recording, shapes, rng.uniform(3, 12))
+        chain_examples(drafted_chains(recording, shapes), rng.uniform(3, 12))
         for recording, shapes, _ in _replays(corpora, 1, rng, most)
     )
     return fit_network(examples, mse_loss, 256, 4 if start else 20, start)

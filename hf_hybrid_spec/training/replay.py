@@ -8,6 +8,7 @@ import numpy as np
 
 from hf_hybrid_spec.drafting.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome, Top
 from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.drafting.recycled import Context, RecycledTokens
 from hf_hybrid_spec.drafting.request import Request
 from hf_hybrid_spec.drafting.suffix_index import DEPTH
 from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES, RecentChains, described_chain
@@ -23,6 +24,23 @@ def copy_of(history: History) -> History:
     """A history that starts out the same and then goes its own way."""
     twin = History(history.max_tokens)
     twin._index, twin._recycled._entries = history._index, history._recycled._entries.copy()
+    return twin
+
+
+class _Overlay(RecycledTokens):
+    def __init__(self, under: RecycledTokens) -> None:
+        super().__init__()
+        self._under = under
+
+    def after(self, context: Context) -> tuple[Top, Top, Top]:
+        own, under = super().after(context), self._under.after(context)
+        return own[0] or under[0], own[1] or under[1], own[2] or under[2]
+
+
+def view_of(history: History) -> History:
+    """As `copy_of`, for one replay: it is made at once, but is slower to read and never evicts."""
+    twin = History(history.max_tokens)
+    twin._index, twin._recycled = history._index, _Overlay(history._recycled)
     return twin
 
 
@@ -90,30 +108,41 @@ class Examples:
         return cls(np.concatenate(features), np.concatenate(labels))
 
 
-def chain_examples(
-    recording: Recording, shapes: TokenShapes, threshold: float, network: Network | None = None
-) -> Examples:
-    """The cache's draft at every position, labelled with the tokens that match what followed.
+Drafted = tuple[float, np.ndarray, int]  # a chain's score, features and accepted length
 
-    The history features come from passes that take the draft when `network`, or without one its
-    score, reaches `threshold`. A position with no draft is no example.
-    """
-    request, recent = recording.request, RecentChains()
-    rows, labels = [], []
-    next_pass, last_accepted = 1, None
+
+def drafted_chains(recording: Recording, shapes: TokenShapes) -> list[Drafted | None]:
+    """The cache's draft at every position, if it has one there."""
+    chains, recent = list[Drafted | None](), RecentChains()
     recording.skip(1)
     while recording.ahead:
-        if request.generated == next_pass:
-            recent.note(last_accepted)
-        chain, features = described_chain(request, recording.room, recent, shapes)
-        if features is not None:
-            rows.append(features)
-            labels.append(len(Draft.chain(chain.tokens).follow(recording.ahead)))
-        if request.generated == next_pass:
-            payoff = network(rows[-1][None])[0] if network and chain.tokens else chain.score
-            last_accepted = labels[-1] if chain.tokens and payoff >= threshold else None
-            next_pass += 1 + (last_accepted or 0)
+        chain, features = described_chain(recording.request, recording.room, recent, shapes)
+        accepted = len(Draft.chain(chain.tokens).follow(recording.ahead))
+        chains.append(None if features is None else (chain.score, features, accepted))
         recording.skip(1)
+    return chains
+
+
+def chain_examples(
+    chains: list[Drafted | None], threshold: float, network: Network | None = None
+) -> Examples:
+    """One trace's drafts, labelled with the tokens that match what followed.
+
+    The history features come from passes that take the draft when `network`, or without one its
+    score, reaches `threshold`.
+    """
+    recent, rows, labels = RecentChains(), [], []
+    next_pass, taken = 0, None
+    for position, chain in enumerate(chains):
+        if starts_pass := position == next_pass:
+            recent.note(taken)
+            next_pass, taken = position + 1, None
+        if chain is not None:
+            score, features, accepted = chain
+            rows.append(recent.put_into(features))
+            labels.append(accepted)
+            if starts_pass and (network(rows[-1][None])[0] if network else score) >= threshold:
+                next_pass, taken = next_pass + accepted, accepted
     return Examples(np.array(rows, "f4").reshape(-1, len(CHAIN_FEATURES)), np.array(labels, "f4"))
 
 

@@ -17,7 +17,7 @@ from hf_hybrid_spec.training.evaluate import (
     split,
 )
 from hf_hybrid_spec.training.fit import fit_chains, fit_network
-from hf_hybrid_spec.training.replay import Examples, Recording, chain_examples
+from hf_hybrid_spec.training.replay import Examples, Recording, chain_examples, drafted_chains
 from hf_hybrid_spec.training.traces import Trace
 
 
@@ -27,7 +27,7 @@ def trace(prompt, output):
 
 def test_a_label_is_the_length_that_the_target_would_accept():
     recording = Recording(trace([1, 2, 3, 4, 5, 6, 7, 1, 2], [3, 4, 5, 9, 9]), None)
-    assert chain_examples(recording, TokenShapes(), 6).labels.tolist() == [2, 1, 0]
+    assert chain_examples(drafted_chains(recording, TokenShapes()), 6).labels.tolist() == [2, 1, 0]
 
 
 def test_the_fit_learns_what_the_suffix_score_cannot_see():
