@@ -6,7 +6,7 @@ from pathlib import Path
 from hf_hybrid_spec import PayoffPredictor
 from hf_hybrid_spec.cli.train import by_model
 from hf_hybrid_spec.estimation.network import Network
-from hf_hybrid_spec.training.evaluate import Quality, held_out_examples
+from hf_hybrid_spec.training.evaluate import Quality, held_out_chains, held_out_examples
 from hf_hybrid_spec.training.fit import fit_chains
 from hf_hybrid_spec.training.replay import Examples, warmed
 from hf_hybrid_spec.training.traces import Trace, read_traces
@@ -28,7 +28,8 @@ def main() -> None:
     default = PayoffPredictor.default()._chain
 
     def report(name: str, network: Network, traces: list[Trace]) -> Examples:
-        examples = held_out_examples(network, [(trace, history, shapes) for trace in traces])
+        chains = held_out_chains([(trace, history, shapes) for trace in traces])
+        examples = held_out_examples(network, chains)
         show(name, network, examples)
         return examples
 

@@ -13,7 +13,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import Progress
 
-from hf_hybrid_spec.bulk.answering import ERROR, Answerer
+from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer
 from hf_hybrid_spec.bulk.output import OutputFile, locked, prompt_hash, row_of
 from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
 from hf_hybrid_spec.training.loading import load_tokenizer, pick_dtype
@@ -97,7 +97,7 @@ def _report(output: Path, total: int, tried: int, sums: Counter[str], seconds: f
         print(
             f"{tokens:,} new tokens in {seconds:.0f} s with loading, {tokens / seconds:.1f} a "
             f"second; {sums['drafted_tokens'] / tokens:.0%} came from drafts. "
-            f"{sums['length']:,} answers reached their length limit."
+            f"{sums[LENGTH]:,} answers reached their length limit."
         )
     if sums[ERROR]:
         print(

@@ -22,6 +22,7 @@ from hf_hybrid_spec.scheduling.rules import OneSourceRule
 from hf_hybrid_spec.scheduling.session import Session
 from hf_hybrid_spec.training.fit import Corpus
 from hf_hybrid_spec.training.replay import (
+    Drafted,
     Examples,
     Recording,
     chain_examples,
@@ -129,19 +130,21 @@ def compare(
         cases += [(trace, history, shapes) for trace in held]
     rng = random.Random(0)
     nodes = Examples.join(node_examples(_start(case), case[2], _FREE, rng) for case in cases)
-    chains, results = [drafted_chains(_start(case), case[2]) for case in cases], {}
+    chains, results = held_out_chains(cases), {}
     for name, own in (TRAINED, predictor), (DEFAULT, PayoffPredictor.default()), (SCORE, None):
         network = own._chain if own else None
         reliability = _reliability(own._node, nodes) if own and len(nodes.labels) else None
-        examples = Examples.join(chain_examples(each, THRESHOLD, network) for each in chains)
-        quality = Quality.of(network, examples)
+        quality = Quality.of(network, held_out_examples(network, chains))
         results[name] = Result(quality, reliability, _speeds(own, cases, cost))
     return Evaluation(results, cost)
 
 
-def held_out_examples(network: Network | None, cases: list[Case]) -> Examples:
+def held_out_chains(cases: list[Case]) -> list[list[Drafted | None]]:
     """Every draft of these traces. Each starts from its history, and none sees another."""
-    chains = (drafted_chains(_start(case), case[2]) for case in cases)
+    return [drafted_chains(_start(case), case[2]) for case in cases]
+
+
+def held_out_examples(network: Network | None, chains: list[list[Drafted | None]]) -> Examples:
     return Examples.join(chain_examples(each, THRESHOLD, network) for each in chains)
 
 

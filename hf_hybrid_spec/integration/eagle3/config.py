@@ -50,7 +50,7 @@ class HeadConfig:
 
     def state_ids(self, layers: int) -> list[int]:
         """Which `hidden_states` the head reads, of a target with this many layers."""
-        return self.layer_ids or [2, layers // 2, layers - 3]
+        return self.layer_ids or usual_layer_ids(layers)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> "HeadConfig":
@@ -101,6 +101,10 @@ class HeadConfig:
             **{flag: getattr(self, flag) for flag in FLAGS},
             OURS: {"format_version": FORMAT_VERSION, "target_layers": self.target_layers},
         }
+
+
+def usual_layer_ids(layers: int) -> list[int]:
+    return [2, layers // 2, layers - 3]
 
 
 def describes_head(saved: dict[str, Any]) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig
 
-from hf_hybrid_spec.integration.eagle3.config import HeadConfig
+from hf_hybrid_spec.integration.eagle3.config import HeadConfig, usual_layer_ids
 from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
 from hf_hybrid_spec.integration.language_model import position_limit
 
@@ -28,9 +28,9 @@ def config_for(target: Any, draft_vocab_size: int) -> HeadConfig:
         num_attention_heads=width // size,  # with no sharing: the token reaches the head only here
         max_position_embeddings=position_limit(text),
     )
-    usual = 2, layers // 2, layers - 3
+    ids = usual_layer_ids(layers) if layers > 6 else [1, 2, layers - 1]
     return HeadConfig(
-        *(layer, draft_vocab_size, width, list(usual) if layers > 6 else [1, 2, layers - 1]),
+        *(layer, draft_vocab_size, width, ids),
         norm_before_residual=True,
         fc_norm=True,
         norm_output=True,
