@@ -39,7 +39,7 @@ class KeyedNoise:
         if noise is None:
             (seed,) = np.random.SeedSequence([self._seed, row, position]).generate_state(1, "u8")
             generator = torch.Generator(scores.device).manual_seed(int(seed))
-            uniform = torch.rand(scores.shape, generator=generator, device=scores.device)
+            uniform = torch.empty_like(scores).uniform_(generator=generator)
             # The winners come from near zero, where the uniform's steps are finest for `log1p`.
             noise = -(-(-uniform.clamp_(min=2.0**-25)).log1p_()).log_()
         if not final:

@@ -3,9 +3,8 @@
 import bisect
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear as stock
 
 from hf_hybrid_spec.decoding import kernel
+from hf_hybrid_spec.decoding.patches import CALL, is_compiled, patched
 
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -67,29 +67,34 @@ class Contest:
 class _Thread(threading.local):
     active = False
     measured = True
-    packing: tuple[tuple[int, int], Tensor] | None = None  # a pass's shape, and its real slots
+    # A pass's shape, its real slots, and the real slot that each slot copies.
+    packing: tuple[tuple[int, int], Tensor, Tensor] | None = None
 
 
 _thread = _Thread()
 _contests: dict[tuple[Any, ...], Contest] = {}
-_users: Counter[nn.Module] = Counter()
-_lock = threading.Lock()
 
 
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
+def _call(layer: nn.Linear, _: None, *args: Any, **kwargs: Any) -> Tensor:
+    if not (_thread.active and len(args) == 1 and not kwargs and _takes(layer, args[0])):
+        return layer._call_impl(*args, **kwargs)
+    x, weight = args[0], layer.weight
+    if _thread.packing is None or x.shape[:-1] != _thread.packing[0]:
+        return _product(x, weight, layer.bias)
+    (rows, width), real, copied = _thread.packing
+    out = _product(x.reshape(rows * width, -1).index_select(0, real), weight, layer.bias)
+    return out.index_select(0, copied).view(rows, width, -1)
+
+
+def _takes(layer: nn.Linear, x: Any) -> bool:
     weight = layer.weight
-    if (
-        not _thread.active
-        or input.dtype is not weight.dtype
-        or not (input.is_cpu and weight.is_cpu)
-    ):
-        return stock(input, weight, layer.bias)
-    if _thread.packing is None or input.shape[:-1] != _thread.packing[0]:
-        return _product(input, weight, layer.bias)
-    (rows, width), slots = _thread.packing
-    real = _product(input.reshape(rows * width, -1).index_select(0, slots), weight, layer.bias)
-    out = real.new_zeros(rows * width, len(weight)).index_copy_(0, slots, real)
-    return out.view(rows, width, -1)
+    return (
+        type(x) is Tensor
+        and x.dtype is weight.dtype
+        and x.is_cpu
+        and weight.is_cpu
+        and not (layer._forward_hooks or layer._forward_pre_hooks)
+    )
 
 
 def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -113,52 +118,44 @@ def _is_plain(layer: nn.Module) -> bool:
         and layer.weight.layout is torch.strided
         and layer.weight.dtype in (torch.float32, torch.bfloat16)
         and layer.weight.numel() >= SMALLEST
-        and (layer in _users or "forward" not in vars(layer))
+        and "forward" not in vars(layer)
+        and not is_compiled(layer)
     )
 
 
-def _is_compiled(model: nn.Module) -> bool:
-    return model._compiled_call_impl is not None or hasattr(model.forward, "get_compiler_config")
+def _routed(model: nn.Module) -> list[Any]:
+    hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return [] if hooked or is_compiled(model) else list(filter(_is_plain, model.modules()))
 
 
-@contextmanager
-def attached(model: nn.Module) -> Iterator[None]:
+def attached(model: nn.Module) -> AbstractContextManager[None]:
     """Route the model's linear layers through here; the last thread to leave undoes it.
 
     A routed layer still runs the stock product, except in a thread that is inside `active`.
     """
-    layers: list[nn.Module] = []
-    try:
-        with _lock:
-            for layer in filter(_is_plain, () if _is_compiled(model) else model.modules()):
-                layers.append(layer)
-                _users[layer] += 1
-                vars(layer)["forward"] = partial(_forward, layer)  # type: ignore[arg-type]
-        yield
-    finally:
-        with _lock:
-            for layer in layers:
-                _users[layer] -= 1
-                if _users[layer] <= 0:
-                    del _users[layer]
-                    vars(layer).pop("forward", None)
+    return patched(((vars(layer), CALL), partial(_call, layer)) for layer in _routed(model))
 
 
 def covers(model: nn.Module) -> bool:
-    """Whether most of the model's weights are in layers that are routed through here now."""
-    layers = (layer for layer in model.modules() if layer in _users)
-    routed = sum(weight.numel() for layer in layers for weight in layer.parameters())
+    """Whether most of the model's weights are in layers that `attached` routes."""
+    routed = sum(layer.weight.numel() for layer in _routed(model))
     return 2 * routed > sum(weight.numel() for weight in model.parameters())
 
 
 @contextmanager
 def packed(lengths: list[int]) -> Iterator[None]:
-    """Let linear layers skip the padding to the right of rows of these lengths, and give zeros."""
+    """Let linear layers skip the padding to the right of rows of these lengths.
+
+    A slot of padding gets the result of its row's first slot, since zeros can turn into NaN.
+    """
     before, rows, width = _thread.packing, len(lengths), max(lengths)
     # In a square pass, a layer that puts the sequence first would look like any other.
     if min(lengths) < width != rows:
-        slots = [row * width + slot for row, length in enumerate(lengths) for slot in range(length)]
-        _thread.packing = (rows, width), torch.tensor(slots)
+        real, copied = list[int](), list[int]()
+        for row, length in enumerate(max(length, 1) for length in lengths):
+            copied += [len(real) + (slot if slot < length else 0) for slot in range(width)]
+            real += range(row * width, row * width + length)
+        _thread.packing = (rows, width), torch.tensor(real), torch.tensor(copied)
     try:
         yield
     finally:

@@ -31,12 +31,24 @@ _ARGUMENTS = [_PTR, _PTR, _PTR, _I64, _I64, _I64]  # x, weight, out, tokens, row
 _compiling = threading.Lock()
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its numbers lie one after another in memory that it still has."""
+    return (
+        type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.is_contiguous()
+        and tensor.untyped_storage().nbytes()
+        >= tensor.nbytes + tensor.storage_offset() * tensor.itemsize
+    )
+
+
 def supports(weight: torch.Tensor) -> bool:
     """Whether `linear` can take this CPU weight on this machine."""
     rows, columns = weight.shape
     return (
         weight.dtype in (torch.float32, torch.bfloat16)
-        and weight.is_contiguous()
+        and _is_plain(weight)
         and rows % ROWS == 0
         and columns % STRIDE == 0
         and _compiled(weight.dtype) is not None
@@ -44,12 +56,12 @@ def supports(weight: torch.Tensor) -> bool:
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """`F.linear`, summed in float32, for a weight that `supports` accepts."""
-    rows, columns = weight.shape
-    entry = _compiled(weight.dtype)
-    if entry is None or x.shape[-1] != columns or not weight.is_contiguous():
+    """`F.linear`, summed in float32 if `supports` accepts the weight."""
+    weight = weight.detach()  # holds the storage, even if another thread replaces `.data`
+    (rows, columns), inputs = weight.shape, x.float().contiguous()
+    entry = supports(weight) and _compiled(weight.dtype)
+    if not entry or x.shape[-1] != columns or not _is_plain(inputs):
         return torch.nn.functional.linear(x, weight, bias)
-    inputs = x.float().contiguous()
     out = inputs.new_empty((*x.shape[:-1], rows))
     pointers = inputs.data_ptr(), weight.data_ptr(), out.data_ptr()
     entry(*pointers, inputs.numel() // columns, rows, columns, torch.get_num_threads())
@@ -60,30 +72,34 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> 
 
 @functools.cache
 def _compiled(dtype: torch.dtype) -> Callable[..., None] | None:
-    """The entry point, or None where PyTorch has no GNU-compatible OpenMP or JIT is forbidden."""
+    """The entry point, or None where PyTorch has no GNU-compatible OpenMP or compiling fails."""
     with _compiling:
         try:
-            runtime = ctypes.CDLL(torch._C.__file__)  # symbols resolve through its dependencies
-            for name in _OPENMP:
-                address = ctypes.cast(getattr(runtime, name), ctypes.c_void_p).value
-                llvm.add_symbol(f"hybrid_spec_{name}", address)
-            llvm.check_jit_execution()
-            llvm.initialize_native_target()
-            llvm.initialize_native_asmprinter()
-            features = llvm.get_host_cpu_features()
-        except (AttributeError, OSError, RuntimeError):
+            return _compile(dtype)
+        except Exception:
             return None
-        lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
-        machine = llvm.Target.from_default_triple().create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=features.flatten(), opt=2, jit=True
-        )
-        module = llvm.parse_assembly(str(_Program(dtype, lanes).module))
-        engine = llvm.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
-        entry: Any = signature(engine.get_function_address("linear"))
-        entry.engine = engine  # owns the machine code
-        return entry
+
+
+def _compile(dtype: torch.dtype) -> Callable[..., None]:
+    runtime = ctypes.CDLL(torch._C.__file__)  # symbols resolve through its dependencies
+    for name in _OPENMP:
+        address = ctypes.cast(getattr(runtime, name), ctypes.c_void_p).value
+        llvm.add_symbol(f"hybrid_spec_{name}", address)
+    llvm.check_jit_execution()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features()
+    lanes = 16 if features.get("avx512f") else 8 if features.get("avx") else 4
+    machine = llvm.Target.from_default_triple().create_target_machine(
+        cpu=llvm.get_host_cpu_name(), features=features.flatten(), opt=2, jit=True
+    )
+    module = llvm.parse_assembly(str(_Program(dtype, lanes).module))
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 4)
+    entry: Any = signature(engine.get_function_address("linear"))
+    entry.engine = engine  # owns the machine code
+    return entry
 
 
 def _i64(value: int) -> ir.Constant:

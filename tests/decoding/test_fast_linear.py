@@ -153,6 +153,6 @@ def test_a_batch_is_packed_and_gives_the_same_tokens(name, batch, monkeypatch):
 def test_packing_skips_only_the_padding():
     layer, x = nn.Linear(128, 128), torch.randn(2, 3, 128)
     with torch.no_grad():
-        expected = layer(x) * torch.tensor([[1, 0, 0], [1, 1, 1]])[:, :, None]
+        expected = layer(torch.stack([x[0, [0, 0, 0]], x[1]]))
         with fast_linear.attached(layer), fast_linear.active(), fast_linear.packed([1, 3]):
             torch.testing.assert_close(layer(x), expected)
