@@ -13,14 +13,14 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModelForCausalLM
 
-from hf_hybrid_spec.decoding.chooser import Choice, Chooser
-from hf_hybrid_spec.decoding.companion import ModelCompanion
-from hf_hybrid_spec.decoding.drafter import ModelDrafter
-from hf_hybrid_spec.decoding.transcript import Transcript
-from hf_hybrid_spec.drafting.draft import Draft
-from hf_hybrid_spec.estimation.agreement import AgreementTable
-from hf_hybrid_spec.estimation.logistic import log_odds
-from hf_hybrid_spec.integration.profile import ProfiledModel, in_use
+from hf_hybrid_spec.drafters.companion import ModelCompanion
+from hf_hybrid_spec.drafters.draft_model import ModelDrafter
+from hf_hybrid_spec.engine.sampler import Choice, Chooser
+from hf_hybrid_spec.engine.sequence import Transcript
+from hf_hybrid_spec.models.profile import ProfiledModel, in_use
+from hf_hybrid_spec.policy.draft import Draft
+from hf_hybrid_spec.policy.estimation.agreement import AgreementTable
+from hf_hybrid_spec.policy.estimation.logistic import log_odds
 from hf_hybrid_spec.training.batches import left_padded
 from hf_hybrid_spec.training.traces import Trace, read_traces
 
@@ -34,7 +34,7 @@ def record_drafts(traces: list[Trace], models: list[ProfiledModel]) -> np.ndarra
     inputs = left_padded([trace.prompt_ids for trace in traces], torch.device("cpu"))
     transcript = Transcript(inputs["input_ids"], inputs["attention_mask"])
     transcript.tokens = [trace.output_ids[:1] for trace in traces]
-    chooser = Chooser(Choice(), transcript, in_step=False, keyed=False)
+    chooser = Chooser(Choice(), transcript, lockstep=False, keyed=False)
     drafter, own = (ModelDrafter(m, transcript, chooser, m.vocab_size, None) for m in models)
     companion, found = ModelCompanion(drafter, own), []
     while ahead := {

@@ -14,7 +14,7 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM
 
 from hf_hybrid_spec import ModelCandidateGenerator
-from hf_hybrid_spec.drafting.draft import Draft
+from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.training.batches import left_padded
 from hf_hybrid_spec.training.traces import read_traces
 

@@ -17,12 +17,12 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_hybrid_spec import History, HybridCandidateGenerator, PayoffPredictor
-from hf_hybrid_spec.drafting.draft import Draft
-from hf_hybrid_spec.drafting.recycled import MOST_ENTRIES
-from hf_hybrid_spec.drafting.suffix_index import SuffixIndex
-from hf_hybrid_spec.scheduling.cost import FixedCost
-from hf_hybrid_spec.scheduling.goodput import Goodput
-from hf_hybrid_spec.scheduling.session import Session
+from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.policy.draft import Draft
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
+from hf_hybrid_spec.policy.scheduling.goodput import Goodput
+from hf_hybrid_spec.policy.sources.recycled import MAX_ENTRIES
+from hf_hybrid_spec.policy.sources.suffix_index import SuffixIndex
 from hf_hybrid_spec.training.replay import Recording, copy_of, warmed
 from hf_hybrid_spec.training.traces import Trace, read_traces
 
@@ -52,7 +52,7 @@ def padded(prompt: list[int], traces: list[Trace], tokens: int) -> list[int]:
 
 def drafting_seconds(trace: Trace, history: History) -> list[float]:
     recording = Recording(trace, copy_of(history))
-    session = Session([recording.request], PayoffPredictor.default(), FixedCost(FLAT))
+    session = PolicyContext([recording.request], PayoffPredictor.default(), FixedCost(FLAT))
     policy, seconds = Goodput(replace(session, max_draft_tokens=NODES)), []
     outcome = recording.verify(Draft())
     while len(outcome.tokens) < len(recording.ahead):
@@ -116,7 +116,7 @@ def main() -> None:
     history.warm(filling)
     history._recycled.update(  # the worst case: no two entries share their likeliest tokens
         ((300 + n, 1, 1), {rng.randrange(VOCAB): rng.random() for _ in range(8)})
-        for n in range(MOST_ENTRIES)
+        for n in range(MAX_ENTRIES)
     )
     held, peak = (size / 1e6 for size in tracemalloc.get_traced_memory())
     print(f"A full history of {len(history):,} tokens: {held:.0f} MB, at most {peak:.0f} MB")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hf_hybrid_spec import PayoffPredictor
 from hf_hybrid_spec.cli.train import by_model
-from hf_hybrid_spec.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.network import Network
 from hf_hybrid_spec.training.evaluate import Quality, held_out_chains, held_out_examples
 from hf_hybrid_spec.training.fit import fit_chains
 from hf_hybrid_spec.training.replay import Examples, warmed

@@ -10,10 +10,8 @@ from hf_hybrid_spec.integration.wrapper import install, uninstall
 
 if TYPE_CHECKING:
     from hf_hybrid_spec.bulk.actor import GenerateActor
-    from hf_hybrid_spec.decoding.stats import GenerationStats
-    from hf_hybrid_spec.drafting.history import History
-    from hf_hybrid_spec.estimation.predictor import PayoffPredictor
-    from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
+    from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
+    from hf_hybrid_spec.engine.stats import GenerationStats
     from hf_hybrid_spec.integration.entry import generate
     from hf_hybrid_spec.integration.fallback import FallbackWarning
     from hf_hybrid_spec.integration.generators import (
@@ -21,6 +19,8 @@ if TYPE_CHECKING:
         ModelCandidateGenerator,
         SuffixCandidateGenerator,
     )
+    from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+    from hf_hybrid_spec.policy.sources.history import History
     from hf_hybrid_spec.training.trace_file import capture_traces
 
 __all__ = [
@@ -41,14 +41,14 @@ __all__ = [
 
 # Loaded on first use, so that importing the package does not import PyTorch or Transformers.
 _HOMES = {
-    "Eagle3Head": "integration.eagle3.head",
+    "Eagle3Head": "drafters.eagle3.head",
     "FallbackWarning": "integration.fallback",
     "GenerateActor": "bulk.actor",
-    "GenerationStats": "decoding.stats",
-    "History": "drafting.history",
+    "GenerationStats": "engine.stats",
+    "History": "policy.sources.history",
     "HybridCandidateGenerator": "integration.generators",
     "ModelCandidateGenerator": "integration.generators",
-    "PayoffPredictor": "estimation.predictor",
+    "PayoffPredictor": "policy.estimation.predictor",
     "SuffixCandidateGenerator": "integration.generators",
     "capture_traces": "training.trace_file",
     "generate": "integration.entry",

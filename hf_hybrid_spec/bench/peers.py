@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 
-from hf_hybrid_spec.drafting.draft import EXTERNAL, Draft, Outcome
-from hf_hybrid_spec.estimation.node_features import Expander
-from hf_hybrid_spec.scheduling.session import Session
+from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.policy.draft import EXTERNAL, Draft, Outcome
+from hf_hybrid_spec.policy.estimation.node_features import Expander
 from hf_hybrid_spec.training.replay import Recording
 from hf_hybrid_spec.training.traces import Trace
 
@@ -16,7 +16,7 @@ from hf_hybrid_spec.training.traces import Trace
 class PromptLookup:
     """Transformers' own prompt lookup."""
 
-    def __init__(self, length: int, session: Session) -> None:
+    def __init__(self, length: int, session: PolicyContext) -> None:
         self._requests = session.requests
         self._lookup = PromptLookupCandidateGenerator(num_output_tokens=length, max_length=2**31)
 
@@ -49,7 +49,7 @@ class Arctic:
             self._cache.add_active_response(name, trace.output_ids)
             self._cache.stop_request(name)
 
-    def __call__(self, session: Session) -> "Arctic":
+    def __call__(self, session: PolicyContext) -> "Arctic":
         for name in self._open:  # every prompt starts from the same history
             self._cache.stop_request(name)
             self._cache.evict_cached_response(name)
@@ -77,10 +77,10 @@ class Arctic:
         return name
 
 
-class Foresight:
+class OraclePolicy:
     """The ceiling: of all that our free sources propose, it verifies only what will be accepted."""
 
-    def __init__(self, recording: Recording, session: Session) -> None:
+    def __init__(self, recording: Recording, session: PolicyContext) -> None:
         self._recording, self._session = recording, session
         self._expander = Expander(recording.request, session.sources, session.shapes, 2**31)
 

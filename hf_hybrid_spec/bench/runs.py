@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from hf_hybrid_spec.bench.methods import CEILING, PLAIN, Method
-from hf_hybrid_spec.bench.peers import Foresight
+from hf_hybrid_spec.bench.peers import OraclePolicy
 from hf_hybrid_spec.bench.results import Measurement, Results
 from hf_hybrid_spec.bench.timing import Case, measure, tie_gaps
-from hf_hybrid_spec.drafting.history import History
-from hf_hybrid_spec.estimation.shapes import TokenShapes
-from hf_hybrid_spec.integration.sessions import open_session
-from hf_hybrid_spec.integration.settings import Learned
-from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.integration.assembly import open_session
+from hf_hybrid_spec.integration.config import TargetState
+from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
+from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.training.replay import Recording, copy_of
 from hf_hybrid_spec.training.traces import Trace
 
@@ -64,7 +64,7 @@ def replayed(
 ) -> Iterator[Measurement]:
     """Simulated times: each pass costs what the curve says, and drafting costs nothing."""
     for method in methods:
-        learned = Learned(shapes)
+        learned = TargetState(shapes)
         for index, trace in enumerate(traces):
             tokens = len(trace.output_ids)
             widths = [1] * (tokens - 1)
@@ -74,7 +74,7 @@ def replayed(
                 session.requests = [recording.request]
                 foresees = method.name == CEILING
                 policy = (
-                    Foresight(recording, session) if foresees else settings.make_policy(session)
+                    OraclePolicy(recording, session) if foresees else settings.make_policy(session)
                 )
                 widths = recording.decode(policy)
             seconds = float(cost.of(np.array(widths)).sum())

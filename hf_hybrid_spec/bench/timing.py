@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.bench.methods import Method
 from hf_hybrid_spec.bench.results import Measurement
-from hf_hybrid_spec.decoding import fast_linear
+from hf_hybrid_spec.kernels import linear as fast_linear
 from hf_hybrid_spec.training.batches import decoding, left_padded, until_eos
 
 

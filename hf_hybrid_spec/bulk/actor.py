@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
-from hf_hybrid_spec.drafting.history import History
+from hf_hybrid_spec.integration.config import QUANTIZED
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
-from hf_hybrid_spec.integration.settings import QUANTIZED
+from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.storage.files import PathLike
 from hf_hybrid_spec.training.loading import load_tokenizer, load_weights
 from hf_hybrid_spec.training.prompts import FIELDS, Prompt, parse_prompt

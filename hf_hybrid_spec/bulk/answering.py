@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from hf_hybrid_spec.drafting.draft import TARGET
+from hf_hybrid_spec.integration.assembly import learned_about, small_models
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
-from hf_hybrid_spec.integration.language_model import position_limit
-from hf_hybrid_spec.integration.sessions import learned_about, small_models
+from hf_hybrid_spec.models.causal_lm import position_limit
+from hf_hybrid_spec.policy.draft import TARGET
 from hf_hybrid_spec.training.batches import Job, batched, decoding, eos_ids, left_padded, until_eos
 from hf_hybrid_spec.training.prompts import Prompt
 

@@ -20,9 +20,9 @@ from hf_hybrid_spec.bench.results import Results
 from hf_hybrid_spec.bench.summary import Row, recommend, summarize
 from hf_hybrid_spec.bench.timing import Case
 from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_companion, load_model
-from hf_hybrid_spec.integration.settings import resolve_predictor
-from hf_hybrid_spec.integration.vocabulary import shapes_of
-from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.integration.config import resolve_predictor
+from hf_hybrid_spec.models.vocabulary import shapes_of
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.training.batches import Job
 from hf_hybrid_spec.training.loading import load_tokenizer
 from hf_hybrid_spec.training.prompts import Prompt, read_prompts

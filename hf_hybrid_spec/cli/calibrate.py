@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.progress import track
 
 from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
-from hf_hybrid_spec.estimation.agreement import AgreementTable
-from hf_hybrid_spec.integration import stored
-from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
-from hf_hybrid_spec.integration.language_model import position_limit
-from hf_hybrid_spec.integration.vocabulary import check_same_tokens
-from hf_hybrid_spec.scheduling.second_opinion import SecondOpinion
+from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
+from hf_hybrid_spec.integration import persistence as stored
+from hf_hybrid_spec.models.causal_lm import position_limit
+from hf_hybrid_spec.models.vocabulary import check_same_tokens
+from hf_hybrid_spec.policy.estimation.agreement import AgreementTable
+from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.training.loading import load_tokenizer
 from hf_hybrid_spec.training.profiling import ACCEPTED, information, profile
@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> int:
     known, unseen = profiled(train, "profiling"), profiled(test, "testing")
     known = np.random.default_rng(0).permutation(known)  # the table keeps only so many
     table = AgreementTable(known[:, :3])
-    settings.opinions[arguments.temperature > 0] = SecondOpinion(table)
+    settings.opinions[arguments.temperature > 0] = CompanionBlend(table)
     had_history = len(settings.history or ()) > 0
     files = stored.files(settings, arguments.output.resolve().name, had_history)
     hub.save(arguments.output, files | {PLOT: _heat_map(table)})

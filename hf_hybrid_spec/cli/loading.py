@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from hf_hybrid_spec.bulk.workers import Workers
-from hf_hybrid_spec.drafting.history import History
-from hf_hybrid_spec.integration import derived
+from hf_hybrid_spec.drafters import early_exit as derived
+from hf_hybrid_spec.integration.config import QUANTIZED, resolve_predictor
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
-from hf_hybrid_spec.integration.language_model import position_limit
-from hf_hybrid_spec.integration.settings import QUANTIZED, resolve_predictor
+from hf_hybrid_spec.models.causal_lm import position_limit
+from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.training.batches import Job
 from hf_hybrid_spec.training.loading import load_config, load_weights, pick_device
 from hf_hybrid_spec.training.prompts import Prompt

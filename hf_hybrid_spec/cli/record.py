@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from hf_hybrid_spec.cli.loading import encode, load_model, portable, workers_of
-from hf_hybrid_spec.integration.language_model import position_limit
+from hf_hybrid_spec.models.causal_lm import position_limit
 from hf_hybrid_spec.training.batches import Job
 from hf_hybrid_spec.training.loading import load_config, load_tokenizer
 from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, read_prompts

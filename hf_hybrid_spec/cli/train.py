@@ -11,10 +11,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hf_hybrid_spec.estimation.card import FIGURES, figure_cells
-from hf_hybrid_spec.estimation.predictor import PayoffPredictor
-from hf_hybrid_spec.integration.vocabulary import shapes_of
-from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.models.vocabulary import shapes_of
+from hf_hybrid_spec.policy.estimation.card import FIGURES, figure_cells
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.training.fit import Corpus, fit_predictor
 from hf_hybrid_spec.training.loading import load_tokenizer

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from hf_hybrid_spec.cli.loading import load_model
-from hf_hybrid_spec.integration.eagle3 import checkpoint
-from hf_hybrid_spec.integration.language_model import position_limit
+from hf_hybrid_spec.drafters.eagle3 import checkpoint
+from hf_hybrid_spec.models.causal_lm import position_limit
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import write_files
 from hf_hybrid_spec.training.eagle3.card import card

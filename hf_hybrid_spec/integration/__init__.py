@@ -1,1 +1,1 @@
-"""Everything that touches Transformers, private and version-dependent use included."""
+"""The ways in: the generators, generate() and generate_batch()."""

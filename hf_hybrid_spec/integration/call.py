@@ -7,27 +7,27 @@ from typing import Any
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from hf_hybrid_spec.decoding.chooser import Chooser
-from hf_hybrid_spec.decoding.emitter import Emitter
-from hf_hybrid_spec.decoding.loop import decode
-from hf_hybrid_spec.decoding.stats import GenerationStats
-from hf_hybrid_spec.decoding.transcript import Transcript
-from hf_hybrid_spec.decoding.verifier import Verifier
+from hf_hybrid_spec.drafters.eagle3.attached import AttachedHead
+from hf_hybrid_spec.engine.acceptance import Emitter
+from hf_hybrid_spec.engine.engine import decode
+from hf_hybrid_spec.engine.sampler import Chooser
+from hf_hybrid_spec.engine.sequence import Transcript
+from hf_hybrid_spec.engine.stats import GenerationStats
+from hf_hybrid_spec.engine.verifier import Verifier
 from hf_hybrid_spec.integration import fallback, options
-from hf_hybrid_spec.integration.eagle3.attached import AttachedHead
-from hf_hybrid_spec.integration.external import ExternalPolicy
-from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
-from hf_hybrid_spec.integration.language_model import Prefilled
-from hf_hybrid_spec.integration.probe import NOTHING
-from hf_hybrid_spec.integration.profile import ProfiledModel, in_use
-from hf_hybrid_spec.integration.sessions import (
+from hf_hybrid_spec.integration.assembly import (
     Small,
     add_small_models,
     learned_about,
     open_session,
     small_models,
 )
-from hf_hybrid_spec.scheduling.session import Policy
+from hf_hybrid_spec.integration.external import ExternalPolicy
+from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
+from hf_hybrid_spec.models.causal_lm import Prefilled
+from hf_hybrid_spec.models.probe import NOTHING
+from hf_hybrid_spec.models.profile import ProfiledModel, in_use
+from hf_hybrid_spec.policy.context import Policy
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
 _CACHE_FIELD = "cache" if "cache" in _OUTPUT_FIELDS else "past_key_values"
@@ -117,12 +117,12 @@ class Call:
 
     def _emitter(self) -> tuple[Emitter, Chooser]:
         prepared, batch = self._prepared, len(self._prepared.ids) > 1
-        in_step = batch and options.needs_whole_columns(self._choice, prepared.processors)
-        in_step |= not all(model.trees for model in (self._target, *self._small))
+        lockstep = batch and options.needs_whole_columns(self._choice, prepared.processors)
+        lockstep |= not all(model.trees for model in (self._target, *self._small))
         transcript = Transcript(prepared.ids, prepared.inputs.get("attention_mask"))
-        chooser = Chooser(self._choice, transcript, in_step, batch or bool(self._small))
+        chooser = Chooser(self._choice, transcript, lockstep, batch or bool(self._small))
         stream = None if prepared.streamer is None else prepared.streamer.put
-        return Emitter(transcript, chooser, self._stopping, in_step, stream), chooser
+        return Emitter(transcript, chooser, self._stopping, lockstep, stream), chooser
 
     def _own_policy(self, emitter: Emitter, chooser: Chooser, padding: float) -> Policy:
         settings, target, transcript = self._settings, self._target, emitter.transcript
@@ -131,7 +131,7 @@ class Call:
         budget = self._stopping.budget
         session = open_session(settings, learned, transcript.prompts(), budget, target.cost)
         session.vocab_size, session.trees = target.vocab_size, target.trees
-        session.in_step = emitter.in_step
+        session.lockstep = emitter.lockstep
         session.padding = 1.0 if settings.cost else padding  # a fixed curve is the same anywhere
         add_small_models(session, settings, self._small, transcript, chooser)
         self._session = session

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 from transformers.generation.candidate_generator import CandidateGenerator
 
-from hf_hybrid_spec.decoding.stats import GenerationStats
+from hf_hybrid_spec.engine.stats import GenerationStats
 from hf_hybrid_spec.integration import fallback
 from hf_hybrid_spec.integration.call import Call, Prepared
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_hybrid_spec.decoding.transcript import Transcript
-from hf_hybrid_spec.decoding.verifier import Verifier
-from hf_hybrid_spec.drafting.draft import EXTERNAL, Draft, Outcome
+from hf_hybrid_spec.engine.sequence import Transcript
+from hf_hybrid_spec.engine.verifier import Verifier
+from hf_hybrid_spec.policy.draft import EXTERNAL, Draft, Outcome
 
 
 class ExternalPolicy:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from hf_hybrid_spec.integration.language_model import CACHE_KEYWORDS, LanguageModel
+from hf_hybrid_spec.models.causal_lm import CACHE_KEYWORDS, CausalLM
 
 _KNOWN_INPUTS = {*CACHE_KEYWORDS, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 
@@ -43,7 +43,7 @@ def before_preparation(model: Any, config: Any, arguments: dict[str, Any]) -> st
     return None
 
 
-def after_preparation(model: LanguageModel, inputs: dict[str, Any], end: int) -> str | None:
+def after_preparation(model: CausalLM, inputs: dict[str, Any], end: int) -> str | None:
     """Reasons that show in the prepared inputs of a call that may reach the length `end`."""
     cache, positions = inputs.get(model.cache_keyword), inputs.get("position_ids")
     extra = [
@@ -68,7 +68,7 @@ def after_preparation(model: LanguageModel, inputs: dict[str, Any], end: int) ->
     return None
 
 
-def stable_positions(model: LanguageModel) -> float:
+def stable_positions(model: CausalLM) -> float:
     """Dynamic RoPE depends on the last position of a pass, so past this a draft would change it."""
     rope = getattr(model.config, "rope_parameters", None) or {}
     limits = [float("inf")]

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from transformers.generation.candidate_generator import CandidateGenerator
 
-from hf_hybrid_spec.decoding.stats import GenerationStats
-from hf_hybrid_spec.drafting.draft import MODEL, SUFFIX
-from hf_hybrid_spec.drafting.history import History
-from hf_hybrid_spec.estimation.predictor import PayoffPredictor
-from hf_hybrid_spec.integration import settings, stored
+from hf_hybrid_spec.engine.stats import GenerationStats
+from hf_hybrid_spec.integration import config as settings
+from hf_hybrid_spec.integration import persistence as stored
 from hf_hybrid_spec.integration.standalone import Standalone
-from hf_hybrid_spec.scheduling.cost import FixedCost
+from hf_hybrid_spec.policy.draft import MODEL, SUFFIX
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
+from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 from transformers.generation import logits_process
 
-from hf_hybrid_spec.decoding.chooser import Choice
-from hf_hybrid_spec.decoding.emitter import Stopping
+from hf_hybrid_spec.engine.acceptance import Stopping
+from hf_hybrid_spec.engine.sampler import Choice
 
 # These treat each row alone and keep no state. Subclasses do not count: they may do either.
 _STATELESS = {

@@ -5,18 +5,18 @@ import time
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.decoding.chooser import Choice, Chooser
-from hf_hybrid_spec.decoding.transcript import Transcript
-from hf_hybrid_spec.decoding.verdict import likeliest
-from hf_hybrid_spec.drafting.draft import ROOT, Draft, Outcome
-from hf_hybrid_spec.drafting.history import fingerprint
-from hf_hybrid_spec.integration.language_model import LanguageModel
-from hf_hybrid_spec.integration.profile import ACCELERATOR_KNEE, in_use
-from hf_hybrid_spec.integration.sessions import add_small_models, open_session, small_models
-from hf_hybrid_spec.integration.settings import Learned, Settings
-from hf_hybrid_spec.integration.vocabulary import shapes_of
-from hf_hybrid_spec.scheduling.cost import Cost, MeasuredCost
-from hf_hybrid_spec.scheduling.session import Session
+from hf_hybrid_spec.engine.logits import likeliest
+from hf_hybrid_spec.engine.sampler import Choice, Chooser
+from hf_hybrid_spec.engine.sequence import Transcript
+from hf_hybrid_spec.integration.assembly import add_small_models, open_session, small_models
+from hf_hybrid_spec.integration.config import Settings, TargetState
+from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.models.profile import ACCELERATOR_KNEE, in_use
+from hf_hybrid_spec.models.vocabulary import shapes_of
+from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Outcome
+from hf_hybrid_spec.policy.scheduling.cost import Cost, MeasuredCost
+from hf_hybrid_spec.policy.sources.history import fingerprint
 
 _BUDGET = 256  # the caller's limit is unknown, so the features take the end to be this far off
 
@@ -25,21 +25,21 @@ class Standalone:
     """The target is out of sight: its cost is the time between proposing and hearing back."""
 
     def __init__(self, settings: Settings, ids: list[int], earlier: "Standalone | None") -> None:
-        self._learned: Learned = (
+        self._learned: TargetState = (
             earlier._learned
             if earlier
-            else Learned(shapes_of(settings.tokenizer), fingerprint(settings.tokenizer))
+            else TargetState(shapes_of(settings.tokenizer), fingerprint(settings.tokenizer))
         )
         cost: Cost = earlier._session.cost if earlier else MeasuredCost(ACCELERATOR_KNEE)
-        self._session: Session = open_session(settings, self._learned, [ids], _BUDGET, cost)
+        self._session: PolicyContext = open_session(settings, self._learned, [ids], _BUDGET, cost)
         self._session.trees = False
         (self._request,) = self._session.requests
         self._transcript = Transcript(torch.empty((1, 0), dtype=torch.long), None)
         self._transcript.tokens = [self._request.tokens]
         self._models = small_models(settings, None)
         if self._models:
-            self._session.vocab_size = LanguageModel(self._models[0].module).vocab_size
-            chooser = Chooser(Choice(), self._transcript, in_step=True, keyed=False)
+            self._session.vocab_size = CausalLM(self._models[0].module).vocab_size
+            chooser = Chooser(Choice(), self._transcript, lockstep=True, keyed=False)
             with in_use(self._models):
                 add_small_models(self._session, settings, self._models, self._transcript, chooser)
         self._policy = settings.make_policy(self._session)

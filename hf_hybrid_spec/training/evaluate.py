@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import average_precision_score
 
-from hf_hybrid_spec.drafting.draft import RECYCLED, SUFFIX
-from hf_hybrid_spec.drafting.history import History
-from hf_hybrid_spec.estimation.calibration import Calibration
-from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES
-from hf_hybrid_spec.estimation.logistic import sigmoid
-from hf_hybrid_spec.estimation.network import Network
-from hf_hybrid_spec.estimation.predictor import PayoffPredictor
-from hf_hybrid_spec.estimation.shapes import TokenShapes
-from hf_hybrid_spec.scheduling.cost import FixedCost
-from hf_hybrid_spec.scheduling.goodput import Goodput
-from hf_hybrid_spec.scheduling.rules import OneSourceRule
-from hf_hybrid_spec.scheduling.session import Session
+from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.policy.draft import RECYCLED, SUFFIX
+from hf_hybrid_spec.policy.estimation.calibration import Calibration
+from hf_hybrid_spec.policy.estimation.chain_features import CHAIN_FEATURES
+from hf_hybrid_spec.policy.estimation.logistic import sigmoid
+from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
+from hf_hybrid_spec.policy.scheduling.goodput import Goodput
+from hf_hybrid_spec.policy.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.training.fit import Corpus
 from hf_hybrid_spec.training.replay import (
     Drafted,
@@ -34,8 +34,8 @@ from hf_hybrid_spec.training.replay import (
 from hf_hybrid_spec.training.traces import Trace
 
 THRESHOLD = 6
-MOST_TOKENS, MOST_PROMPTS = 15_000, 200  # held apart; any more are better spent on training
-LEAST_GAIN = 0.005
+MAX_TOKENS, MAX_PROMPTS = 15_000, 200  # held apart; any more are better spent on training
+MIN_GAIN = 0.005
 TRAINED, DEFAULT, SCORE = "this predictor", "default predictor", "suffix score"
 _FREE = frozenset([SUFFIX, RECYCLED])
 
@@ -85,11 +85,11 @@ class Evaluation:
     cost: FixedCost
 
     def verdict(self) -> str:
-        """Better means by LEAST_GAIN, and by twice the standard error over the traces."""
+        """Better means by MIN_GAIN, and by twice the standard error over the traces."""
         gains = self.results[TRAINED].speeds - self.results[DEFAULT].speeds
         doubt = 2 * gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else np.inf
         change = f"{np.expm1(gains.mean()):+.1%} in simulated speed"
-        if gains.mean() > max(doubt, LEAST_GAIN):
+        if gains.mean() > max(doubt, MIN_GAIN):
             return f"It is better than the default predictor: {change}."
         return f"It is no better than the default predictor ({change}), so keep the default."
 
@@ -111,14 +111,14 @@ def split(corpora: list[Corpus], share: float) -> tuple[list[Corpus], list[list[
     for traces, _ in corpora:
         for trace in traces:
             tokens[_prompt(trace)] += len(trace.output_ids)
-    count = min(max(round(share * len(tokens)), share > 0), len(tokens) - 1, MOST_PROMPTS)
+    count = min(max(round(share * len(tokens)), share > 0), len(tokens) - 1, MAX_PROMPTS)
     held, total = set(), 0
     for prompt in random.Random(0).sample(sorted(tokens), count):
-        if total < MOST_TOKENS:
+        if total < MAX_TOKENS:
             held.add(prompt)
             total += tokens[prompt]
     kept = [([t for t in traces if _prompt(t) not in held], shapes) for traces, shapes in corpora]
-    return kept, [[t for t in traces if _prompt(t) in held][:MOST_PROMPTS] for traces, _ in corpora]
+    return kept, [[t for t in traces if _prompt(t) in held][:MAX_PROMPTS] for traces, _ in corpora]
 
 
 def compare(
@@ -168,7 +168,7 @@ def _speeds(predictor: PayoffPredictor | None, cases: list[Case], cost: FixedCos
     calibration, ratios = Calibration(), []
     for case in cases:
         recording = _start(case)
-        session = Session([recording.request], predictor or PayoffPredictor.default(), cost)
+        session = PolicyContext([recording.request], predictor or PayoffPredictor.default(), cost)
         session.shapes, session.calibration = case[2], calibration
         widths = recording.decode(Goodput(session) if predictor else OneSourceRule(session, None))
         plain = cost.of(np.ones(len(case[0].output_ids) - 1)).sum()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
-from hf_hybrid_spec.estimation.network import Network
-from hf_hybrid_spec.estimation.predictor import PayoffPredictor
-from hf_hybrid_spec.estimation.shapes import TokenShapes
+from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.training.replay import (
     Examples,
     Recording,
@@ -25,8 +25,8 @@ LEARNING_RATE = 1e-3
 BATCH = 512
 SEED = 0
 # One replay takes examples from about this many tokens. Other traces only fill its history.
-MOST_TOKENS = 250_000
-MOST_TO_TUNE_CHAINS = 40_000  # their examples are the dearest, and tuning needs few
+MAX_TOKENS = 250_000
+MAX_TO_TUNE_CHAINS = 40_000  # their examples are the dearest, and tuning needs few
 
 Corpus = tuple[list[Trace], TokenShapes]  # one model's traces: a history never mixes two models
 
@@ -40,7 +40,7 @@ def fit_predictor(corpora: list[Corpus], start: PayoffPredictor | None) -> Payof
 def fit_chains(corpora: list[Corpus], start: Network | None = None) -> Network:
     """The paper's network: squared error on the accepted length of the cache's chain."""
     rng = random.Random(SEED)
-    most = MOST_TO_TUNE_CHAINS if start else MOST_TOKENS
+    most = MAX_TO_TUNE_CHAINS if start else MAX_TOKENS
     examples = Examples.join(
         chain_examples(drafted_chains(recording, shapes), rng.uniform(3, 12))
         for recording, shapes, _ in _replays(corpora, 1, rng, most)
@@ -57,7 +57,7 @@ def fit_nodes(corpora: list[Corpus], start: Network | None = None) -> Network:
 
 
 def _replays(
-    corpora: list[Corpus], rounds: int, rng: random.Random, most: int = MOST_TOKENS
+    corpora: list[Corpus], rounds: int, rng: random.Random, most: int = MAX_TOKENS
 ) -> Iterator[tuple[Recording, TokenShapes, frozenset[str]]]:
     """Each round replays the traces once with a growing history, and once with next to none."""
     tokens = sum(len(trace.output_ids) for traces, _ in corpora for trace in traces)

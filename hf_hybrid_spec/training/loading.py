@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from hf_hybrid_spec.integration.eagle3.checkpoint import is_head
-from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
-from hf_hybrid_spec.integration.vocabulary import has_vocabulary
+from hf_hybrid_spec.drafters.eagle3.checkpoint import is_head
+from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
+from hf_hybrid_spec.models.vocabulary import has_vocabulary
 
 
 @contextmanager

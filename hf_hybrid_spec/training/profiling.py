@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.decoding.companion import agreement
-from hf_hybrid_spec.estimation.agreement import AgreementTable, Bins
-from hf_hybrid_spec.integration.language_model import LanguageModel
+from hf_hybrid_spec.drafters.companion import agreement
+from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.policy.estimation.agreement import AgreementTable, Bins
 from hf_hybrid_spec.training.traces import Trace
 
 OVERLAP, RATIO, ACCEPTED, CONFIDENCE = range(4)  # the columns of a profile
@@ -19,7 +19,7 @@ def profile(
     trace: Trace, drafter: Any, companion: Any, target: Any = None, temperature: float = 0
 ) -> np.ndarray:
     """[output positions, 4]. Under sampling, `target` draws with the same noise as the others."""
-    models = [LanguageModel(m) for m in (drafter, companion, target) if m is not None]
+    models = [CausalLM(m) for m in (drafter, companion, target) if m is not None]
     ids = (trace.prompt_ids + trace.output_ids)[: min(m.position_limit for m in models)]
     if (count := len(ids) - len(trace.prompt_ids)) < 1:
         return np.empty((0, 4), np.float32)
@@ -34,7 +34,7 @@ def profile(
     return torch.stack([overlap, ratio, (token == emitted).float(), confidence], 1).numpy()
 
 
-def _logits(model: LanguageModel, ids: list[int], last: int) -> Tensor:
+def _logits(model: CausalLM, ids: list[int], last: int) -> Tensor:
     known = [token if token < model.vocab_size else 0 for token in ids]
     return model([known], None, [list(range(len(ids)))], model.new_cache(), last)[0].float().cpu()
 

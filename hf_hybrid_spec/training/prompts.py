@@ -12,8 +12,8 @@ from typing import Any
 from hf_hybrid_spec.training.files import at_line, workload_name
 from hf_hybrid_spec.training.rows import column_name, read_rows
 
-MOST_BYTES = 256 * 2**20  # in a file whose prompts are all held at once
-MOST_CHARACTERS = 2_000_000  # in a row: more than most contexts hold, and slow to tokenize
+MAX_BYTES = 256 * 2**20  # in a file whose prompts are all held at once
+MAX_CHARACTERS = 2_000_000  # in a row: more than most contexts hold, and slow to tokenize
 DEFAULT_BUDGET = 256
 FIELDS = ("messages", "conversations", "turns", "prompt", "text")
 RESPONSE_FIELDS = ("response", "completion", "output", "answer")
@@ -66,7 +66,7 @@ def read_prompts(
     `column` names the field that holds them. With `responses`, each row must have an answer too:
     in one of these fields, or as its conversation's last message.
     """
-    streams = (stream_prompts(path, column, responses, MOST_BYTES) for path in paths)
+    streams = (stream_prompts(path, column, responses, MAX_BYTES) for path in paths)
     return [prompt for stream in streams for prompt in islice(stream, limit)]
 
 
@@ -101,8 +101,8 @@ def parse_prompt(
         row = {"prompt": row}
     if not isinstance(row, dict):
         raise ValueError(f"expected an object with {_either(columns)}, not {row!r:.40}")
-    if len(flat := json.dumps(row, ensure_ascii=False)) > MOST_CHARACTERS:
-        raise ValueError(f"a row may have at most {MOST_CHARACTERS:,} characters")
+    if len(flat := json.dumps(row, ensure_ascii=False)) > MAX_CHARACTERS:
+        raise ValueError(f"a row may have at most {MAX_CHARACTERS:,} characters")
     if re.search("[\ud800-\udfff]", flat):
         raise ValueError("it holds half of a Unicode surrogate pair")
     row = {column_name(key): value for key, value in row.items() if value not in (None, "", [])}

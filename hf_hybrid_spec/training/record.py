@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hf_hybrid_spec.decoding import fast_linear
+from hf_hybrid_spec.kernels import linear as fast_linear
 from hf_hybrid_spec.training.batches import Job, batched, left_padded, until_eos
 from hf_hybrid_spec.training.prompts import Prompt
 from hf_hybrid_spec.training.traces import Trace

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hf_hybrid_spec.drafting.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome, Top
-from hf_hybrid_spec.drafting.history import History
-from hf_hybrid_spec.drafting.recycled import Context, RecycledTokens
-from hf_hybrid_spec.drafting.request import Request
-from hf_hybrid_spec.drafting.suffix_index import DEPTH
-from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES, RecentChains, described_chain
-from hf_hybrid_spec.estimation.network import Network
-from hf_hybrid_spec.estimation.node_features import Expander, Node
-from hf_hybrid_spec.estimation.shapes import TokenShapes
-from hf_hybrid_spec.scheduling.candidates import LEAST_PROPOSAL
-from hf_hybrid_spec.scheduling.session import Policy
+from hf_hybrid_spec.policy.context import Policy
+from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome, TopK
+from hf_hybrid_spec.policy.estimation.chain_features import (
+    CHAIN_FEATURES,
+    RecentChains,
+    described_chain,
+)
+from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.node_features import Expander, Node
+from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
+from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.tree import MIN_PROPOSAL
+from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.sources.recycled import Context, RecycledTokens
+from hf_hybrid_spec.policy.sources.suffix_index import DEPTH
 from hf_hybrid_spec.training.traces import Trace
 
 
@@ -32,7 +36,7 @@ class _Overlay(RecycledTokens):
         super().__init__()
         self._under = under
 
-    def after(self, context: Context) -> tuple[Top, Top, Top]:
+    def after(self, context: Context) -> tuple[TopK, TopK, TopK]:
         own, under = super().after(context), self._under.after(context)
         return own[0] or under[0], own[1] or under[1], own[2] or under[2]
 
@@ -63,7 +67,7 @@ class Recording:
     def verify(self, draft: Draft) -> Outcome:
         ahead, start = self.ahead, self.request.generated
         path = draft.follow(ahead)
-        tops: dict[int, Top] = dict(
+        tops: dict[int, TopK] = dict(
             zip([ROOT, *path], self._tops[start : start + len(ahead)], strict=False)
         )
         return Outcome(draft, path, ahead[: len(path) + 1], tops)
@@ -160,7 +164,7 @@ def node_examples(
         for token in recording.ahead[: rng.choice((1, 2, 4, 8, 16, DEPTH))]:
             if node is None:
                 break
-            children = expander.expand(node, LEAST_PROPOSAL)
+            children = expander.expand(node, MIN_PROPOSAL)
             labels += [child.token == token for child in children]
             parents.append(node)
             node = next((child for child in children if child.token == token), None)

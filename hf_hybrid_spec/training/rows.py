@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_hybrid_spec.training.files import at_line
-from hf_hybrid_spec.training.text import MOST_ROW, read_pieces, split_lines
+from hf_hybrid_spec.training.text import MAX_ROW, read_pieces, split_lines
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _DELIMITERS = "\t,;|"
@@ -55,12 +55,12 @@ def _json_rows(path: Path, pieces: Iterator[str]) -> Iterator[Row]:
         try:
             value, end = decoder.raw_decode(text, place)
         except (ValueError, RecursionError):  # perhaps only because the piece ends here
-            if len(text) - place <= MOST_ROW and (piece := next(pieces, None)) is not None:
+            if len(text) - place <= MAX_ROW and (piece := next(pieces, None)) is not None:
                 text, place = text[place:] + piece, 0
                 continue
             if (
                 in_array
-                and len(text) - place <= MOST_ROW
+                and len(text) - place <= MAX_ROW
                 and not text[place:].rstrip().endswith("]")
             ):
                 raise ValueError(
@@ -77,7 +77,7 @@ def _json_rows(path: Path, pieces: Iterator[str]) -> Iterator[Row]:
 def _table_rows(
     path: Path, opening: str, lines: Iterator[str], columns: Collection[str]
 ) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     start, header, delimiter = _find_header(path, opening, columns)
     if used_twice := [name for name in columns if header.count(name) > 1]:
         raise ValueError(f"{path}, line {start}: two columns are named {used_twice[0]!r}.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from hf_hybrid_spec.training.files import open_file, reading
 
 PIECE_BYTES = 2**19
-MOST_ROW = 2**24  # characters as they stand in the file, where an escape takes six
+MAX_ROW = 2**24  # characters as they stand in the file, where an escape takes six
 
 
 def read_pieces(path: Path, most_bytes: float) -> Iterator[str]:
@@ -56,6 +56,6 @@ def split_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
         *lines, rest = (rest + piece).split("\n")
         count += len(lines)
         yield from (line + "\n" for line in lines)
-        if len(rest) > MOST_ROW:
-            raise ValueError(f"{path}, line {count + 1}: it has over {MOST_ROW:,} characters.")
+        if len(rest) > MAX_ROW:
+            raise ValueError(f"{path}, line {count + 1}: it has over {MAX_ROW:,} characters.")
     yield rest

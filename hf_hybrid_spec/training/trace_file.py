@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from hf_hybrid_spec.drafting.request import Request
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
+from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.storage.files import PathLike, append_bytes, write_file
 from hf_hybrid_spec.training.files import open_file, reading, workload_name
 from hf_hybrid_spec.training.traces import LINE_START, Trace, parse_traces

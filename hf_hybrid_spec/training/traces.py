@@ -12,7 +12,7 @@ from hf_hybrid_spec.training.files import at_line, open_file, reading, workload_
 
 FORMAT_VERSION = 1
 LINE_START = b'{"format_version"'
-MOST_LINE_BYTES = 64 * 2**20
+MAX_LINE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def read_traces(paths: Iterable[Path]) -> Iterator[Trace]:
     for path in paths:
         trace = None
         with reading(path), open_file(path) as file:
-            for trace in parse_traces(path, iter(partial(file.readline, MOST_LINE_BYTES + 1), b"")):
+            for trace in parse_traces(path, iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")):
                 yield trace
         if trace is None:
             raise ValueError(f"{path} has no traces.")
@@ -62,8 +62,8 @@ def read_traces(paths: Iterable[Path]) -> Iterator[Trace]:
 def parse_traces(path: Path, lines: Iterable[bytes]) -> Iterator[Trace]:
     for number, line in enumerate(lines, 1):
         with at_line(path, number):
-            if len(line) > MOST_LINE_BYTES:
-                raise ValueError(f"a trace may take at most {MOST_LINE_BYTES // 2**20} MiB")
+            if len(line) > MAX_LINE_BYTES:
+                raise ValueError(f"a trace may take at most {MAX_LINE_BYTES // 2**20} MiB")
             if not (text := line.decode("utf-8-sig").strip()):
                 continue
             trace = _parse(workload_name(path), json.loads(text), number)

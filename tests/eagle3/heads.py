@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from hf_hybrid_spec import Eagle3Head
-from hf_hybrid_spec.integration.eagle3.config import HeadConfig
+from hf_hybrid_spec.drafters.eagle3.config import HeadConfig
 from hf_hybrid_spec.training.eagle3.unroll import unrolled
 from tests import tiny
 

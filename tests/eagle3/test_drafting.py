@@ -8,8 +8,8 @@ import torch
 from transformers import DynamicCache
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.decoding.head_drafter import HeadDrafter
-from hf_hybrid_spec.drafting.draft import ROOT, Draft
+from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
+from hf_hybrid_spec.policy.draft import ROOT, Draft
 from tests import exact, tiny
 from tests.eagle3 import heads
 

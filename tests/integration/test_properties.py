@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_hybrid_spec import HybridCandidateGenerator
-from hf_hybrid_spec.drafting.draft import ROOT, Draft
-from hf_hybrid_spec.scheduling.goodput import Goodput
+from hf_hybrid_spec.policy.draft import ROOT, Draft
+from hf_hybrid_spec.policy.scheduling.goodput import Goodput
 from tests import tiny
 
 MODELS = st.sampled_from(["llama", "gpt2", "mistral", "gemma3_text", "lfm2"])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.decoding.chooser import Chooser
+from hf_hybrid_spec.engine.sampler import Chooser
 from tests import exact, tiny
 
 
@@ -45,10 +45,10 @@ def test_a_drafter_equal_to_the_target_is_accepted(model, batch, temperature):
     assert trees.last_stats.accepted["model"] >= 0.75 * trees.last_stats.new_tokens
 
 
-def p_value(drafter, calls, rows, in_step=False):
+def p_value(drafter, calls, rows, lockstep=False):
     assistant = tiny.imitator(exact.model(), 0.08) if drafter else None
     generator = HybridCandidateGenerator(assistant, cost=tiny.FLAT, max_draft_tokens=4)
-    options = {"logits_processor": [lambda ids, scores: scores] if in_step else None}
+    options = {"logits_processor": [lambda ids, scores: scores] if lockstep else None}
     return exact.p_value(exact.sample(generator, calls, rows, **options))
 
 

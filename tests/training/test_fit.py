@@ -5,8 +5,8 @@ import pytest
 from torch.nn.functional import mse_loss
 
 from hf_hybrid_spec import History, PayoffPredictor
-from hf_hybrid_spec.estimation.chain_features import CHAIN_FEATURES
-from hf_hybrid_spec.estimation.shapes import TokenShapes
+from hf_hybrid_spec.policy.estimation.chain_features import CHAIN_FEATURES
+from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.training.evaluate import (
     DEFAULT,
     TRAINED,

@@ -131,8 +131,8 @@ def test_a_bad_file_says_what_to_mend(read, name, content, message):
 
 def test_size_limits(read, monkeypatch):
     with pytest.raises(ValueError, match=r"line 1: .* at most 2,000,000 characters"):
-        read("x" * prompts.MOST_CHARACTERS, "long.txt")
-    monkeypatch.setattr(prompts, "MOST_BYTES", 2**20)
+        read("x" * prompts.MAX_CHARACTERS, "long.txt")
+    monkeypatch.setattr(prompts, "MAX_BYTES", 2**20)
     data = b"x\n" * 2**20
     for name, content in {"big.txt": data, "big.txt.gz": gzip.compress(data)}.items():
         with pytest.raises(ValueError, match="more than 1 MiB"):

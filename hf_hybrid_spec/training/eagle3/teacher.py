@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.integration.eagle3.attached import tap_for
-from hf_hybrid_spec.integration.eagle3.config import HeadConfig
-from hf_hybrid_spec.integration.language_model import LanguageModel
+from hf_hybrid_spec.drafters.eagle3.attached import tap_for
+from hf_hybrid_spec.drafters.eagle3.config import HeadConfig
+from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.storage.files import write_file
 from hf_hybrid_spec.training.eagle3.texts import Text
 
@@ -22,7 +22,7 @@ class Teacher:
     def __init__(
         self, target: Any, config: HeadConfig, vocabulary: Tensor, folder: Path | None
     ) -> None:
-        self._model, self._tap = LanguageModel(target), tap_for(config, target)
+        self._model, self._tap = CausalLM(target), tap_for(config, target)
         self._vocabulary, self._folder = vocabulary.to(self._model.device), folder
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_hybrid_spec.training.traces import Trace
 
-MOST_TOKENS = 2048  # a longer trace keeps its end, which bounds the memory of a step
+MAX_TOKENS = 2048  # a longer trace keeps its end, which bounds the memory of a step
 
 
 @dataclass
@@ -21,7 +21,7 @@ def texts_of(traces: Iterable[Trace], vocab_size: int, context: int) -> list[Tex
     """Prompts teach too, except for an opening that another one shares, such as a system prompt."""
     texts = []
     for trace in traces:
-        ids = (trace.prompt_ids + trace.output_ids)[-min(MOST_TOKENS, context) :]
+        ids = (trace.prompt_ids + trace.output_ids)[-min(MAX_TOKENS, context) :]
         if max(ids) >= vocab_size:
             raise ValueError(
                 f"Trace {trace.id} of {trace.workload} holds the token {max(ids)}, which --model "

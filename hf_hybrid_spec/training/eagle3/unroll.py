@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from hf_hybrid_spec.integration.eagle3.head import Eagle3Head
+from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
 
 STEPS = 3
 DECAY = 0.8  # what each step's loss weighs, against the step before

@@ -1,1 +1,0 @@
-"""The decode loop: the only code that can affect the output."""

@@ -1,0 +1,1 @@
+"""The models that draft, each kind in a home of its own."""

@@ -1,0 +1,58 @@
+"""The companion: a second small model that scores a whole draft in one pass."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.drafters.draft_model import ModelDrafter
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Path
+from hf_hybrid_spec.policy.estimation.agreement import Agreement
+
+
+class Scored(Protocol):
+    """Any source that has logits."""
+
+    def scores(self, row: int, path: Path) -> Tensor:
+        """[target vocabulary], after these drafted tokens of the current step."""
+
+
+def agreement(drafted: Tensor, companion: Tensor) -> Tensor:
+    """From two [positions, vocab] of scores, [positions, 4]: the drafted token, S, A, q(token)."""
+    q, c = drafted.float().softmax(1), companion.to(drafted.device).float().softmax(1)
+    confidence, token = q.max(1)
+    ratio = (c.gather(1, token[:, None])[:, 0] / confidence).clamp(max=1)
+    overlap = q.minimum(c).sum(1).clamp(max=1)
+    return torch.stack([token.float(), overlap, ratio, confidence], 1).nan_to_num()
+
+
+class ModelCompanion:
+    """Under sampling, both models' scores hold the noise that the target will use.
+
+    Nothing here reaches the target's choice, so trimming by it cannot bias the output.
+    """
+
+    def __init__(self, source: Scored, own: ModelDrafter) -> None:
+        self._source, self._own = source, own
+        self.trees, self.cost, self.reach, self.backlog = (
+            own.trees,
+            own.cost,
+            own.reach,
+            own.backlog,
+        )
+
+    def judge(self, drafts: dict[int, Draft]) -> dict[int, dict[int, Agreement]]:
+        self._own.evaluate(drafts)
+        places = [
+            (row, node, path)
+            for row, draft in drafts.items()
+            for node, path in enumerate(draft.paths(), ROOT)
+        ]
+        drafted, own = (
+            torch.stack([model.scores(row, path) for row, _, path in places])
+            for model in (self._source, self._own)
+        )
+        result: dict[int, dict[int, Agreement]] = {row: {} for row in drafts}
+        for (row, node, _), values in zip(places, agreement(drafted, own).tolist(), strict=True):
+            result[row][node] = Agreement(int(values[0]), values[1], values[2])
+        return result

@@ -1,0 +1,101 @@
+"""A head's files: fetching them, and checking every tensor against the network."""
+
+import json
+from pathlib import Path
+from typing import Any, Unpack
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.drafters.eagle3.config import HeadConfig, describes_head
+from hf_hybrid_spec.storage import hub
+from hf_hybrid_spec.storage.files import PathLike
+
+EMBEDDINGS = "embed_tokens.weight"
+_SAFE, _PICKLED = "model*.safetensors", "pytorch_model*.bin"
+_LAYER, _FLAT_LAYER = "layers.0.", "midlayer."
+_TRAINING_ONLY = ("verifier_lm_head.weight", "verifier_norm.weight")
+
+
+def read_config(name_or_path: PathLike, **options: Unpack[hub.Download]) -> dict[str, Any]:
+    path = hub.download(name_or_path, [hub.CONFIG], **options) / hub.CONFIG
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is cut short or damaged ({error})") from error
+
+
+def is_head(name_or_path: PathLike) -> bool:
+    try:
+        return describes_head(read_config(name_or_path))
+    except (OSError, ValueError):  # whatever loads it next says what is wrong
+        return False
+
+
+def read_tensors(name_or_path: PathLike, **options: Unpack[hub.Download]) -> dict[str, Tensor]:
+    for pattern in _SAFE, _PICKLED:
+        if files := sorted(hub.download(name_or_path, [pattern], **options).glob(pattern)):
+            return {name: tensor for file in files for name, tensor in _read_file(file).items()}
+    raise ValueError("it has neither model.safetensors nor pytorch_model.bin")
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.suffix != ".bin":
+            return safetensors.torch.load_file(path)
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return {name: tensor.detach() for name, tensor in tensors.items()}
+    except Exception as error:  # a damaged archive fails in many ways
+        raise ValueError(
+            f"{path.name} is damaged, or holds more than tensors ({type(error).__name__})"
+        ) from error
+
+
+def matched(
+    saved: dict[str, Tensor], expected: dict[str, Tensor], config: HeadConfig
+) -> dict[str, Tensor]:
+    """`saved` under the names of `expected`. Errors use the names of the checkpoint's layout."""
+    prefix = _FLAT_LAYER if any(name.startswith(_FLAT_LAYER) for name in saved) else _LAYER
+    names = {name.replace(_LAYER, prefix): name for name in expected}
+    saved = {name: tensor for name, tensor in saved.items() if name not in _TRAINING_ONLY}
+    members = saved.pop("t2d", None)
+    if members is not None and members.shape != (config.layer.vocab_size,):
+        raise ValueError(f"`t2d` has the shape {list(members.shape)}, not the vocabulary's size")
+    if "d2t" not in saved and members is not None:
+        saved["d2t"] = members.nonzero()[:, 0] - torch.arange(int(members.count_nonzero()))
+    elif "d2t" not in saved and config.draft_vocab_size == config.layer.vocab_size:
+        saved["d2t"] = torch.zeros(config.draft_vocab_size, dtype=torch.long)
+    faults = [f"`{name}` is missing" for name in names if name not in saved]
+    for name, tensor in saved.items():
+        if name not in names:
+            faults.append(f"`{name}` is not expected under its config.json")
+        elif tensor.shape != (shape := expected[names[name]].shape):
+            faults.append(f"`{name}` has the shape {list(tensor.shape)}, not {list(shape)}")
+        elif tensor.is_floating_point() == (name == "d2t"):
+            faults.append(f"`{name}` has the type {tensor.dtype}")
+        elif not tensor.isfinite().all():
+            faults.append(f"`{name}` holds values that are not finite")
+    if faults:
+        raise ValueError("; ".join(faults))
+    ids = saved["d2t"] + torch.arange(config.draft_vocab_size)
+    if ids.min() < 0 or ids.max() >= config.layer.vocab_size or len(ids.unique()) < len(ids):
+        raise ValueError("`d2t` must hold the offsets to distinct tokens of the target")
+    return {names[name]: tensor for name, tensor in saved.items()}
+
+
+def files(config: HeadConfig, tensors: dict[str, Tensor]) -> dict[str, bytes]:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    ids = tensors["d2t"] + torch.arange(config.draft_vocab_size)
+    if ids.equal(torch.arange(config.layer.vocab_size)):
+        del tensors["d2t"]
+    else:
+        tensors["t2d"] = torch.isin(torch.arange(config.layer.vocab_size), ids)
+    weights = safetensors.torch.save(tensors, {"format": "pt"})
+    return {hub.CONFIG: hub.as_json(config.to_dict()), hub.WEIGHTS: weights}
+
+
+def check_destination(folder: Path) -> None:
+    taken = any((folder / name).exists() for name in (hub.CONFIG, hub.WEIGHTS))
+    if folder.is_file() or (taken and not is_head(folder)):
+        raise ValueError(f"{folder} holds something that is not a head; choose a new folder.")

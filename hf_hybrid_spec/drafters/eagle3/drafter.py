@@ -1,0 +1,167 @@
+"""The EAGLE-3 source: one layer that continues the target's hidden states."""
+
+import time
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from hf_hybrid_spec.drafters.scores import DraftScores
+from hf_hybrid_spec.engine.sampler import Chooser
+from hf_hybrid_spec.engine.sequence import Transcript
+from hf_hybrid_spec.models.hidden_states import HiddenStateTap
+from hf_hybrid_spec.models.kv_cache import RaggedKVCache
+from hf_hybrid_spec.models.masks import TreeMasks, first_visible
+from hf_hybrid_spec.policy.draft import Draft, Path, TopK
+from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
+
+TOP = 10
+_REACH = 2**31  # rotary positions have no end
+
+
+class Head(Protocol):
+    """An Eagle3Head at work for one target."""
+
+    module: Any
+    tap: HiddenStateTap
+    passes: int
+
+    def embed(self, ids: Tensor) -> Tensor: ...
+    def tuned(self) -> Any: ...
+
+
+class HeadDrafter:
+    """A cache row pairs a state with the token after it, and predicts the token after that.
+
+    The cache holds only rows made from the target's real features, up to but not with the last,
+    which is the tree's root. A node's state is its parent's output, so a pass reaches one level
+    deeper. With a single layer, catching up needs only keys and values, and is nearly free.
+    """
+
+    trees = stepwise = True
+
+    def __init__(
+        self,
+        head: Head,
+        transcript: Transcript,
+        chooser: Chooser,
+        target_vocab_size: int,
+        cost: MeasuredCost | None,
+    ) -> None:
+        self.cost, self._head, self._vocab_size = cost, head, target_vocab_size
+        self._prompts, self._tokens = transcript.prompts(), transcript.tokens
+        self._opinions = DraftScores(chooser, _likeliest)
+        self.scores = self._opinions.scores
+        self._rows = list(range(len(self._tokens)))
+        self._roots: dict[int, tuple[Tensor, int]] = {}  # the state and the token of the last row
+        self._outputs: dict[int, dict[Path, Tensor]] = {}
+        weight, layer = head.module.fc.weight, head.module.config.layer
+        self._blank = weight.new_zeros(0, layer.hidden_size)
+        empty = weight.new_zeros(len(self._rows), layer.num_key_value_heads, 0, layer.head_dim)
+        self._store = RaggedKVCache([empty, empty], 0)
+        self._masks = TreeMasks(None, weight.dtype, weight.device)
+
+    def reach(self) -> int:
+        return _REACH if self._head.tap.works else 0
+
+    def backlog(self, rows: list[int]) -> int:
+        kept = [index for index, row in enumerate(self._rows) if row in rows]
+        if len(kept) < len(self._rows):
+            self._rows = [self._rows[index] for index in kept]
+            self._store.select(kept)
+        return 0
+
+    def evaluate(self, drafts: dict[int, Draft]) -> dict[int, dict[int, TopK]]:
+        with self._head.tuned():
+            self._catch_up(list(drafts))
+            start, before = time.perf_counter(), self._head.passes
+            while any((level := self._next_level(drafts)).values()):
+                self._run(level)
+        if self.cost is not None and self._head.passes > before:
+            size = len(drafts) * (1 + max(map(len, drafts.values())))
+            self.cost.observe(size, time.perf_counter() - start)
+        return self._opinions.tops(drafts)
+
+    def _catch_up(self, rows: list[int]) -> None:
+        """One pass over every token that was kept since the head last ran, whoever drafted it."""
+        feeds = {}
+        for row in rows:
+            if (features := self._head.tap.take(row)) is None:
+                continue
+            states = self._head.module.project(features.to(self._blank))
+            tokens = (self._prompts[row] + self._tokens[row])[-len(states) :]
+            if row in self._roots:
+                state, token = self._roots[row]
+                states, tokens = torch.cat([state[None], states]), [token, *tokens]
+            self._roots[row] = states[-1].clone(), tokens[-1]
+            self._outputs[row], self._opinions.known[row] = {}, {}
+            feeds[row] = states[:-1], Draft.chain(tokens[:-1])
+        if any(chain for _, chain in feeds.values()):
+            chains, _, _, _ = self._write(feeds)
+            self._store.keep([list(range(len(chain))) for chain in chains])
+
+    def _next_level(self, drafts: dict[int, Draft]) -> dict[int, list[Path]]:
+        return {
+            row: [
+                path
+                for path in dict.fromkeys(draft.paths())
+                if path not in self._outputs[row] and (not path or path[:-1] in self._outputs[row])
+            ]
+            for row, draft in drafts.items()
+        }
+
+    def _run(self, level: dict[int, list[Path]]) -> None:
+        """Only the new nodes go through the layer. Their ancestors just lend keys and values."""
+        module, feeds, places = self._head.module, {}, list[tuple[int, Path]]()
+        for row, new in level.items():
+            if new:
+                state, token = self._roots[row]
+                above = {path[:depth]: None for path in new for depth in range(len(path))}
+                paths = [*(path for path in above if path not in new), *new]
+                states = [self._outputs[row][path[:-1]] if path else state for path in paths]
+                feeds[row] = torch.stack(states), Draft.tree(paths[1:]).after([token])
+                places += [(row, path) for path in new]
+        trees, inputs, keys, values = self._write(feeds)
+        counts = [len(level.get(row, ())) for row in self._rows]
+        width = max(counts)
+        # Each row's last nodes, after as many repeats of its root as it takes to fill the width.
+        nodes = [[max(len(tree) - back, 0) for back in range(width, 0, -1)] for tree in trees]
+        chosen = torch.arange(len(trees))[:, None], torch.tensor(nodes)
+        mask = self._masks.build(trees, self._store.lengths, module.config.window)
+        outputs = module(
+            *(each[chosen] for each in inputs), keys, values, mask[:, 0][chosen][:, None]
+        )
+        outputs = torch.cat(
+            [outputs[self._rows.index(row), width - len(new) :] for row, new in level.items()]
+        )
+        self._head.passes += 1
+        for (row, path), output in zip(places, outputs, strict=True):
+            self._outputs[row][path] = output
+        self._opinions.read(module.over_target(module.logits(outputs), self._vocab_size), places)
+
+    def _write(
+        self, feeds: dict[int, tuple[Tensor, Draft]]
+    ) -> tuple[list[Draft], tuple[Tensor, Tensor, Tensor], Tensor, Tensor]:
+        """Put keys and values after each row's end. Returns the trees, their inputs, the cache."""
+        module, store = self._head.module, self._store
+        states, trees = zip(
+            *(feeds.get(r, (self._blank, Draft())) for r in self._rows), strict=True
+        )
+        width = max(map(len, trees))
+        ids, depths = (
+            torch.tensor([own + [0] * (width - len(own)) for own in rows])
+            for rows in ([tree.tokens for tree in trees], [tree.depths() for tree in trees])
+        )
+        positions = (torch.tensor(store.lengths)[:, None] + depths).to(self._blank.device)
+        inputs = pad_sequence(list(states), batch_first=True), self._head.embed(ids), positions
+        store.begin(width)
+        first = first_visible(store.lengths, module.config.window)
+        keys, values = module.keys_and_values(*inputs)
+        return list(trees), inputs, store.write(0, keys, first), store.write(1, values, first)
+
+
+def _likeliest(scores: Tensor) -> list[TopK]:
+    """Shares of the whole vocabulary: a head is often unsure, and much lies outside its top."""
+    shares, tokens = scores.float().softmax(1).nan_to_num().topk(min(TOP, scores.shape[1]))
+    return list(map(dict, map(zip, tokens.tolist(), shares.tolist())))

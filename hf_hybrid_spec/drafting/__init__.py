@@ -1,1 +1,0 @@
-"""The draft record, and the sources that propose tokens without running a model."""

@@ -1,0 +1,1 @@
+"""The loop that sequences join and leave: draft, verify, accept. It does not know Transformers."""

@@ -1,0 +1,1 @@
+"""Compiled code for the CPU, and how linear layers reach it."""

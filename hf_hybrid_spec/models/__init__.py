@@ -1,0 +1,1 @@
+"""Running a Transformers model on drafts, with its KV cache."""

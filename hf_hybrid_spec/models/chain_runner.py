@@ -1,0 +1,112 @@
+"""Running chains, with rows in step, on the model's own cache and masks."""
+
+import copy
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled
+from hf_hybrid_spec.policy.draft import Draft
+
+_MAX_OWED = 24
+
+
+class ChainRunner:
+    """For convolutions, recurrent layers, ALiBi and attention kernels that take no 4D mask.
+
+    A layer that cannot be cropped is restored from a copy after a rejection. The accepted tokens
+    are then owed to the cache, and lead the next pass.
+    """
+
+    trees = False
+
+    def __init__(self, model: CausalLM, prefilled: Prefilled) -> None:
+        self.rows = list(range(len(prefilled.positions)))
+        self._model, self._cache, self._mask = model, prefilled.cache, prefilled.mask
+        self._positions = torch.tensor(prefilled.positions)[:, None]
+        self._length = max(prefilled.positions) if self._mask is None else self._mask.shape[1]
+        self._owed = torch.empty((len(self.rows), 0), dtype=torch.long)
+        self._ids: Tensor | None = None  # of the pass that awaits `keep`
+        self._ran = False  # whether that pass came to its end
+        self._copies: dict[int, Any] = {}
+        record = self._cache.activate_past_recording
+        self._takes_count = bool(inspect.signature(record).parameters)  # not in early releases
+
+    def room(self, row: int) -> int:
+        return self._model.position_limit - self._length - self._owed.shape[1]
+
+    def run(self, feeds: dict[int, Draft], last: int) -> Tensor:
+        chains = [feeds.get(row, Draft()).tokens for row in self.rows]
+        width = max(map(len, chains))
+        if self._owed.shape[1] > _MAX_OWED:
+            self._pay()
+        ids = torch.tensor([chain + [0] * (width - len(chain)) for chain in chains])
+        return self._pass(torch.cat([self._owed, ids], 1), last)
+
+    def keep(self, paths: dict[int, list[int]]) -> None:
+        self._keep(self._owed.shape[1] + max(map(len, paths.values())))
+
+    def retain(self, rows: list[int]) -> None:
+        pass  # finished rows go along
+
+    def shorten(self, row: int, count: int) -> None:
+        raise ValueError("Rows that advance in step never run ahead.")
+
+    def close(self, wanted: bool) -> None:
+        try:
+            if wanted and self._ids is not None and self._ran:  # the call failed after a pass
+                self._keep(self._owed.shape[1])
+            if wanted and self._ids is None and self._owed.shape[1]:
+                self._pay()
+        finally:
+            for layer in self._cache.layers:
+                if hasattr(layer, "record_past"):
+                    layer.record_past = False
+
+    def _pay(self) -> None:
+        self._pass(self._owed, last=1)
+        self._keep(self._owed.shape[1])
+
+    def _pass(self, ids: Tensor, last: int) -> Tensor:
+        cache, width = self._cache, ids.shape[1]
+        count = {"recurrent_states_to_keep": width} if self._takes_count else {}
+        cache.activate_past_recording(**count)
+        self._copies = {
+            index: copy.deepcopy(layer)
+            for index, layer in enumerate(cache.layers)
+            if _holds_state(layer) and not layer.is_croppable
+        }
+        self._ids, self._ran = ids, False
+        positions = self._positions + torch.arange(width)
+        logits = self._model(ids, self._longer_mask(width), positions, cache, last)
+        self._ran = True
+        return logits
+
+    def _keep(self, count: int) -> None:
+        assert self._ids is not None
+        width, layers = self._ids.shape[1], self._cache.layers
+        restored = self._copies if count < width else {}
+        cached = 0 if restored else count
+        for index, layer in enumerate(layers):
+            if index in restored:
+                layers[index] = restored[index]
+            elif _holds_state(layer):
+                layer.crop(cached - width)
+        self._owed, self._ids = self._ids[:, cached:count], None
+        self._mask = self._longer_mask(cached)
+        self._positions = self._positions + cached
+        self._length += cached
+
+    def _longer_mask(self, count: int) -> Tensor | None:
+        if self._mask is None:
+            return None
+        return torch.nn.functional.pad(self._mask.to(self._model.device), (0, count), value=1)
+
+
+def _holds_state(layer: Any) -> bool:
+    """Hybrid models keep an empty place in the cache for each layer that is only an MLP."""
+    convolutions = getattr(layer, "is_conv_states_initialized", {})
+    recurrences = getattr(layer, "is_recurrent_states_initialized", {})
+    return any([getattr(layer, "is_initialized", 0), *convolutions.values(), *recurrences.values()])

@@ -1,0 +1,1 @@
+"""What to draft: sources, estimators and schedulers, on token lists. It cannot affect the output."""

@@ -1,0 +1,82 @@
+"""The draft record: what every source produces and the verifier consumes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+ROOT = -1
+SUFFIX, RECYCLED, MODEL = SOURCES = ("suffix", "recycled", "model")
+EXTERNAL = "external"  # drafted by a CandidateGenerator that is not ours
+TARGET = "target"  # emitted without having been drafted
+
+TopK = dict[int, float]  # a model's likeliest next tokens, likeliest first, with probabilities
+Path = tuple[int, ...]  # the drafted tokens that lead to a node
+
+
+@dataclass
+class Draft:
+    """A tree of proposed tokens for one row. A parent comes before its children."""
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)  # an index into `tokens`, or ROOT
+    sources: list[str] = field(default_factory=list)
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int], source: str = TARGET) -> "Draft":
+        return cls(list(tokens), list(range(ROOT, len(tokens) - 1)), [source] * len(tokens))
+
+    @classmethod
+    def tree(cls, paths: Sequence[Path], source: str = TARGET) -> "Draft":
+        """A node for each path. Each comes after its parent, and none is empty."""
+        nodes = {path: node for node, path in enumerate([(), *paths], ROOT)}
+        parents = [nodes[path[:-1]] for path in paths]
+        return cls([path[-1] for path in paths], parents, [source] * len(paths))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def after(self, tokens: Sequence[int]) -> "Draft":
+        """This tree, hung from the end of a chain of `tokens`."""
+        stem = Draft.chain(tokens)
+        parents = [parent + len(stem) for parent in self.parents]
+        return Draft(stem.tokens + self.tokens, stem.parents + parents, stem.sources + self.sources)
+
+    def depths(self) -> list[int]:
+        """How many ancestors each node has."""
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(0 if parent == ROOT else depths[parent] + 1)
+        return depths
+
+    def paths(self) -> list[Path]:
+        """The tokens that lead to ROOT and to each node."""
+        paths: list[Path] = [()]
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            paths.append((*paths[parent - ROOT], token))
+        return paths
+
+    def child(self, parent: int, token: int) -> int | None:
+        """The node under `parent` that holds `token`."""
+        for node in range(parent + 1, len(self.tokens)):
+            if self.tokens[node] == token and self.parents[node] == parent:
+                return node
+        return None
+
+    def follow(self, tokens: Sequence[int]) -> list[int]:
+        """The nodes that spell the longest prefix of `tokens`."""
+        path: list[int] = []
+        for token in tokens:
+            node = self.child(path[-1] if path else ROOT, token)
+            if node is None:
+                break
+            path.append(node)
+        return path
+
+
+@dataclass
+class Outcome:
+    """What a target pass made of one row's draft."""
+
+    draft: Draft
+    path: list[int]  # the accepted nodes
+    tokens: list[int]  # the emitted tokens: the path's, then as a rule one of the target's own
+    tops: dict[int, TopK]  # the target's likeliest tokens after ROOT and after each node

@@ -1,0 +1,177 @@
+"""Pooling what the free sources propose after a node, and describing each proposal."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from hf_hybrid_spec.policy.draft import RECYCLED, SUFFIX, TARGET
+from hf_hybrid_spec.policy.estimation.shapes import SHAPES, TokenShapes
+from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.sources.recycled import Context
+from hf_hybrid_spec.policy.sources.suffix_index import DEPTH, END
+
+MATCHES = 24  # from each index
+SIBLINGS = 6  # the most continuations of the suffix cache under one node
+_PARENT = (
+    *("depth", "longest_match", "matches", "continuations"),
+    *("top_after_1", "top_after_2", "top_after_3"),
+)
+_CHILD = (
+    *("own_match", "earlier_match", "own_count", "earlier_count", "weight_share"),
+    *("rank", "age", "in_prompt", "after_1", "after_2", "after_3"),
+)
+_RECENT = ("generated_length", "copy_rate_fast", "copy_rate_slow", "hit_rate")
+NODE_FEATURES = (
+    *_PARENT,
+    *_CHILD,
+    *_RECENT,
+    *(f"parent_{shape}" for shape in SHAPES),
+    *(f"token_{shape}" for shape in SHAPES),
+)
+# Each number x enters as log(1 + x * scale), which spreads out small probabilities.
+_SCALES = np.array(
+    [30 if "after_" in name or "share" in name else 1 for name in (*_PARENT, *_CHILD, *_RECENT)],
+    np.float32,
+)
+
+# A match: its length at the root, whether it is in the request's own text, age, continuation.
+Occurrence = tuple[int, bool, int, list[int]]
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A proposed token. It does not point at its parent, so no tree needs the cycle collector."""
+
+    context: Context  # ends with this node's token
+    depth: int
+    source: str = TARGET
+    occurrences: list[Occurrence] = field(default_factory=list)
+    children: list["Node"] | None = None  # None until the free sources have been asked
+    evaluated: bool = False  # whether the draft model has given its view of the children
+    logit: float | None = None  # the predictor's view of this node, if a free source proposed it
+    drafter_probability: float | None = None  # set once the parent is evaluated
+    second_opinion: tuple[float, float, float] | None = None  # S, A, and `step` before them
+    step: float = 1.0  # the chance of acceptance, given the parent's
+    chance: float = 1.0  # the chance of acceptance
+
+    @property
+    def token(self) -> int:
+        return self.context[2]
+
+
+class RecentNodes:
+    """Running rates, over one request, of how often the proposals held the next token."""
+
+    def __init__(self) -> None:
+        self.copy_fast = self.copy_slow = self.hit = 0.5
+
+    def follow(self, parent: Node, token: int) -> Node | None:
+        """Note that `token` came after `parent`, and return the child that holds it."""
+        child = next((child for child in parent.children or () if child.token == token), None)
+        copied = child is not None and child.source == SUFFIX
+        self.copy_fast += 0.25 * (copied - self.copy_fast)
+        self.copy_slow += 0.04 * (copied - self.copy_slow)
+        if parent.children and parent.children[0].source == SUFFIX:
+            self.hit += 0.1 * ((child is parent.children[0]) - self.hit)
+        return child
+
+
+class Expander:
+    """Gives nodes their children, and collects the children's features until they are taken."""
+
+    def __init__(
+        self, request: Request, sources: frozenset[str], shapes: TokenShapes, vocab_size: int
+    ) -> None:
+        self.recent = RecentNodes()
+        self._request, self._shapes, self._vocab_size = request, shapes, vocab_size
+        self._copies, self._recycles = SUFFIX in sources, RECYCLED in sources
+        self._nodes: list[Node] = []
+        self._numbers: list[float] = []
+
+    def root(self) -> Node:
+        occurrences = [
+            (length, not earlier, age, following)
+            for earlier, matches in enumerate(
+                self._request.matches(MATCHES) if self._copies else ()
+            )
+            for length, age, following in matches
+        ]
+        occurrences.sort(key=lambda occurrence: -occurrence[0])
+        return Node(self._request.context, 0, occurrences=occurrences)
+
+    def expand(self, node: Node, least: float) -> list[Node]:
+        """Children, the longest match's first. Proposals weaker than `least` are left out."""
+        depth, generated = node.depth, self._request.generated
+        groups: dict[int, list[Occurrence]] = {}
+        weights: dict[int, float] = {}
+        for occurrence in node.occurrences if depth < DEPTH else ():
+            token = occurrence[3][depth]
+            weight = (occurrence[0] + depth) ** 2
+            if token in groups:
+                groups[token].append(occurrence)
+                weights[token] += weight
+            elif token != END:
+                groups[token], weights[token] = [occurrence], weight
+        total = sum(weights.values())
+        tokens = list(groups)
+        if len(tokens) > 1:
+            others = sorted(tokens[1:], key=weights.__getitem__, reverse=True)[: SIBLINGS - 1]
+            tokens[1:] = [token for token in others if weights[token] >= least * total]
+        tops = self._request.recycled.after(node.context) if self._recycles else ({}, {}, {})
+        firsts = [next(iter(top.values()), 0.0) for top in tops]
+        for top in tops:
+            for token, probability in top.items():
+                if probability < least:
+                    break
+                if token not in tokens:
+                    tokens.append(token)
+
+        longest = node.occurrences[0][0] + depth if groups else 0
+        about_parent = (min(depth, 16), min(longest, DEPTH), len(node.occurrences), len(groups))
+        recent = (
+            min(generated, 256),
+            self.recent.copy_fast,
+            self.recent.copy_slow,
+            self.recent.hit,
+        )
+        node.children = []
+        for rank, token in enumerate(tokens):
+            if token >= self._vocab_size:  # from a history that another model wrote
+                continue
+            group = groups.get(token, [])
+            about_copy: tuple[float, ...] = (0,) * 8
+            if group:
+                own = earlier = own_count = 0
+                for length, is_own, _, _ in reversed(group):
+                    if is_own:
+                        own, own_count = length + depth, own_count + 1
+                    else:
+                        earlier = length + depth
+                _, is_own, age, _ = group[0]
+                about_copy = (
+                    *(min(own, DEPTH), min(earlier, DEPTH), own_count, len(group) - own_count),
+                    *(weights[token] / total, min(rank, SIBLINGS), min(age, 2048) * is_own),
+                    is_own and age > generated + depth,
+                )
+            self._numbers += (
+                *about_parent,
+                *firsts,
+                *about_copy,
+                *(tops[0].get(token, 0.0), tops[1].get(token, 0.0), tops[2].get(token, 0.0)),
+                *recent,
+            )
+            context = (node.context[1], node.context[2], token)
+            node.children.append(Node(context, depth + 1, SUFFIX if group else RECYCLED, group))
+        self._nodes += node.children
+        return node.children
+
+    def take(self) -> tuple[list[Node], np.ndarray]:
+        """The nodes made since the last call, and their features in the order of NODE_FEATURES."""
+        nodes, numbers = self._nodes, np.array(self._numbers, np.float32)
+        self._nodes, self._numbers = [], []
+        columns = [
+            np.log1p(numbers.reshape(len(nodes), len(_SCALES)) * _SCALES),
+            self._shapes.of([node.context[1] for node in nodes]),
+            self._shapes.of([node.context[2] for node in nodes]),
+        ]
+        return nodes, np.concatenate(columns, axis=1)

@@ -1,0 +1,137 @@
+"""Earlier outputs: the part of the suffix cache that outlives a call."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hf_hybrid_spec.policy.sources.history_file import Contents
+from hf_hybrid_spec.policy.sources.recycled import RecycledTokens
+from hf_hybrid_spec.policy.sources.suffix_index import END, SuffixIndex
+from hf_hybrid_spec.storage.files import PathLike, write_file
+
+
+class History:
+    """What earlier calls wrote, for later calls to draft from. Threads may share one.
+
+    It holds at most `max_tokens` tokens, counting one more for each text, and forgets the oldest
+    texts first.
+    """
+
+    def __init__(self, max_tokens: int = 1_000_000) -> None:
+        if not isinstance(max_tokens, int | np.integer) or max_tokens < 2:
+            raise ValueError(
+                f"`max_tokens` must be an integer of at least 2, not {max_tokens!r}. "
+                "To keep no history, give the generator `history=False`."
+            )
+        self.max_tokens = int(max_tokens)
+        self._lock = threading.Lock()
+        self.clear()
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def clear(self) -> None:
+        """Forget everything, including what calls that are still running go on to write."""
+        with self._lock:
+            self._index = SuffixIndex()
+            self._recycled = RecycledTokens(self.max_tokens)
+            self._tokenizers: frozenset[str] = frozenset()  # fingerprints of those that wrote it
+            self._loaded = False
+
+    def warm(self, texts: str | Iterable[str | Sequence[int]], tokenizer: Any = None) -> None:
+        """Add texts, or lists of token ids, as if the model had written them."""
+        tokens: list[int] = []
+        for text in [texts] if isinstance(texts, str) else texts:
+            ids = _token_ids(text, tokenizer)
+            if ids:
+                tokens += [*ids[1 - self.max_tokens :], END]
+        self._admit(fingerprint(tokenizer))
+        with self._lock:
+            index = self._index.extended(tokens)
+            excess = len(index) - self.max_tokens
+            if excess > 0:
+                longest = index.tokens[excess - 1 :]
+                index = index.without_first(excess + int(np.argmax(longest == END)))
+            self._index = index
+
+    def save(self, path: PathLike, tokenizer: Any = None) -> None:
+        """Write one safetensors file, whole or not at all. It holds the text of the outputs.
+
+        The file names the tokenizer that the history was used with, or else the one given here.
+        """
+        path = Path(path)
+        if path.exists():
+            try:
+                Contents.read(path)
+            except (OSError, ValueError):
+                raise ValueError(
+                    f"{path} exists and is not a history; delete it, or choose another `path`."
+                ) from None
+        write_file(path, self._to_bytes(tokenizer))
+
+    @classmethod
+    def load(cls, path: PathLike, tokenizer: Any = None) -> "History":
+        """Read what `save` wrote. Another tokenizer is refused: here if given, or on first use."""
+        try:
+            contents = Contents.read(Path(path))
+            history = cls(contents.max_tokens)
+        except ValueError as error:
+            raise ValueError(f"Cannot load a `history` from {path}: {error}.") from error
+        history._index = history._index.extended(contents.tokens.tolist())
+        history._recycled = RecycledTokens(contents.max_tokens, contents.recycled)
+        history._tokenizers, history._loaded = frozenset(contents.tokenizers), True
+        history._admit(fingerprint(tokenizer))
+        return history
+
+    def _to_bytes(self, tokenizer: Any) -> bytes:
+        with self._lock:
+            names = sorted(self._tokenizers or filter(None, [fingerprint(tokenizer)]))
+            contents = Contents(
+                self.max_tokens, names, self._index.tokens, self._recycled.entries()
+            )
+        return contents.to_bytes()
+
+    def _admit(self, tokenizer: str | None) -> None:
+        """Note a tokenizer's fingerprint. Only a history that was never stored may mix them."""
+        if tokenizer is None or tokenizer in self._tokenizers:
+            return
+        with self._lock:
+            if self._loaded and self._tokenizers - {tokenizer}:
+                raise ValueError(
+                    "This `history` was saved with another tokenizer, so its ids mean nothing to "
+                    "this model. Start a new History, or clear() this one."
+                )
+            self._tokenizers |= {tokenizer}
+
+
+def fingerprint(tokenizer: Any) -> str | None:
+    """A hash of a sample of the vocabulary. Tokens added to it later do not count."""
+    if tokenizer is None:
+        return None
+    ids = list(range(0, tokenizer.vocab_size, max(tokenizer.vocab_size // 2000, 1)))
+    tokens = json.dumps([tokenizer.vocab_size, tokenizer.convert_ids_to_tokens(ids)])
+    return hashlib.sha256(tokens.encode()).hexdigest()[:16]
+
+
+def _token_ids(text: Any, tokenizer: Any) -> list[int]:
+    if isinstance(text, str):
+        if tokenizer is None:
+            raise ValueError("Warming with text needs a `tokenizer`: warm(texts, tokenizer).")
+        return list(tokenizer.encode(text, add_special_tokens=False))
+    ids = text.tolist() if hasattr(text, "tolist") else text
+    if not isinstance(ids, Sequence) or not all(
+        isinstance(token, int | np.integer) and 0 <= token < 2**31 for token in ids
+    ):
+        raise ValueError(
+            f"Each item of `texts` must be a string or a list of token ids, not {text!r:.60}. "
+            "Put a single list of ids inside a list."
+        )
+    return list(ids)

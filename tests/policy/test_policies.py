@@ -1,0 +1,149 @@
+import random
+from dataclasses import replace
+from statistics import mean
+
+import numpy as np
+import pytest
+
+from hf_hybrid_spec import PayoffPredictor
+from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.policy.draft import MODEL, ROOT, SUFFIX
+from hf_hybrid_spec.policy.estimation.agreement import Agreement
+from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
+from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost, MeasuredCost
+from hf_hybrid_spec.policy.scheduling.drafter_gate import COMPANION_PRIOR_GAIN, DrafterGate
+from hf_hybrid_spec.policy.scheduling.goodput import Goodput
+from hf_hybrid_spec.policy.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.training.replay import Recording
+from hf_hybrid_spec.training.traces import Trace
+
+COPYING = [*range(100, 200), 5, *range(100, 130)]
+NOVEL = list(range(300, 340))
+CPU = {1: 1.0, 8: 1.2, 64: 8.0}
+
+
+def session(*prompts, cost=CPU, **options):
+    requests = [Request(prompt, 100, None) for prompt in prompts]
+    return PolicyContext(requests, PayoffPredictor.default(), FixedCost(cost), **options)
+
+
+class Oracle:
+    """A drafter that knows `output`, at a price in seconds."""
+
+    trees, stepwise = True, False
+
+    def __init__(self, request, output, seconds=None):
+        self.request, self.output, self.passes = request, output, 0
+        self.cost = seconds and MeasuredCost(knee=1000)
+        if seconds:
+            self.cost.observe(1, seconds)
+
+    def reach(self):
+        return 1000
+
+    def backlog(self, rows):
+        return 1
+
+    def evaluate(self, drafts):
+        self.passes += 1
+        ahead = [*self.output[self.request.generated :], 0]
+        depths = [0, *(depth + 1 for depth in drafts[0].depths())]
+        return {0: {node: {ahead[depth]: 1.0} for node, depth in enumerate(depths, ROOT)}}
+
+
+def replay(prompt, output, cost=CPU, drafter=None):
+    recording, own = (
+        Recording(Trace("", "", "", len(output), prompt, output, [], []), None),
+        session(),
+    )
+    own.requests, own.cost = [recording.request], FixedCost(cost)
+    own.drafter = drafter and Oracle(recording.request, *drafter)
+    return recording.decode(Goodput(own)), own.drafter
+
+
+def test_goodput_drafts_as_much_as_the_curve_pays_for():
+    curves = {1: 1.0}, {1: 1.0, 8: 1.0, 9: 9.0, 64: 64.0}, {1: 1.0, 64: 64.0}
+    drafts = [Goodput(session(COPYING, cost=cost)).allocate({0: 64})[0] for cost in curves]
+    assert drafts[0].tokens[:40] == list(range(130, 170))
+    assert drafts[1].tokens == list(range(130, 137))
+    assert drafts[2].tokens == []
+
+
+def test_goodput_looks_past_a_step_in_the_curve():
+    draft = Goodput(session(COPYING, cost={1: 1.0, 2: 3.0, 64: 3.0})).allocate({0: 64})[0]
+    assert len(draft) > 20
+
+
+def test_goodput_keeps_within_the_room_and_the_cap():
+    own = session(COPYING, COPYING, NOVEL, cost={1: 1.0}, max_draft_tokens=5)
+    drafts = Goodput(own).allocate({0: 2, 1: 64, 2: 64})
+    assert [len(drafts[row]) for row in range(3)] == [2, 5, 0]
+
+
+@pytest.mark.parametrize("trees", [True, False])
+def test_goodput_branches_only_where_the_target_takes_trees(trees):
+    forked = [1, 2, 3, 10, 9, 1, 2, 3, 20, 8, 1, 2, 3]
+    draft = Goodput(session(forked, cost={1: 1.0}, trees=trees)).allocate({0: 64})[0]
+    assert draft.parents.count(ROOT) == (2 if trees else 1)
+
+
+def test_goodput_costs_little_on_text_that_only_seems_to_copy():
+    rng, cost = random.Random(0), {1: 1.0, 2: 1.7, 8: 4.3, 64: 8.7}
+    widths, _ = replay(*([rng.randrange(40) for _ in range(300)] for _ in "io"), cost)
+    assert FixedCost(cost).of(np.array(widths)).sum() < 299 / 0.97
+
+
+def test_a_cheap_good_drafter_is_used():
+    widths, _ = replay([1], NOVEL, drafter=(NOVEL, 0.05))
+    assert len(widths) < len(NOVEL) / 4
+
+
+@pytest.mark.parametrize(
+    ("knows", "seconds"),
+    [(range(1000, 1300), 2.0), (range(2000, 2300), 0.2)],
+    ids=["dear", "wrong"],
+)
+def test_a_drafter_that_does_not_pay_is_mostly_skipped(knows, seconds):
+    widths, drafter = replay([1], list(range(1000, 1300)), drafter=(list(knows), seconds))
+    assert drafter.passes < 0.3 * len(widths)
+    assert mean(widths[-100:]) < 1.5
+
+
+@pytest.mark.parametrize(
+    ("prompt", "threshold", "source"),
+    [
+        (COPYING, 6, SUFFIX),
+        (COPYING, 100, MODEL),
+        ([*NOVEL, 7, 310], 6, MODEL),
+        (COPYING, None, SUFFIX),
+        ([*NOVEL, 7, 310], None, MODEL),
+    ],
+)
+def test_the_published_rules_choose_one_source(prompt, threshold, source):
+    own = session(prompt)
+    own.drafter = Oracle(own.requests[0], NOVEL)
+    assert set(OneSourceRule(own, threshold).allocate({0: 64})[0].sources) == {source}
+    assert (own.drafter.passes > 0) == (source == MODEL)
+
+
+class Shrugging(Oracle):
+    """A companion that has the same thing to say about everything."""
+
+    def judge(self, drafts):
+        tops = self.evaluate(drafts)[0]
+        return {0: {node: Agreement(next(iter(top)), 0.8, 1.0) for node, top in tops.items()}}
+
+
+@pytest.mark.parametrize(
+    ("seconds", "least", "most"), [(None, 1, 1), (0.005, 0.1, 0.95), (0.5, 0, 0)]
+)
+def test_a_companion_is_skipped_while_its_cost_outweighs_its_gain(seconds, least, most):
+    output = list(range(1000, 3000))
+    recording = Recording(Trace("", "", "", len(output), [1], output, [], []), None)
+    own = replace(session(), requests=[recording.request], opinion=CompanionBlend())
+    own.drafter = Oracle(recording.request, output)
+    own.companion = Shrugging(recording.request, output, seconds)
+    own.companion_gate = DrafterGate(COMPANION_PRIOR_GAIN)
+    steps = len(recording.decode(Goodput(own)))
+    assert least * (steps - 1) <= own.companion.passes <= most * steps
