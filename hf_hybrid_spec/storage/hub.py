@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 import huggingface_hub as hub
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import RevisionNotFoundError
 
 from hf_hybrid_spec.storage.files import PathLike, write_files
 
 LIBRARY = "hf-hybrid-spec"
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".gguf", ".onnx", ".pt", ".pth")
 
 
 class Download(TypedDict, total=False):
@@ -76,18 +76,41 @@ def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[Upload]) ->
     check_names(options, Upload)
     api, revision = hub.HfApi(token=options.get("token")), options.get("revision")
     repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
+    _check_repository(api, repo_id, revision or "main", bool(options.get("private")))
     if revision is not None and not revision.startswith("refs/pr/"):
         api.create_branch(repo_id, branch=revision, exist_ok=True)
-    with suppress(EntryNotFoundError):
-        if not is_ours(Path(api.hf_hub_download(repo_id, CONFIG, revision=revision))):
-            raise ValueError(
-                f"{repo_id} holds something that is not a predictor; choose a new one."
-            )
     operations = [hub.CommitOperationAdd(name, data) for name, data in files.items()]
     message = options.get("commit_message", f"Upload with {LIBRARY}")
     return api.create_commit(
         repo_id, operations, commit_message=message, revision=revision
     ).commit_url
+
+
+def _check_repository(api: hub.HfApi, repo_id: str, revision: str, private: bool) -> None:
+    """Only the Hub's own answer counts: not a failed request, nor an older commit's copy."""
+    try:
+        try:
+            info = api.model_info(repo_id, revision=revision)
+        except RevisionNotFoundError:  # a new branch starts from this one
+            info = api.model_info(repo_id, revision="main")
+        if info.siblings is None or info.sha is None:
+            raise OSError("the Hub did not list its files")
+        names = [file.rfilename for file in info.siblings]
+        if CONFIG in names:
+            taken = not is_ours(Path(api.hf_hub_download(repo_id, CONFIG, revision=info.sha)))
+        else:
+            taken = any(name.endswith(_WEIGHT_SUFFIXES) for name in names)
+    except Exception as error:  # the client's errors share no base class
+        raise OSError(
+            f"Cannot check what {repo_id} holds, so nothing was pushed: {error}"
+        ) from error
+    if taken:
+        raise ValueError(f"{repo_id} holds something that is not a predictor; choose a new one.")
+    if private and not info.private:
+        raise ValueError(
+            f"{repo_id} exists and is public, which `private=True` does not change, so nothing was "
+            "pushed. Make it private on the Hub, or choose a new one."
+        )
 
 
 def check_names(options: Mapping[str, Any], known: type) -> None:

@@ -50,6 +50,8 @@ class Handler(BaseHTTPRequestHandler):
         if not repository or (repository.private and not trusted):
             return self.refuse(404, "RepoNotFound")
         name, action, revision, file = route.groups()
+        if status := getattr(hub, "failing", {}).get(action):
+            return self.refuse(status, "Busy")
         if action == "branch":
             repository.branches.setdefault(revision, repository.branches["main"])
             return self.reply({})
@@ -73,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def revision(self, name, repository, sha, *_):
         siblings = [{"rfilename": path} for path in repository.commits[sha]]
-        self.reply({"id": name, "sha": sha, "siblings": siblings})
+        self.reply({"id": name, "sha": sha, "private": repository.private, "siblings": siblings})
 
     def tree(self, name, repository, sha, *_):
         files = repository.commits[sha].items()

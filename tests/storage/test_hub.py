@@ -99,3 +99,32 @@ def test_a_head_loads_by_name_and_then_from_the_cache(hub):
     hub.requests.clear()
     assert Eagle3Head.from_pretrained("team/head", local_files_only=True).d2t.tolist() == [1, 2]
     assert not hub.requests
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("request_kind", ["revision", "resolve"])
+def test_a_guard_that_cannot_check_refuses(hub, monkeypatch, request_kind, status):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    for _ in range(2):  # the second push leaves our own config in the cache
+        PayoffPredictor.default().push_to_hub(NAME, token=hub.token)
+    hub.repositories[NAME].commit("main", {"config.json": b"{}", "model.safetensors": b"LLM"})
+    hub.failing = {request_kind: status}
+    with pytest.raises(OSError, match="Cannot check"):
+        PayoffPredictor.default().push_to_hub(NAME, token=hub.token)
+    assert hub.repositories[NAME].files()["model.safetensors"] == b"LLM"
+
+
+def test_weights_without_a_config_are_left_alone_and_get_no_branch(hub):
+    HfApi(token=hub.token).create_repo(NAME)
+    hub.repositories[NAME].commit("main", {"model.safetensors": b"LLM"})
+    with pytest.raises(ValueError, match="not a predictor"):
+        PayoffPredictor.default().push_to_hub(NAME, token=hub.token, revision="new")
+    assert list(hub.repositories[NAME].branches) == ["main"]
+
+
+def test_a_private_push_never_lands_in_a_public_repository(hub):
+    HfApi(token=hub.token).create_repo(NAME)
+    options = {"token": hub.token, "private": True, "include_history": True}
+    with pytest.raises(ValueError, match="is public"):
+        HybridCandidateGenerator().push_to_hub(NAME, **options)
+    assert hub.repositories[NAME].files() == {}
