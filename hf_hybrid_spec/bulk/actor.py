@@ -1,6 +1,5 @@
 """The class that users give to Ray Data's `map_batches`. It does not itself need Ray."""
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import fields
@@ -9,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
+from hf_hybrid_spec.bulk.temperature import checked_temperature
 from hf_hybrid_spec.drafting.history import History
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
 from hf_hybrid_spec.integration.settings import QUANTIZED
 from hf_hybrid_spec.storage.files import PathLike
 from hf_hybrid_spec.training.loading import load_tokenizer, load_weights
-from hf_hybrid_spec.training.prompts import FIELDS, Prompt, parse_prompt
-from hf_hybrid_spec.training.rows import column_name
-
-_READ = ("system", "tools", "max_new_tokens")  # other columns may hold anything
+from hf_hybrid_spec.training.parquet import plain
+from hf_hybrid_spec.training.prompts import FIELDS, OTHER_FIELDS, Prompt, parse_prompt
+from hf_hybrid_spec.training.tables import column_name
 
 
 class GenerateActor:
@@ -46,8 +45,7 @@ class GenerateActor:
     ) -> None:
         if max_new_tokens is not None and (type(max_new_tokens) is not int or max_new_tokens < 1):
             raise ValueError(f"`max_new_tokens` must be 1 or more, not {max_new_tokens!r}.")
-        if not 0 <= temperature < math.inf:
-            raise ValueError(f"`temperature` must be a number, 0 or more, not {temperature!r}.")
+        temperature = checked_temperature(temperature)
         tokenizer = load_tokenizer(os.fspath(model), "`model`")
         if isinstance(options.get("history"), str | os.PathLike):
             options["history"] = History.load(options["history"], tokenizer)
@@ -56,13 +54,14 @@ class GenerateActor:
                 options[name] = load_weights(os.fspath(value), f"`{name}`", dtype, device)
         generator = HybridCandidateGenerator(**{"tokenizer": tokenizer} | options)
         target = load_weights(os.fspath(model), "`model`", dtype, device)
-        self._answerer = Answerer(target, tokenizer, generator, max_new_tokens, float(temperature))
+        self._answerer = Answerer(target, tokenizer, generator, max_new_tokens, temperature)
         self._columns = FIELDS if field is None else (column_name(field),)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The batch's columns, with those of an output row; its `text` is `generated_text`."""
-        read = {k: list(v) for k, v in batch.items() if column_name(k) in (*self._columns, *_READ)}
-        if set(map(column_name, read)).isdisjoint(self._columns):
+        wanted = *self._columns, *OTHER_FIELDS  # other columns may hold anything
+        read = {k: list(v) for k, v in batch.items() if column_name(k) in wanted}
+        if set(map(column_name, read)).isdisjoint((*self._columns, "body")):
             raise ValueError(f"No column of {list(batch)} holds prompts; name one with `field`.")
         rows = [dict(zip(read, cells, strict=True)) for cells in zip(*read.values(), strict=True)]
         parsed = [self._parse(row) for row in rows]
@@ -79,17 +78,6 @@ class GenerateActor:
 
     def _parse(self, row: dict[str, Any]) -> Prompt | Answer:
         try:
-            return parse_prompt(_plain(row), self._columns)
+            return parse_prompt(plain(row), self._columns)
         except (ValueError, TypeError) as error:
             return Answer(error=str(error))
-
-
-def _plain(value: Any) -> Any:
-    """A cell as JSON would hold it. Arrow fills the keys that a row lacks with None or NaN."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {k: plain for k, v in value.items() if (plain := _plain(v)) is not None}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and math.isnan(value) else value

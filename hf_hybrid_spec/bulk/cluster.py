@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 _QUIET: dict[str, Any] = {"logging_level": logging.WARNING, "log_to_driver": False}
 _LOCAL = {
@@ -25,10 +24,26 @@ def connected(address: str | None) -> Iterator[Any]:
         if address is not None:
             ray.init(address, **_QUIET)
         else:
-            # Even with both switched off, the dashboard's process would start for its usage module,
-            # which asks the cloud's metadata service where it is running.
-            with mock.patch("ray._private.services.start_api_server", return_value=("", None)):
+            with _without_dashboard(ray):
                 ray.init("local", include_dashboard=False, **_QUIET)
         yield ray
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _without_dashboard(ray: Any) -> Iterator[None]:
+    """Even when switched off, the dashboard's process would start for its usage module, which
+    asks the cloud's metadata service where it is running.
+    """
+    services: Any = getattr(getattr(ray, "_private", None), "services", None)
+    if not callable(start := getattr(services, "start_api_server", None)):
+        raise ValueError(
+            f"Ray {ray.__version__} cannot be kept from starting its dashboard, which contacts "
+            "other hosts. Install an earlier Ray, or start one yourself and give --ray-address."
+        )
+    services.start_api_server = lambda *_, **__: ("", None)  # no address, and no process
+    try:
+        yield
+    finally:
+        services.start_api_server = start

@@ -3,12 +3,10 @@
 import hashlib
 import json
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from hf_hybrid_spec.bulk.answering import ERROR, Answer
 from hf_hybrid_spec.storage import hub
@@ -16,12 +14,13 @@ from hf_hybrid_spec.storage.files import append_bytes, check_settings, write_fil
 from hf_hybrid_spec.training.files import at_line
 from hf_hybrid_spec.training.prompts import Prompt
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a job of version 1 goes on with `Prompt.as_version_1`
 
 
 def prompt_hash(prompt: Prompt) -> str:
     """Lets a resumed job see that an id, such as a line number, still means the same prompt."""
-    content = json.dumps([prompt.messages, prompt.tools, prompt.max_new_tokens], sort_keys=True)
+    parts = [prompt.messages, prompt.tools, prompt.max_new_tokens]
+    content = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
@@ -32,7 +31,8 @@ def row_of(prompt: Prompt, answer: Answer) -> dict[str, Any]:
 class OutputFile:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         """Read what is there, and change nothing."""
-        self.path, self._beside = path, path.with_name(f"{path.name}.settings.json")
+        own, targets = (p.with_name(f"{p.name}.settings.json") for p in (path, path.resolve()))
+        self.path, self._beside = path, own if own.exists() else targets
         self._settings = {"format_version": FORMAT_VERSION, **settings}
         self.answered: dict[str, str] = {}  # ids, with the hashes of their prompts
         self.failed: set[str] = set()
@@ -44,12 +44,29 @@ class OutputFile:
                 f"{path} exists, but {self._beside.name} does not, so this is no job to resume. "
                 "Choose another --output."
             )
+        with suppress(ValueError, LookupError, TypeError):  # the check below names any damage
+            if json.loads(self._beside.read_bytes())["format_version"] == 1:
+                self._settings["format_version"] = 1
         check_settings(self._beside, self._settings, str(path))
         for name, row, _ in self._rows():
             if row["finish_reason"] == ERROR:
                 self.failed.add(name)
             else:
                 self.answered[name] = row["prompt_hash"]
+
+    @property
+    def version(self) -> int:
+        return self._settings["format_version"]
+
+    def answers_another(self, prompt: Prompt) -> bool:
+        """Whether the prompt's id is taken by the answer to a different prompt."""
+        if (stored := self.answered.get(prompt.id)) in (None, prompt_hash(prompt)):
+            return False
+        stripped = [
+            message | {"content": message["content"].strip()} for message in prompt.messages
+        ]
+        # Version 1 hashed a quoted cell without its outer space.
+        return self.version > 1 or stored != prompt_hash(replace(prompt, messages=stripped))
 
     def begin(self, retried: Collection[str]) -> None:
         """Drop a torn last line, and the error rows of the ids that get another try."""
@@ -81,18 +98,3 @@ def _parse(line: bytes, last: bool) -> dict[str, Any] | None:
     if not (isinstance(row, dict) and all(isinstance(row.get(key), str) for key in keys)):
         raise ValueError("this is not a row that `generate` wrote")
     return row
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Two jobs on one output would double its rows. A killed job's lock dies with it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(path.with_name(f".{path.name}.lock"))
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise ValueError(f"Another job is writing {path}; wait for it, or stop it.") from None
-    try:
-        yield
-    finally:
-        lock.release()

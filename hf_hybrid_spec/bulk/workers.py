@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -53,24 +54,22 @@ class Workers:
     def _map_on_ray(
         self, ray: Any, count: int, start: Callable[[], Work], read: Callable[[], Iterable[Any]]
     ) -> Iterator[Any]:
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         context.target_max_block_size = 1  # a block for each batch, so none waits for another
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=_QUEUED_BYTES)
         context.execution_options.resource_limits = limits
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        attempts = ray.remote(num_cpus=0, label_selector=here)(_Attempts).remote()
         batches = ray.data.from_items([0]).map_batches(
-            _reading, fn_args=[read], batch_size=None, num_cpus=0, scheduling_strategy=here
+            _reading, fn_args=[read], batch_size=None, num_cpus=0, label_selector=here
         )
         results = batches.map_batches(
             _Actor,
-            fn_constructor_args=[start],
-            batch_size=None,
+            fn_constructor_args=[start, attempts],
+            batch_size=1,  # a row is one of our batches
             compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=1),
-            max_task_retries=RETRIES,
             **self._resources(ray, count),
         )
         for block in results.iter_batches(batch_size=None, prefetch_batches=0):
@@ -83,16 +82,34 @@ def _column(items: Iterable[Any]) -> dict[str, np.ndarray]:
 
 
 def _reading(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.ndarray]]:
-    for batch in read():
-        yield _column([batch])
+    for numbered in enumerate(read()):
+        yield _column([numbered])
+
+
+class _Attempts:
+    """Ray Data would retry for ever a batch that kills its worker."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
+
+    def add(self, number: int) -> int:
+        self._counts[number] += 1
+        return self._counts[number]
 
 
 class _Actor:
-    def __init__(self, start: Callable[[], Work]) -> None:
-        self._work = start()
+    def __init__(self, start: Callable[[], Work], attempts: Any) -> None:
+        self._work, self._attempts = start(), attempts
 
     def __call__(self, block: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return _column(self._work(pickle.loads(item)) for item in block["item"])
+        import ray
+
+        number, batch = pickle.loads(block["item"].item())
+        if ray.get(self._attempts.add.remote(number)) > 1 + RETRIES:
+            raise ValueError(
+                f"{1 + RETRIES} workers died on one batch. If memory ran out, lower --batch-size."
+            )
+        return _column([self._work(batch)])
 
 
 def _cause(error: Exception) -> str:

@@ -5,6 +5,7 @@ import time
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,8 +15,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer
-from hf_hybrid_spec.bulk.output import OutputFile, locked, prompt_hash, row_of
+from hf_hybrid_spec.bulk.output import OutputFile, row_of
 from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
+from hf_hybrid_spec.storage.lock import locked
 from hf_hybrid_spec.training.loading import load_tokenizer, pick_dtype
 from hf_hybrid_spec.training.prompts import Prompt, stream_prompts
 
@@ -39,7 +41,8 @@ def run(arguments: Namespace) -> int:
         sums, start = Counter[str](), time.perf_counter()
         if waiting:
             load_tokenizer(arguments.model)  # a wrong name fails here, and not in each worker
-            batches = workers.map(partial(_start, remote), partial(_batches, remote, waiting))
+            read = partial(_batches, remote, file.version, waiting)
+            batches = workers.map(partial(_start, remote), read)
             with Progress(console=Console(stderr=True), refresh_per_second=1) as progress:
                 task = progress.add_task("generating", total=total, completed=total - len(waiting))
                 for number, rows in enumerate(batches):
@@ -56,20 +59,28 @@ def run(arguments: Namespace) -> int:
     return int(sums[ERROR] > 0)
 
 
-def _prompts(arguments: Namespace) -> Iterator[Prompt]:
-    several = len(arguments.prompts) > 1
+def _prompts(arguments: Namespace, version: int) -> Iterator[Prompt]:
+    several, tasks = len(arguments.prompts) > 1, set[str]()
     for path in arguments.prompts:
         prefix = f"{path.name}:" if several else ""
-        yield from islice(stream_prompts(path, arguments.field, prefix=prefix), arguments.limit)
+        for prompt in islice(stream_prompts(path, arguments.field, prefix=prefix), arguments.limit):
+            plain = prompt.as_version_1()
+            if version == 1 or prompt.id == plain.id:
+                yield plain if version == 1 else prompt
+            else:  # several rows may belong to one task
+                yield (
+                    replace(prompt, id=f"{prompt.id}:{plain.id}") if prompt.id in tasks else prompt
+                )
+                tasks.add(prompt.id)
 
 
 def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:
     """Check every row. Returns their number, and the ids that have no answer yet."""
     seen = set[str]()
-    for prompt in _prompts(arguments):
+    for prompt in _prompts(arguments, file.version):
         if prompt.id in seen:
             raise ValueError(f"{prompt.origin}: the id {prompt.id!r} is used twice.")
-        if prompt.id in file.answered and file.answered[prompt.id] != prompt_hash(prompt):
+        if file.answers_another(prompt):
             raise ValueError(
                 f"{prompt.origin}: {file.path} answers another prompt under the id {prompt.id!r}. "
                 "Keep the prompts as they were, or choose another --output."
@@ -78,8 +89,10 @@ def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:
     return len(seen), seen - file.answered.keys()
 
 
-def _batches(arguments: Namespace, waiting: Collection[str]) -> Iterator[list[Prompt]]:
-    prompts = (prompt for prompt in _prompts(arguments) if prompt.id in waiting)
+def _batches(
+    arguments: Namespace, version: int, waiting: Collection[str]
+) -> Iterator[list[Prompt]]:
+    prompts = (prompt for prompt in _prompts(arguments, version) if prompt.id in waiting)
     while batch := list(islice(prompts, arguments.batch_size)):
         yield batch
 

@@ -2,11 +2,12 @@
 
 import argparse
 import importlib
-import math
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from hf_hybrid_spec.bulk.temperature import checked_temperature
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -18,9 +19,10 @@ def positive(text: str) -> int:
 
 
 def temperature(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
-    return float(text)
+    try:
+        return checked_temperature(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def rate(text: str) -> float:
@@ -51,7 +53,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "companion": {"help": 'Hub id or folder of a companion model, or "quantized"'},
     "test": {**_FILES, "help": "other prompts or traces to test on (default: every fourth)"},
     "predictor": {"help": "Hub id or folder of a payoff predictor (default: the built-in one)"},
-    "prompts": {**_FILES, "help": "JSON Lines, a JSON array, CSV, TSV, or a prompt a line"},
+    "prompts": {**_FILES, "help": "JSON Lines, JSON, CSV, TSV, Parquet, xlsx, or a prompt a line"},
     "logs": {**_FILES, "help": "prompts with their responses, to import without running a model"},
     "field": {"metavar": "NAME", "help": "the field or column that holds the prompt"},
     "response-field": {"metavar": "NAME", "help": "the one that holds a log's response"},

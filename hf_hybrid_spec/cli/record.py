@@ -5,15 +5,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
+from hf_hybrid_spec.bulk.workers import Workers
 from hf_hybrid_spec.cli.loading import encode, load_model, portable, workers_of
 from hf_hybrid_spec.integration.language_model import position_limit
+from hf_hybrid_spec.storage.lock import locked
 from hf_hybrid_spec.training.batches import Job
 from hf_hybrid_spec.training.loading import load_config, load_tokenizer
-from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, read_prompts
+from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, Prompt, read_prompts
 from hf_hybrid_spec.training.record import from_log, record, record_batches
 from hf_hybrid_spec.training.trace_file import TraceFile
 from hf_hybrid_spec.training.traces import Trace
@@ -36,7 +39,14 @@ def run(arguments: Namespace) -> int:
         arguments.field,
         responses if arguments.logs else (),
     )
+    with locked(arguments.output):
+        _record(arguments, prompts, workers)
+    return 0
+
+
+def _record(arguments: Namespace, prompts: list[Prompt], workers: Workers) -> None:
     file, tokenizer = _open(arguments), load_tokenizer(arguments.model)
+    prompts = _as_recorded(prompts, file, tokenizer, arguments.max_new_tokens)
     done = Counter(_key(t.workload, t.id, t.prompt_ids) for t in file.existing)
 
     def is_new(workload: str, name: str, ids: list[int]) -> bool:
@@ -67,7 +77,22 @@ def run(arguments: Namespace) -> int:
             file.append(batch)
             progress.advance(task, len(batch))
     print(f"Wrote {left} traces to {file.path}, which holds {len(file.existing) + left}.")
-    return 0
+
+
+def _as_recorded(
+    prompts: list[Prompt], file: TraceFile, tokenizer: Any, cap: int | None
+) -> list[Prompt]:
+    """A trace may hold a prompt under its line number, or without the limit in its `max_tokens`."""
+    budgets = {_key(t.workload, t.id, t.prompt_ids): t.max_new_tokens for t in file.existing}
+
+    def recorded(prompt: Prompt) -> Prompt:
+        if not budgets or (plain := prompt.as_version_1()) == prompt:
+            return prompt
+        ids = prompt.encode(tokenizer)
+        new, old = (budgets.get(_key(p.workload, p.id, ids)) for p in (prompt, plain))
+        return plain if old and (not new or new > prompt.budget(cap)) else prompt
+
+    return list(map(recorded, prompts))
 
 
 def _start(arguments: Namespace, name: str) -> Callable[[list[Job]], list[Trace]]:

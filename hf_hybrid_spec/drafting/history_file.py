@@ -41,6 +41,8 @@ class Contents:
 
     @classmethod
     def read(cls, path: Path) -> "Contents":
+        if path.is_dir():
+            raise ValueError("it is a folder; name a saved history, such as history.safetensors")
         try:
             with safe_open(path, "np") as file:
                 if _KEY not in (file.metadata() or {}):

@@ -47,6 +47,7 @@ def write_files(folder: Path, files: Mapping[str, bytes | Iterable[bytes]]) -> N
 
 
 def write_file(path: Path, data: bytes | Iterable[bytes]) -> None:
+    path = path.resolve()  # a link stays a link, and its target gets the data
     write_files(path.parent, {path.name: data})
 
 

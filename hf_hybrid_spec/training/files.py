@@ -1,18 +1,49 @@
 """Opening input files, with errors that name the file and the line."""
 
 import gzip
+import importlib
 import json
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+CHUNK_BYTES = 2**19
+MAX_ROW_CHARACTERS = 2_000_000  # more than most contexts hold, and slow to tokenize
+MAX_BLANK_ROWS = 2**20  # in succession: as many as a spreadsheet has
+
 
 def open_file(path: Path) -> IO[bytes]:
     """Open a file, through gzip if its name ends in .gz."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder; name a file.")
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, "rb")
+
+
+def read_chunks(path: Path, most_bytes: float) -> Iterator[bytes]:
+    with reading(path), open_file(path) as file:
+        if path.is_file() and most_bytes < math.inf:  # before any row is parsed; a pipe is counted
+            check_size(path, file.seek(int(most_bytes)) + len(file.read(1)), most_bytes)
+            file.seek(0)
+        size = 0
+        while chunk := file.read(CHUNK_BYTES):
+            check_size(path, size := size + len(chunk), most_bytes)
+            yield chunk
+
+
+def check_size(path: Path, size: float, most_bytes: float) -> None:
+    if size > most_bytes:
+        raise ValueError(f"{path} holds more than {most_bytes / 2**20:.0f} MiB; split it.")
+
+
+def import_extra(path: Path, module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ValueError(f"Reading {path} needs {module}: install the `{extra}` extra.") from None
 
 
 def workload_name(path: Path) -> str:
@@ -26,6 +57,14 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file: {error}") from None
+
+
+@contextmanager
+def reading_as(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a parser's errors share no base class
+        raise ValueError(f"{path} cannot be read as {kind}: {error}") from None
 
 
 @contextmanager

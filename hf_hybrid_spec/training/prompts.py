@@ -5,22 +5,30 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.training.files import at_line, workload_name
-from hf_hybrid_spec.training.rows import column_name, read_rows
+from hf_hybrid_spec.training.files import MAX_ROW_CHARACTERS, at_line, workload_name
+from hf_hybrid_spec.training.messages import (
+    Message,
+    calls_tools,
+    is_reply,
+    parsed,
+    read_message,
+    render,
+)
+from hf_hybrid_spec.training.rows import read_rows
+from hf_hybrid_spec.training.tables import column_name
 
 MOST_BYTES = 256 * 2**20  # in a file whose prompts are all held at once
-MOST_CHARACTERS = 2_000_000  # in a row: more than most contexts hold, and slow to tokenize
 DEFAULT_BUDGET = 256
-FIELDS = ("messages", "conversations", "turns", "prompt", "text")
+FIELDS = ("messages", "conversations", "turns", "prompt", "text", "instruction")
 RESPONSE_FIELDS = ("response", "completion", "output", "answer")
 _LISTS = FIELDS[:3]
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
-
-Message = dict[str, Any]
+_BUDGETS = ("max_new_tokens", "max_completion_tokens", "max_output_tokens", "max_tokens")
+_INPUTS = ("input", "context")  # what an instruction is about
+OTHER_FIELDS = ("system", "tools", "body", "history", *_INPUTS, *_BUDGETS)
 
 
 @dataclass(frozen=True)
@@ -32,23 +40,39 @@ class Prompt:
     tools: list[Any] | None = None
     response: str | None = None  # read only from logs
     origin: str = field(default="The prompt", repr=False, compare=False)  # for error messages
+    reply: Message | None = field(default=None, compare=False)  # a response that calls tools
+    version_1: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def from_text(cls, text: str) -> "Prompt":
         return cls("1", "prompt", [{"role": "user", "content": text}])
 
+    def as_version_1(self) -> "Prompt":
+        """With the id and limit that outputs of version 1 gave it, so that they still resume."""
+        return replace(self, **self.version_1)
+
     def encode(self, tokenizer: Any) -> list[int]:
         """Token ids, through the chat template if the tokenizer has one."""
-        if tokenizer.chat_template is None:
-            text = "\n".join(message["content"] for message in self.messages)
-            return list(tokenizer(text, verbose=False)["input_ids"])
-        try:
-            text = tokenizer.apply_chat_template(
-                self.messages, tools=self.tools, add_generation_prompt=True, tokenize=False
+        text, bare = self._render(tokenizer), tokenizer.chat_template is None
+        return list(tokenizer(text, add_special_tokens=bare, verbose=False)["input_ids"])
+
+    def response_text(self, tokenizer: Any) -> str:
+        """A tool call is spelt as the chat template spells it."""
+        if self.reply is None:
+            return self.response or ""
+        opening, whole = self._render(tokenizer), self._render(tokenizer, self.reply)
+        if not whole.startswith(opening):
+            raise ValueError(
+                f"{self.origin}: the chat template does not show how the model writes a tool call."
             )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ValueError(f"{self.origin}: the chat template refuses it ({error}).") from None
-        return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        text = whole[len(opening) :].removeprefix("\n" * (tokenizer.chat_template is None))
+        return text.partition(tokenizer.eos_token)[0] if tokenizer.eos_token else text
+
+    def _render(self, tokenizer: Any, *reply: Message) -> str:
+        try:
+            return render(tokenizer, [*self.messages, *reply], self.tools, opens_reply=not reply)
+        except ValueError as error:
+            raise ValueError(f"{self.origin}: {error}.") from None
 
     def budget(self, cap: int | None) -> int:
         """New tokens to generate: the lower of the prompt's own limit and `cap`, if any."""
@@ -101,33 +125,84 @@ def parse_prompt(
         row = {"prompt": row}
     if not isinstance(row, dict):
         raise ValueError(f"expected an object with {_either(columns)}, not {row!r:.40}")
-    if len(flat := json.dumps(row, ensure_ascii=False)) > MOST_CHARACTERS:
-        raise ValueError(f"a row may have at most {MOST_CHARACTERS:,} characters")
+    flat = json.dumps(row, ensure_ascii=False, default=lambda _: None)  # a picture does not count
+    if len(flat) > MAX_ROW_CHARACTERS:
+        raise ValueError(f"a row may have at most {MAX_ROW_CHARACTERS:,} characters")
     if re.search("[\ud800-\udfff]", flat):
         raise ValueError("it holds half of a Unicode surrogate pair")
-    row = {column_name(key): value for key, value in row.items() if value not in (None, "", [])}
+    row = _filled(row)
+    if isinstance(row.get("body"), dict) and row.keys().isdisjoint(set(columns) - {"body"}):
+        row, columns = row | _request(row["body"]), FIELDS if columns == ("body",) else columns
+    messages = _conversation(row, columns)
+    response, reply = next((row[name] for name in responses if name in row), None), None
+    if response is None and is_reply(messages[-1]):
+        last = messages.pop()
+        response, reply = last["content"], last if calls_tools(last) else None
+    if not any(message["content"].strip() for message in messages):
+        raise ValueError("the prompt is empty")
+    if responses and not (reply or (response and isinstance(response, str))):
+        raise ValueError(f"no response: give text in {_either(responses)}, or as the last message")
+    tools = parsed(_unpacked(row.get("tools")))
+    name = row.get("id", row.get("question_id"))
+    return Prompt(
+        id=str(row.get("custom_id", row.get("task_id", number)) if name is None else name),
+        workload=str(row.get("workload", workload)),
+        messages=messages,
+        max_new_tokens=_budget(row, _BUDGETS),
+        tools=[tools] if isinstance(tools, dict) else tools if isinstance(tools, list) else None,
+        response=response if responses else None,
+        reply=reply if responses else None,
+        version_1={
+            "id": str(number if name is None else name),
+            "max_new_tokens": _budget(row, _BUDGETS[:1]),
+        },
+    )
+
+
+def _filled(row: dict[str, Any]) -> dict[str, Any]:
+    return {column_name(key): value for key, value in row.items() if value not in (None, "", [])}
+
+
+def _request(body: dict[str, Any]) -> dict[str, Any]:
+    """A request in an OpenAI batch file. Those for the Responses API have names of their own."""
+    names = {"input": "prompt", "instructions": "system"}
+    return {names.get(key, key): value for key, value in _filled(body).items()}
+
+
+def _conversation(row: dict[str, Any], columns: tuple[str, ...]) -> list[Message]:
     name = next((name for name in columns if name in row), None)
     if name is None:
         raise ValueError(f"no prompt in {_either(columns)}; --field names another field")
-    messages = _messages(name, row[name])
-    if isinstance(row.get("system"), str) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": row["system"]})
-    response = next((row[name] for name in responses if name in row), None)
-    if response is None and messages[-1]["role"] == "assistant":
-        response = messages.pop()["content"]
-    if not any(message["content"].strip() for message in messages):
-        raise ValueError("the prompt is empty")
-    if responses and not (response and isinstance(response, str)):
-        raise ValueError(f"no response: give text in {_either(responses)}, or as the last message")
-    tools = _unpacked(row.get("tools"))
-    return Prompt(
-        id=str(row.get("id", row.get("question_id", number))),
-        workload=str(row.get("workload", workload)),
-        messages=messages,
-        max_new_tokens=_budget(row.get("max_new_tokens")),
-        tools=tools if isinstance(tools, list) else None,
-        response=response if responses else None,
+    if name == "text" and columns == FIELDS and _is_alpaca_text(row):
+        name = "instruction"
+    if name == "instruction" and isinstance(row[name], str):
+        messages = _alpaca(row)
+    else:
+        messages = _messages(name, row[name])
+    if isinstance(row.get("system"), str | list) and messages[0]["role"] != "system":
+        messages.insert(0, read_message({"role": "system", "content": row["system"]}))
+    return messages
+
+
+def _is_alpaca_text(row: dict[str, Any]) -> bool:
+    """Alpaca's own `text` is the whole example, with its answer."""
+    return all(
+        key in row and str(row[key]) in str(row["text"]) for key in ("instruction", "output")
     )
+
+
+def _alpaca(row: dict[str, Any]) -> list[Message]:
+    history = parsed(row.get("history", []))
+    if not (
+        isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history)
+    ):
+        raise ValueError('"history" must be a list of [instruction, answer] pairs')
+    parts = [row[key] for key in ("instruction", *_INPUTS) if key in row]
+    last = "\n\n".join(
+        p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts
+    )
+    turns = zip(cycle(("user", "assistant")), chain(*history, [last]))
+    return [read_message({"role": role, "content": text}) for role, text in turns]
 
 
 def _either(names: Iterable[str]) -> str:
@@ -136,14 +211,14 @@ def _either(names: Iterable[str]) -> str:
 
 def _unpacked(value: Any) -> Any:
     """A table's cell holds a list as JSON text."""
-    return json.loads(value) if isinstance(value, str) and value.startswith("[") else value
+    return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
 
 
 def _messages(name: str, value: Any) -> list[Message]:
     value = _unpacked(value) if name in _LISTS else value
     if isinstance(value, list) and value:
         if all(isinstance(item, dict) for item in value):
-            return [_message(item) for item in value]
+            return [read_message(item) for item in value]
         if name == "turns":  # the later turns follow answers that the file does not hold
             value = value[0]
     if not isinstance(value, str):
@@ -151,26 +226,15 @@ def _messages(name: str, value: Any) -> list[Message]:
     return Prompt.from_text(value).messages
 
 
-def _message(item: Message) -> Message:
-    """From OpenAI's form or ShareGPT's. Other keys, such as `tool_calls`, go to the template."""
-    role, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
-    if content is None and "tool_calls" in item:
-        content = ""
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
-        content = "\n".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
-    if not (isinstance(role, str) and isinstance(content, str)):
-        raise ValueError(f'a message needs a "role", and a "content" that is text: {item!r:.60}')
-    others = {key: value for key, value in item.items() if key not in ("from", "value")}
-    role = role.strip().lower()
-    return others | {"role": _ROLES.get(role, role), "content": content}
-
-
-def _budget(value: Any) -> int | None:
-    if value is None:
+def _budget(row: dict[str, Any], names: tuple[str, ...]) -> int | None:
+    name = next((name for name in names if name in row), None)
+    if name is None:
+        return None
+    value = row[name]
+    if name != "max_new_tokens" and str(value) in ("0", "-1"):  # servers' ways to say "no limit"
         return None
     # A spreadsheet may write 64 as 64.0 or 64,00. Three zeros could be thousands, and are refused.
     whole = re.fullmatch(r"0*([1-9]\d{0,8})([.,]00?)?", str(value).strip())
     if whole is None:
-        raise ValueError(f'"max_new_tokens" must be a positive integer, not {value!r}')
+        raise ValueError(f'"{name}" must be a positive integer, not {value!r}')
     return int(whole[1])

@@ -37,7 +37,8 @@ def record_batches(jobs: list[Job], size: int, limit: int) -> Iterator[list[Job]
 
 def from_log(prompt: Prompt, model: str, tokenizer: Any, cap: int | None) -> Trace:
     """A logged response as a trace. It lacks the likeliest tokens, which only the model knows."""
-    output = tokenizer(prompt.response, add_special_tokens=False, verbose=False)["input_ids"]
+    text = prompt.response_text(tokenizer)
+    output = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
     if tokenizer.eos_token_id is not None:
         output = [*output, tokenizer.eos_token_id]
     ids, budget = prompt.encode(tokenizer), max(prompt.budget(None), len(output))

@@ -12,7 +12,7 @@ from hf_hybrid_spec.drafting.request import Request
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
 from hf_hybrid_spec.storage.files import PathLike, append_bytes, write_file
 from hf_hybrid_spec.training.files import open_file, reading, workload_name
-from hf_hybrid_spec.training.traces import LINE_START, Trace, parse_traces
+from hf_hybrid_spec.training.traces import LINE_START, Trace, bounded_lines, parse_traces
 
 
 class TraceFile:
@@ -34,7 +34,7 @@ class TraceFile:
             append_bytes(self.path, data)
 
     def _encoded(self, data: bytes) -> bytes:
-        return gzip.compress(data) if self.path.suffix == ".gz" else data
+        return gzip.compress(data) if self.path.suffix.lower() == ".gz" else data
 
 
 def _whole_lines(path: Path) -> tuple[list[bytes], bool]:
@@ -42,7 +42,7 @@ def _whole_lines(path: Path) -> tuple[list[bytes], bool]:
     lines, torn = [], True
     with reading(path), open_file(path) as file, suppress(EOFError):
         try:
-            for line in file:
+            for line in bounded_lines(path, file):
                 lines.append(line)
             torn = False
         except gzip.BadGzipFile:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from hf_hybrid_spec.storage.files import check_version
-from hf_hybrid_spec.training.files import at_line, open_file, reading, workload_name
+from hf_hybrid_spec.training.files import MAX_BLANK_ROWS, at_line, open_file, reading, workload_name
 
 FORMAT_VERSION = 1
 LINE_START = b'{"format_version"'
@@ -53,17 +53,29 @@ def read_traces(paths: Iterable[Path]) -> Iterator[Trace]:
     for path in paths:
         trace = None
         with reading(path), open_file(path) as file:
-            for trace in parse_traces(path, iter(partial(file.readline, MOST_LINE_BYTES + 1), b"")):
+            for trace in parse_traces(path, bounded_lines(path, file)):
                 yield trace
         if trace is None:
             raise ValueError(f"{path} has no traces.")
 
 
+def bounded_lines(path: Path, file: IO[bytes]) -> Iterator[bytes]:
+    blank = 0
+    for number, line in enumerate(iter(partial(file.readline, MOST_LINE_BYTES + 1), b""), 1):
+        if len(line) > MOST_LINE_BYTES:
+            raise ValueError(
+                f"{path}, line {number}: a trace may take at most {MOST_LINE_BYTES // 2**20} MiB."
+            )
+        if (blank := blank + len(line) if line.isspace() else 0) > MAX_BLANK_ROWS:
+            raise ValueError(f"{path} has over {MAX_BLANK_ROWS:,} blank characters in succession.")
+        yield line
+
+
 def parse_traces(path: Path, lines: Iterable[bytes]) -> Iterator[Trace]:
     for number, line in enumerate(lines, 1):
+        if line.isspace():
+            continue
         with at_line(path, number):
-            if len(line) > MOST_LINE_BYTES:
-                raise ValueError(f"a trace may take at most {MOST_LINE_BYTES // 2**20} MiB")
             if not (text := line.decode("utf-8-sig").strip()):
                 continue
             trace = _parse(workload_name(path), json.loads(text), number)

@@ -35,3 +35,9 @@ def test_mistakes_in_the_set_up_raise(model_folder):
             GenerateActor(model_folder, **{name: value})
     with pytest.raises(ValueError, match="`field`"):
         GenerateActor(model_folder)({"question": ["one"]})
+
+
+def test_an_instruction_keeps_its_input(model, model_folder):
+    batch = {"instruction": ["Sort"], "input": ["9 2"], "max_tokens": np.array([4])}
+    answers = GenerateActor(model_folder)(batch)["generated_text"]
+    assert answers.tolist() == [plain(model, "Sort\n\n9 2", 4)]

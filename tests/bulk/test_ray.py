@@ -1,6 +1,7 @@
 """A real local Ray. Only processes that a test started are looked at or killed."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -12,6 +13,7 @@ import torch
 
 from hf_hybrid_spec import GenerateActor
 from hf_hybrid_spec.bulk.cluster import connected
+from hf_hybrid_spec.bulk.workers import Workers
 from hf_hybrid_spec.cli.main import main
 from hf_hybrid_spec.training.traces import read_traces
 from tests.bulk.test_actor import plain
@@ -100,3 +102,9 @@ def test_a_running_cluster_serves_record_and_a_users_own_dataset(model, model_fo
     for trace in traces:
         ids = model.generate(torch.tensor([trace.prompt_ids]), max_new_tokens=9)
         assert ids[0].tolist() == trace.prompt_ids + trace.output_ids
+
+
+def test_a_batch_that_kills_every_worker_ends_the_job():
+    results = Workers(1, None, "cpu").map(lambda: lambda _: os._exit(1), lambda: ["batch"])
+    with pytest.raises(ValueError, match="4 workers died on one batch"):
+        list(results)

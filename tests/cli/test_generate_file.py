@@ -7,8 +7,9 @@ import torch
 
 from hf_hybrid_spec import History
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
-from hf_hybrid_spec.bulk.output import OutputFile, locked
+from hf_hybrid_spec.bulk.output import OutputFile
 from hf_hybrid_spec.cli import generate_file
+from hf_hybrid_spec.storage.lock import locked
 from tests import tiny
 
 OUT = Path("out.jsonl")
@@ -156,3 +157,39 @@ def test_memory_does_not_grow_with_the_file(generate, monkeypatch, name):
         assert tracemalloc.get_traced_memory()[1] < Path(name).stat().st_size / 3
     finally:
         tracemalloc.stop()
+
+
+def test_a_resumed_job_writes_through_a_link(generate, prompt_file):
+    path, target = prompt_file("in", "one", "two"), Path("disk/kept.jsonl")
+    generate(path, "--limit", 1, "--output", target)
+    target.write_bytes(target.read_bytes() + b'{"id": "2", "te')
+    OUT.symlink_to(target)
+    with locked(target):
+        assert "Another job" in generate(path, status=1).err
+    generate(path)
+    assert OUT.is_symlink()
+    assert list(rows()) == ["1", "2"]
+
+
+def test_a_job_of_version_1_goes_on_with_its_ids_and_limits(generate):
+    Path("in.csv").write_text("prompt\none\n")
+    generate("in.csv")
+    beside = Path("out.jsonl.settings.json")
+    beside.write_text(json.dumps(json.loads(beside.read_text()) | {"format_version": 1}))
+    Path("in.csv").write_text('prompt,task_id,max_tokens\n" one",a,3\ntwo,a,3\n')
+    assert "Wrote 1 rows" in generate("in.csv").out
+    assert {name: row["new_tokens"] for name, row in rows().items()} == {"2": 20, "3": 20}
+    OUT.unlink()
+    generate("in.csv")
+    assert {name: row["new_tokens"] for name, row in rows().items()} == {"a": 3, "a:3": 3}
+
+
+def test_a_folder_as_history_and_an_absurd_temperature(generate, prompt_file, capsys):
+    path = prompt_file("in", "one")
+    assert "is a folder" in generate(path, "--history", ".", status=1).err
+    for value in "1e-300", "1e300", "nan", "0,7":
+        with pytest.raises(SystemExit):
+            generate(path, "--temperature", value)
+        assert "such as 0.7" in capsys.readouterr().err
+    for value in "1e-30", "1e30":
+        assert "Wrote 1 rows" in generate(path, "--temperature", value, "--output", value).out

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from hf_hybrid_spec.cli import record
+from hf_hybrid_spec.storage.lock import locked
 from hf_hybrid_spec.training.trace_file import TraceFile
 from hf_hybrid_spec.training.traces import read_traces
 from tests import tiny
@@ -108,3 +109,21 @@ def test_record_overwrites_nothing(recording, prompt_file):
 def test_training_on_prompts_says_what_it_needs(run, prompt_file):
     error = run("train", "--traces", prompt_file("mine", "one"), "--output", "x", status=1).err
     assert "as `record` writes it" in error
+
+
+def test_a_second_recording_on_one_output_is_refused(recording, prompt_file):
+    with locked(Path("traces.jsonl")):
+        assert "Another job" in recording("--prompts", prompt_file("mine", "a"), status=1).err
+    assert not Path("traces.jsonl").exists()
+
+
+@pytest.mark.parametrize(("column", "second"), [("task_id", ("4", 9)), ("max_tokens", ("3", 4))])
+def test_traces_that_took_no_notice_of_a_column_resume(recording, column, second):
+    Path("in.csv").write_text("prompt\none\n")
+    recording("--prompts", "in.csv", "--max-new-tokens", 9)
+    Path("in.csv").write_text(f"prompt,{column}\none,3\ntwo,4\n")
+    for count in 1, 0:
+        assert (
+            f"Wrote {count} traces" in recording("--prompts", "in.csv", "--max-new-tokens", 9).out
+        )
+    assert [(trace.id, trace.max_new_tokens) for trace in traces()] == [("2", 9), second]

@@ -1,9 +1,12 @@
 import gzip
 import json
+import sys
 
+import openpyxl
+import pyarrow.parquet
 import pytest
 
-from hf_hybrid_spec.training import prompts, text
+from hf_hybrid_spec.training import files, prompts
 from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, Prompt, read_prompts
 from tests import tiny
 
@@ -120,7 +123,12 @@ def test_a_bad_json_row_is_named_by_file_and_line(read, line):
         ("a.json", '[\n{"prompt": "a"},\n{"promt": "b"}\n]', "line 3: no prompt"),
         ("a.json", '[{"prompt": "a"},', "cut short"),
         ("a.txt", b"one\ncaf\xe9\n", "line 2: .*UTF-8"),
-        ("a.xlsx", b"PK\3\4\x14\0\0\0", "not a text file"),
+        ("a.ods", b"PK\3\4\x14\0\0\0\xff", "not a text file"),
+        ("a.xlsx", b"PK\3\4\x14\0\0\0", "as an Excel workbook"),
+        ("a.parquet", b"PAR1", "as a Parquet file"),
+        ("a.tsv", 'id\tprompt\n1\t"To be\n2\tWho?\n3\tIn cm: 12"\n', "line 2: quotes join"),
+        ("a.jsonl", '{"instruction": "a", "history": ["b"]}', "pairs"),
+        ("a.jsonl", '{"prompt": "a", "max_tokens": "many"}', '"max_tokens" must'),
         ("a.txt", "", "no rows"),
     ],
 )
@@ -131,7 +139,7 @@ def test_a_bad_file_says_what_to_mend(read, name, content, message):
 
 def test_size_limits(read, monkeypatch):
     with pytest.raises(ValueError, match=r"line 1: .* at most 2,000,000 characters"):
-        read("x" * prompts.MOST_CHARACTERS, "long.txt")
+        read("x" * files.MAX_ROW_CHARACTERS, "long.txt")
     monkeypatch.setattr(prompts, "MOST_BYTES", 2**20)
     data = b"x\n" * 2**20
     for name, content in {"big.txt": data, "big.txt.gz": gzip.compress(data)}.items():
@@ -160,6 +168,96 @@ def test_a_piece_may_end_anywhere(read, monkeypatch, name, encoding):
     data = "\r\n".join(lines.get(name, ["prompt", *texts])).encode(encoding)
     first = 1 if name in ("a.jsonl", "a.txt") else 2
     for size in range(24, 50):
-        monkeypatch.setattr(text, "PIECE_BYTES", size)
+        monkeypatch.setattr(files, "CHUNK_BYTES", size)
         found = [(int(p.id), p.messages[0]["content"]) for p in read(data, name)]
         assert found == list(enumerate(texts, first))
+
+
+def contents(found):
+    return [message["content"] for prompt in found for message in prompt.messages]
+
+
+@pytest.mark.parametrize("column", [None, "instruction"])
+def test_alpaca(read, column):
+    row = {"instruction": "Sort", "input": "9 2", "output": "2 9", "text": "## Sort 9 2 ## 2 9"}
+    assert contents(read(row, column=column)) == ["Sort\n\n9 2"]
+    row = {"instruction": "Again", "input": "", "history": [["hi", "ho"]]}
+    assert read(row, column=column)[0].messages == [USER, ANSWER, USER | {"content": "Again"}]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"custom_id": "a", "body": {"messages": [USER], "max_completion_tokens": 5}},
+        {"custom_id": "a", "body": {"input": "hi", "max_output_tokens": 5}},
+        {"task_id": "a", "prompt": "hi", "max_tokens": 5, "body": {"prompt": "not this"}},
+    ],
+)
+def test_requests_and_tasks(read, row):
+    assert read(row) == [Prompt("a", "mine", [USER], 5)]
+
+
+def test_a_system_in_parts_a_single_tool_and_null_content(read):
+    row = {"system": [{"type": "text", "text": "Be brief"}], "tools": {"name": "f"}}
+    found = read(row | {"messages": [USER, ANSWER | {"content": None}, USER]})
+    assert (contents(found), found[0].tools) == (["Be brief", "hi", "", "hi"], [{"name": "f"}])
+
+
+def test_only_a_quoted_cell_keeps_its_space(read):
+    found = read('id,prompt\r\r\n" 1 ","    return ""x""\r\r\n"\r\r\n2,  b \r\r\n', "a.csv")
+    assert (contents(found), found[0].id) == (['    return "x"\n', "b"], "1")
+    assert contents(read('id\tprompt\n1\t"if x:\n\ty"\n', "a.tsv")) == ["if x:\n\ty"]
+    with pytest.warns(UserWarning, match="one cell"):
+        assert contents(read('prompt\n"a\nb"\n', "a.tsv")) == ["a\nb"]
+
+
+def test_parquet(tmp_path):
+    rows = [{"messages": [USER | {"name": "me"}], "picture": b"\xff"}, {"messages": [USER]}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "a.parquet")
+    expected = [Prompt(str(n), "a", row["messages"]) for n, row in enumerate(rows, 1)]
+    assert read_prompts([path]) == expected
+
+
+def test_xlsx(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("mine")
+    for row in ["March"], [], ["ID", "Prompt", "Max tokens"], [7, "  hi", 5], [], [None, "=1+1"]:
+        sheet.append(row)
+    book.save(path)
+    found = read_prompts([path])
+    assert contents(found) == ["  hi", "=1+1"]
+    assert [(prompt.id, prompt.max_new_tokens) for prompt in found] == [("7", 5), ("6", None)]
+    book.create_sheet("more").append(["prompt"])
+    book.save(path)
+    with pytest.raises(ValueError, match=r"sheets \['mine', 'more'\]"):
+        read_prompts([path])
+
+
+@pytest.mark.parametrize(
+    ("extra", "module"), [("xlsx", "openpyxl"), ("parquet", "pyarrow.parquet")]
+)
+def test_a_missing_extra_is_named(read, monkeypatch, extra, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ValueError, match=f"the `{extra}` extra"):
+        read("", f"a.{extra}")
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "unit", "message"),
+    [
+        ("a.csv", b"prompt,id\n", b'"' + b"a" * 1000 + b'\n",', "line 2: a row may have"),
+        ("a.csv", b"prompt,id\n", b",\n", "empty rows"),
+        ("a.jsonl", b'{"prompt": "', b"a", "line 1: a row may have"),
+        ("a.jsonl", b'{"prompt": [', b"0,", "line 1: a row may have"),
+        ("a.txt", b"", b"a", "line 1: a row may have"),
+        ("a.txt", b"", b"\r", "blank characters"),
+        ("a.json", b"", b"\n", "blank characters"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_an_endless_file_is_refused_before_its_end(tmp_path, name, head, unit, message):
+    body = gzip.compress(unit * (2**20 // len(unit))) * 20
+    (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(head) + body + b"damaged end")
+    with pytest.raises(ValueError, match=message):
+        list(prompts.stream_prompts(path))

@@ -38,11 +38,12 @@ def test_a_bad_trace_is_named_by_file_and_line(tmp_path, change):
     ("name", "data", "message"),
     [
         ("empty.jsonl", b"\n", "no traces"),
+        ("blank.gz", gzip.compress(b"\n" * 2**21), "blank characters"),
         ("cut.jsonl", json.dumps(ROW).encode()[:-3], "not valid JSON"),
         ("cut.jsonl.gz", gzip.compress(json.dumps(ROW).encode())[:-12], "gzip"),
         ("damaged.jsonl.gz", gzip.compress(b"")[:10] + b"\xff" * 40, "gzip"),
     ],
-    ids=["empty", "cut", "cut gzip", "damaged gzip"],
+    ids=["empty", "blank", "cut", "cut gzip", "damaged gzip"],
 )
 def test_an_unreadable_file_is_named(tmp_path, name, data, message):
     (path := tmp_path / name).write_bytes(data)

@@ -1,0 +1,100 @@
+"""Messages as files hold them, and as chat templates take them."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+Message = dict[str, Any]
+
+# Bulk outputs store a hash of the messages as they are read. So a new name for a role goes
+# into the second table, which applies only on the way to the template.
+_READ_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
+_TEMPLATE_ROLES = {
+    **dict.fromkeys(("chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+    "developer": "system",
+}
+_KEPT_IF_KNOWN = ("developer", "observation")  # some templates have these roles themselves
+
+
+def read_message(item: Message) -> Message:
+    """From OpenAI's form or ShareGPT's. Other keys, such as `tool_calls`, go to the template."""
+    role, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
+    if content is None and item.keys() & {"content", "value", "tool_calls", "function_call"}:
+        content = ""
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, dict) else None for part in content]
+        content = "\n".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise ValueError(f'a message needs a "role", and a "content" that is text: {item!r:.60}')
+    others = {key: value for key, value in item.items() if key not in ("from", "value")}
+    role = role.strip().lower()
+    return others | {"role": _READ_ROLES.get(role, role), "content": content}
+
+
+def is_reply(message: Message) -> bool:
+    return _TEMPLATE_ROLES.get(message["role"], message["role"]) == "assistant"
+
+
+def calls_tools(message: Message) -> bool:
+    return "tool_calls" in _for_template(message, "tool_calls", False)
+
+
+def parsed(value: Any) -> Any:
+    """What JSON text stands for, if that is an object or a list. Anything else as it is."""
+    with suppress(TypeError, ValueError, RecursionError):
+        if isinstance(found := json.loads(value), dict | list):
+            return found
+    return value
+
+
+def render(tokenizer: Any, messages: list[Message], tools: Any, opens_reply: bool = True) -> str:
+    """The text that the model sees. No turn drops out of it unnoticed."""
+    source = str(tokenizer.chat_template or "")
+    turns = [_for_template(message, source, True) for message in messages]
+    if tokenizer.chat_template is None:
+        return "\n".join(turn["content"] for turn in turns)
+
+    def apply(turns: list[Message]) -> str:
+        try:
+            return tokenizer.apply_chat_template(
+                turns, tools=tools, add_generation_prompt=opens_reply, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ValueError(f"the chat template refuses it ({error})") from None
+
+    try:
+        text = apply(turns)
+    except ValueError:  # a few templates take a call's arguments only as text
+        text = apply(turns := [_for_template(message, source, False) for message in messages])
+    for role in sorted({turn["role"] for turn in turns} - {"system", "user", "assistant"}):
+        changed = [t | {"content": t["content"] + "?"} if t["role"] == role else t for t in turns]
+        if apply(changed) == text:
+            raise ValueError(f"the chat template leaves out messages with the role {role!r}")
+    return text
+
+
+def _for_template(message: Message, template: str, parse_arguments: bool) -> Message:
+    turn = {key: value for key, value in message.items() if value not in (None, [])}
+    role, calls = turn["role"], turn.pop("tool_calls", None) or turn.pop("function_call", None)
+    if role == "function_call" and not isinstance(found := parsed(turn["content"]), str):
+        calls, turn["content"] = found, ""
+    if not (role in _KEPT_IF_KNOWN and (f'"{role}"' in template or f"'{role}'" in template)):
+        turn["role"] = _TEMPLATE_ROLES.get(role, role)
+    if not (calls := parsed(calls)):
+        return turn
+    calls = [_call(c, parse_arguments) for c in (calls if isinstance(calls, list) else [calls])]
+    if "tool_calls" in template:
+        return turn | {"tool_calls": calls}
+    lines = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in calls]
+    return turn | {"content": "\n".join(filter(None, [turn["content"], *lines]))}
+
+
+def _call(call: Any, parse_arguments: bool) -> Message:
+    """OpenAI's form. A bare function keeps its keys, where some templates look for them."""
+    if not isinstance(call, dict):
+        raise ValueError(f"a tool call must be an object, not {call!r:.40}")
+    function = call["function"] if isinstance(call.get("function"), dict) else call
+    if parse_arguments and "arguments" in function:
+        function = function | {"arguments": parsed(function["arguments"] or "{}")}
+    return {"type": "function", **(call if "function" in call else function), "function": function}

@@ -1,0 +1,44 @@
+"""The rows of an Excel workbook, through openpyxl."""
+
+import zipfile
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from hf_hybrid_spec.training.files import check_size, import_extra, reading_as
+from hf_hybrid_spec.training.tables import Cells, Row, best_header, headers, named_rows
+
+MAX_WORKBOOK_BYTES = 256 * 2**20  # unpacked; openpyxl holds all of its text at once
+
+
+def workbook_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
+    """From the one visible sheet that has one of `columns`."""
+    load = import_extra(path, "openpyxl", "xlsx").load_workbook
+    with reading_as(path, "an Excel workbook"), zipfile.ZipFile(path) as archive:
+        size = sum(member.file_size for member in archive.infolist())
+    check_size(path, size, MAX_WORKBOOK_BYTES)
+    with reading_as(path, "an Excel workbook"):
+        results, typed = (load(path, read_only=True, data_only=only) for only in (True, False))
+    with closing(results), closing(typed):
+        names = [sheet.title for sheet in results.worksheets if sheet.sheet_state == "visible"]
+        found = [h for n in names for h in headers(_cells(path, results[n], typed[n]), columns, n)]
+        if len(sheets := sorted({name for _, _, name in found})) > 1:
+            raise ValueError(f"{path} has prompts on the sheets {sheets}; save each as a file.")
+        start, header, name = best_header(path, found, columns)
+        rows = _cells(path, results[name], typed[name])
+        yield from named_rows(path, header, (row for row in rows if row[0] > start))
+
+
+def _cells(path: Path, results: Any, typed: Any) -> Iterator[Cells]:
+    for sheet in results, typed:
+        sheet.reset_dimensions()  # some writers state too few rows
+    with reading_as(path, "an Excel workbook"):
+        for line, pair in enumerate(zip(results.rows, typed.values, strict=True), 1):
+            yield line, list(map(_text, *pair))
+
+
+def _text(cell: Any, typed: Any) -> str:
+    """Programs store text that starts with = as a formula that has no result. It stays text."""
+    value = typed if cell.value is None and cell.data_type == "n" else cell.value
+    return "" if value is None else str(value).replace("_x000D_\n", "\n").replace("\r\n", "\n")
