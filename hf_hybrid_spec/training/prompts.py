@@ -231,7 +231,7 @@ def _budget(row: dict[str, Any], names: tuple[str, ...]) -> int | None:
     if name is None:
         return None
     value = row[name]
-    if name != "max_new_tokens" and str(value) in ("0", "-1"):  # servers' ways to say "no limit"
+    if name != "max_new_tokens" and str(value).lower() in ("0", "-1", "nan", "inf"):  # no limit
         return None
     # A spreadsheet may write 64 as 64.0 or 64,00. Three zeros could be thousands, and are refused.
     whole = re.fullmatch(r"0*([1-9]\d{0,8})([.,]00?)?", str(value).strip())
