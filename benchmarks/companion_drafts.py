@@ -5,6 +5,7 @@ Tables and blends are fitted on --train, and every figure is from --test.
 """
 
 import argparse
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,16 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModelForCausalLM
 
+from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.drafters.companion import ModelCompanion
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
-from hf_hybrid_spec.engine.sampler import Choice, Chooser
-from hf_hybrid_spec.engine.sequence import Transcript
-from hf_hybrid_spec.models.profile import ProfiledModel, in_use
+from hf_hybrid_spec.engine.sampler import Sampler, SamplingConfig
+from hf_hybrid_spec.engine.sequence import Sequence, Stopping
+from hf_hybrid_spec.models.profile import ProfiledModel, Usage
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.policy.estimation.agreement import AgreementTable
 from hf_hybrid_spec.policy.estimation.logistic import log_odds
-from hf_hybrid_spec.training.batches import left_padded
-from hf_hybrid_spec.training.traces import Trace, read_traces
+from hf_hybrid_spec.policy.request import Request
 
 LENGTH, RIDGE, SMALL = 5, 150, 135 / 1710
 OVERLAP, RATIO, CONFIDENCE, ACCEPTED = range(4)
@@ -31,21 +32,26 @@ CONFIDENT, COMPANION = "drafter's confidence", "companion"
 
 def record_drafts(traces: list[Trace], models: list[ProfiledModel]) -> np.ndarray:
     """[drafts, LENGTH, 4], as fixed five-token speculation would meet them."""
-    inputs = left_padded([trace.prompt_ids for trace in traces], torch.device("cpu"))
-    transcript = Transcript(inputs["input_ids"], inputs["attention_mask"])
-    transcript.tokens = [trace.output_ids[:1] for trace in traces]
-    chooser = Chooser(Choice(), transcript, lockstep=False, keyed=False)
-    drafter, own = (ModelDrafter(m, transcript, chooser, m.vocab_size, None) for m in models)
-    companion, found = ModelCompanion(drafter, own), []
+    drafter, own = (ModelDrafter(model, model.vocab_size, "model") for model in models)
+    companion, found, requests = ModelCompanion(drafter, own), [], []
+    for row, trace in enumerate(traces):
+        requests.append(
+            request := Request(row, trace.prompt_ids, len(trace.output_ids) - LENGTH, None)
+        )
+        request.tokens += trace.output_ids[:1]
+        sampler = Sampler(request, torch.tensor([trace.prompt_ids]), SamplingConfig())
+        for model in drafter, own:
+            model.add(Sequence(request, sampler, Stopping()))
     while ahead := {
         row: rest
         for row, trace in enumerate(traces)
-        if len(rest := trace.output_ids[len(transcript.tokens[row]) :]) > LENGTH
+        if len(rest := trace.output_ids[requests[row].generated :]) > LENGTH
     }:
         chains: dict[int, list[int]] = {row: [] for row in ahead}
         confidences: dict[int, list[float]] = {row: [] for row in ahead}
         for model in drafter, own:
-            model.backlog(list(ahead))
+            for row in model.sequences.keys() - ahead.keys():
+                model.remove(row)
         for depth in range(LENGTH):
             drafts = {row: Draft.chain(chain) for row, chain in chains.items()}
             for row, tops in drafter.evaluate(drafts).items():
@@ -57,7 +63,7 @@ def record_drafts(traces: list[Trace], models: list[ProfiledModel]) -> np.ndarra
             found.append(
                 [(*views[d - 1][1:], confidences[row][d], d < accepted) for d in range(LENGTH)]
             )
-            transcript.tokens[row] += ahead[row][: accepted + 1]
+            requests[row].tokens += ahead[row][: accepted + 1]
     return np.array(found)
 
 
@@ -105,11 +111,15 @@ def main() -> None:
     for flag in "--train", "--test":
         parser.add_argument(flag, type=Path, nargs="+", required=True)
     arguments = parser.parse_args()
-    models = [
-        ProfiledModel(AutoModelForCausalLM.from_pretrained(name, dtype="float32"), fast=True)
-        for name in (arguments.assistant, arguments.companion)
-    ]
-    with in_use(models):
+    with torch.no_grad(), ExitStack() as stack:
+        models = [
+            ProfiledModel(
+                AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
+                Usage(fast=True, batch=True),
+                stack,
+            )
+            for name in (arguments.assistant, arguments.companion)
+        ]
         train, test = (
             record_drafts(list(read_traces(paths)), models)
             for paths in (arguments.train, arguments.test)

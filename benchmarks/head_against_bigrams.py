@@ -14,9 +14,9 @@ from pathlib import Path
 from transformers import AutoModelForCausalLM
 
 from hf_hybrid_spec import ModelCandidateGenerator
+from hf_hybrid_spec.data.traces import read_traces
+from hf_hybrid_spec.models.causal_lm import left_padded
 from hf_hybrid_spec.policy.draft import Draft
-from hf_hybrid_spec.training.batches import left_padded
-from hf_hybrid_spec.training.traces import read_traces
 
 NODES = 16
 

@@ -16,15 +16,16 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from hf_hybrid_spec import History, HybridCandidateGenerator, PayoffPredictor
-from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec import History, HybridCandidateGenerator
+from hf_hybrid_spec.data.traces import Trace, read_traces
+from hf_hybrid_spec.policy.context import PolicyConfig, PolicyContext, TargetInfo
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.policy.scheduling.goodput import Goodput
+from hf_hybrid_spec.policy.sources.history import store_of
 from hf_hybrid_spec.policy.sources.recycled import MAX_ENTRIES
 from hf_hybrid_spec.policy.sources.suffix_index import SuffixIndex
 from hf_hybrid_spec.training.replay import Recording, copy_of, warmed
-from hf_hybrid_spec.training.traces import Trace, read_traces
 
 NODES, FLAT, VOCAB = 32, {1: 1.0}, 49152
 rng = random.Random(0)
@@ -52,13 +53,14 @@ def padded(prompt: list[int], traces: list[Trace], tokens: int) -> list[int]:
 
 def drafting_seconds(trace: Trace, history: History) -> list[float]:
     recording = Recording(trace, copy_of(history))
-    session = PolicyContext([recording.request], PayoffPredictor.default(), FixedCost(FLAT))
-    policy, seconds = Goodput(replace(session, max_draft_tokens=NODES)), []
+    context = PolicyContext(TargetInfo(FixedCost(FLAT)), PolicyConfig(max_draft_tokens=NODES))
+    policy, seconds = Goodput(context), []
+    policy.add(recording.request)
     outcome = recording.verify(Draft())
-    while len(outcome.tokens) < len(recording.ahead):
+    while recording.ahead:
         start = perf_counter()
         policy.observe({0: outcome})
-        draft = policy.allocate({0: recording.room})[0]
+        draft = policy.propose({0: recording.max_depth})[0]
         seconds += [perf_counter() - start] * (len(draft) == NODES)
         outcome = recording.verify(draft)
     return seconds
@@ -114,7 +116,9 @@ def main() -> None:
     tracemalloc.start()
     history = History()
     history.warm(filling)
-    history._recycled.update(  # the worst case: no two entries share their likeliest tokens
+    store_of(
+        history
+    ).recycled.update(  # the worst case: no two entries share their likeliest tokens
         ((300 + n, 1, 1), {rng.randrange(VOCAB): rng.random() for _ in range(8)})
         for n in range(MAX_ENTRIES)
     )

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from hf_hybrid_spec import PayoffPredictor
 from hf_hybrid_spec.cli.train import by_model
+from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.predictor import parts_of
 from hf_hybrid_spec.training.evaluate import Quality, held_out_chains, held_out_examples
 from hf_hybrid_spec.training.fit import fit_chains
 from hf_hybrid_spec.training.replay import Examples, warmed
-from hf_hybrid_spec.training.traces import Trace, read_traces
 
 
 def main() -> None:
@@ -25,7 +26,7 @@ def main() -> None:
     corpora = by_model(read_traces(arguments.train), arguments.model)
     own, shapes = next(c for c in corpora if c[0][0].model in ("", arguments.model))
     history, test = warmed(own), list(read_traces(arguments.test))
-    default = PayoffPredictor.default()._chain
+    default = parts_of(PayoffPredictor.default()).chain
 
     def report(name: str, network: Network, traces: list[Trace]) -> Examples:
         chains = held_out_chains([(trace, history, shapes) for trace in traces])

@@ -14,7 +14,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from hf_hybrid_spec.training.traces import Trace, read_traces
+from hf_hybrid_spec.data.traces import Trace, read_traces
 
 
 def shifted(traces: list[Trace], tokens: int) -> Iterator[Trace]:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hf_hybrid_spec.bulk.actor import GenerateActor
     from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
     from hf_hybrid_spec.engine.stats import GenerationStats
+    from hf_hybrid_spec.integration.capture import capture_traces
     from hf_hybrid_spec.integration.entry import generate
     from hf_hybrid_spec.integration.fallback import FallbackWarning
     from hf_hybrid_spec.integration.generators import (
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     )
     from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
     from hf_hybrid_spec.policy.sources.history import History
-    from hf_hybrid_spec.training.trace_file import capture_traces
 
 __all__ = [
     "Eagle3Head",
@@ -50,7 +50,7 @@ _HOMES = {
     "ModelCandidateGenerator": "integration.generators",
     "PayoffPredictor": "policy.estimation.predictor",
     "SuffixCandidateGenerator": "integration.generators",
-    "capture_traces": "training.trace_file",
+    "capture_traces": "integration.capture",
     "generate": "integration.entry",
 }
 

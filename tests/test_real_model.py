@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_hybrid_spec import HybridCandidateGenerator
 from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS
-from hf_hybrid_spec.training.batches import left_padded
-from hf_hybrid_spec.training.prompts import read_prompts
+from hf_hybrid_spec.data.prompts import read_prompts
+from hf_hybrid_spec.models.causal_lm import left_padded
 from tests import tiny
 
 pytestmark = pytest.mark.real

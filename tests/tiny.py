@@ -160,3 +160,10 @@ def assert_same_up_to_a_tie(model, inputs, generator=None, tie=0.1):
         for column in (expected != got).nonzero()[:1, 0].tolist():
             logits = plain.logits[column - start][row]
             assert logits[expected[column]] - logits[got[column]] <= tie * logits.std()
+
+
+def assert_unpatched(model):
+    for module in model.modules():
+        assert not {"forward", "_compiled_call_impl"} & vars(module).keys()
+        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+        assert not any(type(hook).__module__.startswith("hf_hybrid_spec") for hook in hooks)

@@ -1,13 +1,17 @@
 """The decoding methods that can be compared, by name."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from hf_hybrid_spec.bench.peers import Arctic, PromptLookup
-from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
-from hf_hybrid_spec.training.traces import Trace
+from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, with_policy
+from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.policy.protocols import Policy
+from hf_hybrid_spec.policy.scheduling.goodput import Goodput
+from hf_hybrid_spec.policy.speculator import PolicyFactory
 
 PLAIN, CEILING = "plain", "ceiling"
 TIMED = (
@@ -66,17 +70,22 @@ def make_method(
         )
     if name in _OURS:
         return _ours(name, assistant, companion, options)
-    generator = HybridCandidateGenerator(**options)
+    factory: PolicyFactory
     if match := re.fullmatch(r"lookup-([1-9]\d*)\+fast", name):
-        generator._settings.peer = partial(PromptLookup, int(match[1]))
+        factory = partial(PromptLookup, int(match[1]))
     elif match := re.fullmatch(r"arctic-(\d+\.?\d*)-(\d+\.?\d*)(-tree)?", name):
-        generator._settings.peer = Arctic(warm, float(match[1]), float(match[2]), bool(match[3]))
+        factory = Arctic(warm, float(match[1]), float(match[2]), bool(match[3]))
     else:
         raise ValueError(
             f"Unknown method {name!r}. Choose from {', '.join(timed(True, True))}, free, "
             "lookup-LENGTH, lookup-LENGTH+fast and arctic-FACTOR-PROBABILITY[-tree]."
         )
-    return Method(name, generator=generator)
+    return Method(name, generator=with_policy(HybridCandidateGenerator(**options), factory))
+
+
+def _always_judged(context: PolicyContext) -> Policy:
+    """Shows what the companion does where it does not pay."""
+    return Goodput(replace(context, state=replace(context.state, companion_gate=None)))
 
 
 def _ours(name: str, assistant: Any, companion: Any, options: dict[str, Any]) -> Method:
@@ -84,8 +93,7 @@ def _ours(name: str, assistant: Any, companion: Any, options: dict[str, Any]) ->
     judge = companion if name in ("default", *WITH_COMPANION) else None
     generator = HybridCandidateGenerator(drafter, companion_model=judge, **_OURS[name], **options)
     if name.endswith("-always"):
-        generator._settings.always_companion = True
-        return Method(name, generator=generator)
+        return Method(name, generator=with_policy(generator, _always_judged))
     words = ["assistant_model=draft"] * (drafter is not None)
     words += ["companion_model=companion"] * (judge is not None)
     words += [f"{key}={value!r}" for key, value in _OURS[name].items()]

@@ -6,70 +6,71 @@ import numpy as np
 import torch
 from transformers.generation.candidate_generator import PromptLookupCandidateGenerator
 
+from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.policy.context import PolicyContext
-from hf_hybrid_spec.policy.draft import EXTERNAL, Draft, Outcome
+from hf_hybrid_spec.policy.draft import EXTERNAL, Draft, Id, Outcome
 from hf_hybrid_spec.policy.estimation.node_features import Expander
+from hf_hybrid_spec.policy.protocols import Policy
+from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.training.replay import Recording
-from hf_hybrid_spec.training.traces import Trace
 
 
-class PromptLookup:
+class PromptLookup(Policy):
     """Transformers' own prompt lookup."""
 
-    def __init__(self, length: int, session: PolicyContext) -> None:
-        self._requests = session.requests
+    def __init__(self, length: int, context: PolicyContext) -> None:
+        super().__init__()
         self._lookup = PromptLookupCandidateGenerator(num_output_tokens=length, max_length=2**31)
 
-    def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
+    def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         drafts = {}
-        for row, depth in room.items():
-            ids = self._requests[row].tokens
+        for id, depth in max_depth.items():
+            ids = self.requests[id].tokens
             candidates, _ = self._lookup.get_candidates(torch.tensor([ids]))
-            drafts[row] = Draft.chain(candidates[0, len(ids) :][:depth].tolist(), EXTERNAL)
+            drafts[id] = Draft.chain(candidates[0, len(ids) :][:depth].tolist(), EXTERNAL)
         return drafts
 
-    def observe(self, outcomes: dict[int, Outcome]) -> None:
-        for row, outcome in outcomes.items():
-            self._requests[row].advance(outcome, recycle=False)
 
-
-class Arctic:
-    """SuffixDecoding's own code, from `arctic-inference`. Call it with a session for a policy."""
+class Arctic(Policy):
+    """SuffixDecoding's own code, from `arctic-inference`. Call it with a context for a policy."""
 
     def __init__(self, warm: list[Trace], factor: float, least: float, tree: bool) -> None:
+        super().__init__()
         try:
             from arctic_inference.suffix_decoding import SuffixDecodingCache
         except ImportError as error:
             raise ValueError("The arctic methods need the package arctic-inference.") from error
         self._cache = SuffixDecodingCache(max_tree_depth=64)
         self._options = {"max_spec_factor": factor, "min_token_prob": least, "use_tree_spec": tree}
-        self._names, self._open = count(), list[int]()
+        self._names, self._open = count(), dict[Id, int]()
         for trace in warm:
             name = self._start(trace.prompt_ids)
             self._cache.add_active_response(name, trace.output_ids)
             self._cache.stop_request(name)
 
-    def __call__(self, session: PolicyContext) -> "Arctic":
-        for name in self._open:  # every prompt starts from the same history
+    def __call__(self, context: PolicyContext) -> "Arctic":
+        for name in self._open.values():  # every prompt starts from the same history
             self._cache.stop_request(name)
             self._cache.evict_cached_response(name)
-        self._session = session
-        self._open = [self._start(request.tokens) for request in session.requests]
+        self._open.clear()
         return self
 
-    def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
+    def add(self, request: Request) -> None:
+        super().add(request)
+        self._open[request.id] = self._start(request.tokens)
+
+    def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         drafts = {}
-        for row, depth in room.items():
-            context, most = self._session.requests[row].tokens[-64:], min(depth, 64)
-            found = self._cache.speculate(self._open[row], context, most, **self._options)
+        for id, depth in max_depth.items():
+            context, most = self.requests[id].tokens[-64:], min(depth, 64)
+            found = self._cache.speculate(self._open[id], context, most, **self._options)
             tokens = list(found.token_ids)
-            drafts[row] = Draft(tokens, list(found.parents), [EXTERNAL] * len(tokens))
+            drafts[id] = Draft(tokens, list(found.parents), [EXTERNAL] * len(tokens))
         return drafts
 
-    def observe(self, outcomes: dict[int, Outcome]) -> None:
-        for row, outcome in outcomes.items():
-            self._cache.add_active_response(self._open[row], outcome.tokens)
-            self._session.requests[row].advance(outcome, recycle=False)
+    def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
+        for id, outcome in outcomes.items():
+            self._cache.add_active_response(self._open[id], outcome.tokens)
 
     def _start(self, prompt: list[int]) -> int:
         name = next(self._names)
@@ -77,25 +78,26 @@ class Arctic:
         return name
 
 
-class OraclePolicy:
+class OraclePolicy(Policy):
     """The ceiling: of all that our free sources propose, it verifies only what will be accepted."""
 
-    def __init__(self, recording: Recording, session: PolicyContext) -> None:
-        self._recording, self._session = recording, session
-        self._expander = Expander(recording.request, session.sources, session.shapes, 2**31)
+    def __init__(self, recording: Recording, context: PolicyContext) -> None:
+        super().__init__()
+        self._recording, self._context = recording, context
+        sources, shapes = context.config.sources, context.state.shapes
+        self._expander = Expander(recording.request, sources, shapes, 2**31)
 
-    def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
+    def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         node, tokens = self._expander.root(), []
-        for token in self._recording.ahead[:-1][: self._session.max_draft_tokens]:
+        for token in self._recording.ahead[:-1][: self._context.config.max_draft_tokens]:
             children = [child for child in self._expander.expand(node, 0) if child.token == token]
             if not children:
                 break
             node = children[0]
             tokens.append(token)
         widths = np.arange(1, len(tokens) + 2)
-        return {
-            0: Draft.chain(tokens[: np.argmax(widths / self._session.cost.of(widths))], EXTERNAL)
-        }
+        best = np.argmax(widths / self._context.target.cost.of(widths))
+        return {0: Draft.chain(tokens[:best], EXTERNAL)}
 
-    def observe(self, outcomes: dict[int, Outcome]) -> None:
-        self._recording.request.advance(outcomes[0], recycle=True)
+    def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
+        self._recording.request.learn(outcomes[0], recycle=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,13 @@ from hf_hybrid_spec.bench.methods import CEILING, PLAIN, Method
 from hf_hybrid_spec.bench.peers import OraclePolicy
 from hf_hybrid_spec.bench.results import Measurement, Results
 from hf_hybrid_spec.bench.timing import Case, measure, tie_gaps
-from hf_hybrid_spec.integration.assembly import open_session
-from hf_hybrid_spec.integration.config import TargetState
+from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.integration.generators import setup_of
+from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.training.replay import Recording, copy_of
-from hf_hybrid_spec.training.traces import Trace
 
 
 def timed(
@@ -35,7 +36,7 @@ def timed(
 
     def run(method: Method, case: Case) -> Measurement:
         if method.generator is not None:
-            method.generator._settings.history = copy_of(history)
+            setup_of(method.generator).speculator.history = copy_of(history)
         return measure(model, method, case)
 
     cold = {method.name for method in methods}
@@ -64,22 +65,26 @@ def replayed(
 ) -> Iterator[Measurement]:
     """Simulated times: each pass costs what the curve says, and drafting costs nothing."""
     for method in methods:
-        learned = TargetState(shapes)
+        state = TargetState(shapes)
         for index, trace in enumerate(traces):
             tokens = len(trace.output_ids)
             widths = [1] * (tokens - 1)
             if method.generator is not None:
-                recording, settings = Recording(trace, copy_of(history)), method.generator._settings
-                session = open_session(settings, learned, [], trace.max_new_tokens, cost)
-                session.requests = [recording.request]
-                foresees = method.name == CEILING
-                policy = (
-                    OraclePolicy(recording, session) if foresees else settings.make_policy(session)
-                )
+                recording, setup = Recording(trace, copy_of(history)), setup_of(method.generator)
+                speculator = setup.speculator
+                if method.name == CEILING:
+                    speculator = replace(speculator, factory=partial(OraclePolicy, recording))
+                policy = speculator.policy(setup.config.policy, TargetInfo(cost), state)
                 widths = recording.decode(policy)
             seconds = float(cost.of(np.array(widths)).sum())
             yield Measurement(
-                *(method.name, trace.workload, index, tokens, tokens - 1, len(widths) + 1, seconds),
+                method.name,
+                trace.workload,
+                index,
+                tokens,
+                tokens - 1,
+                len(widths) + 1,
+                seconds,
                 outputs=[trace.output_ids],
                 widths=widths,
                 drafted=sum(widths) - len(widths),

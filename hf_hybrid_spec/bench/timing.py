@@ -13,8 +13,11 @@ from torch import Tensor
 
 from hf_hybrid_spec.bench.methods import Method
 from hf_hybrid_spec.bench.results import Measurement
-from hf_hybrid_spec.kernels import linear as fast_linear
-from hf_hybrid_spec.training.batches import decoding, left_padded, until_eos
+from hf_hybrid_spec.data.batches import decoding
+from hf_hybrid_spec.integration.fallback import eos_ids, until_eos
+from hf_hybrid_spec.integration.generators import setup_of
+from hf_hybrid_spec.kernels import linear
+from hf_hybrid_spec.models.causal_lm import left_padded
 
 
 @dataclass(frozen=True)
@@ -55,20 +58,31 @@ def measure(model: Any, method: Method, case: Case) -> Measurement:
     gc.collect()
     _reset_peak(model.device)
     with ExitStack() as stack:
-        stack.callback(model.register_forward_pre_hook(lambda *_: passes.append(None)).remove)
+        if method.generator is None:  # ours count their own, and a hook would change how they run
+            stack.callback(model.register_forward_pre_hook(lambda *_: passes.append(None)).remove)
         if method.fast:
-            for context in (torch.no_grad(), fast_linear.attached(model), fast_linear.active()):
+            for context in (torch.no_grad(), linear.attached(model), linear.active()):
                 stack.enter_context(context)
         start = time.perf_counter()
         rows = case.generate(model, **arguments)[:, max(map(len, case.prompts)) :].tolist()
         end = time.perf_counter()
-    outputs = [until_eos(model, row) for row in rows]
+    outputs = [until_eos(row, eos_ids(model.generation_config)) for row in rows]
     tokens = sum(map(len, outputs))
     stats = method.generator.last_stats if method.generator else None
-    keyed = method.generator and (len(rows) > 1 or "model" in method.generator._settings.sources)
+    keyed = method.generator and (
+        len(rows) > 1 or "model" in setup_of(method.generator).config.policy.sources
+    )
     return Measurement(
-        *(method.name, case.workload, case.index, tokens, tokens - first.tokens, len(passes)),
-        *(end - first.time, first.time - start, _peak(model.device), outputs),
+        method=method.name,
+        workload=case.workload,
+        case=case.index,
+        tokens=tokens,
+        decoded=tokens - first.tokens,
+        passes=(stats.target_passes or max(map(len, outputs))) if stats else len(passes),
+        decode_seconds=end - first.time,
+        first_seconds=first.time - start,
+        peak_bytes=_peak(model.device),
+        outputs=outputs,
         comparable=not (case.temperature and (keyed or method.arguments)),
         widths=stats.pass_widths if stats else [],
         drafted=stats.drafted.total() if stats else 0,

@@ -9,14 +9,15 @@ import numpy as np
 
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
 from hf_hybrid_spec.bulk.temperature import checked_temperature
-from hf_hybrid_spec.integration.config import QUANTIZED
+from hf_hybrid_spec.data.parquet import plain
+from hf_hybrid_spec.data.prompts import FIELDS, OTHER_FIELDS, Prompt, parse_prompt
+from hf_hybrid_spec.data.tables import column_name
+from hf_hybrid_spec.drafters.loading import load_drafter
+from hf_hybrid_spec.drafters.quantized import QUANTIZED
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
+from hf_hybrid_spec.models.loading import load_model, load_tokenizer
 from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.storage.files import PathLike
-from hf_hybrid_spec.training.loading import load_tokenizer, load_weights
-from hf_hybrid_spec.training.parquet import plain
-from hf_hybrid_spec.training.prompts import FIELDS, OTHER_FIELDS, Prompt, parse_prompt
-from hf_hybrid_spec.training.tables import column_name
 
 
 class GenerateActor:
@@ -51,9 +52,9 @@ class GenerateActor:
             options["history"] = History.load(options["history"], tokenizer)
         for name in "assistant_model", "companion_model":
             if isinstance(value := options.get(name), str | os.PathLike) and value != QUANTIZED:
-                options[name] = load_weights(os.fspath(value), f"`{name}`", dtype, device)
+                options[name] = load_drafter(os.fspath(value), f"`{name}`", dtype, device)
         generator = HybridCandidateGenerator(**{"tokenizer": tokenizer} | options)
-        target = load_weights(os.fspath(model), "`model`", dtype, device)
+        target = load_model(os.fspath(model), "`model`", dtype, device)
         self._answerer = Answerer(target, tokenizer, generator, max_new_tokens, temperature)
         self._columns = FIELDS if field is None else (column_name(field),)
 
@@ -65,8 +66,9 @@ class GenerateActor:
             raise ValueError(f"No column of {list(batch)} holds prompts; name one with `field`.")
         rows = [dict(zip(read, cells, strict=True)) for cells in zip(*read.values(), strict=True)]
         parsed = [self._parse(row) for row in rows]
-        done = iter(self._answerer([each for each in parsed if isinstance(each, Prompt)]))
-        answers = [next(done) if isinstance(each, Prompt) else each for each in parsed]
+        ended = self._answerer(each for each in parsed if isinstance(each, Prompt))
+        done = {id(prompt): answer for pairs in ended for prompt, answer in pairs}
+        answers = [done[id(each)] if isinstance(each, Prompt) else each for each in parsed]
         columns = {
             field.name: np.array(
                 [getattr(answer, field.name) for answer in answers],

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from hf_hybrid_spec.bulk.answering import ERROR, Answer
+from hf_hybrid_spec.data.files import at_line
+from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import append_bytes, check_settings, write_file
-from hf_hybrid_spec.training.files import at_line
-from hf_hybrid_spec.training.prompts import Prompt
 
 FORMAT_VERSION = 2  # a job of version 1 goes on with `Prompt.as_version_1`
 

@@ -1,4 +1,4 @@
-"""Running one function over batches: here, or on Ray Data, which schedules and retries."""
+"""Running one function over many items: here, or on Ray Data, which schedules and retries."""
 
 import importlib.util
 import logging
@@ -6,14 +6,17 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from hf_hybrid_spec.bulk.cluster import connected
 
-Work = Callable[[Any], Any]
+Work = Callable[[Iterable[Any]], Iterator[list[Any]]]  # from items to results, as they end
 RETRIES = 3  # for a batch whose worker dies
+_MAX_TURNS = 4  # a batch has up to this many items a row, so that rows are refilled
 _QUEUED_BYTES = 32 * 2**20  # how far reading may run ahead of the workers
 
 
@@ -29,14 +32,17 @@ class Workers:
         if self.count is not None and importlib.util.find_spec("ray") is None:
             raise ValueError("--workers needs Ray: install the `ray` extra.")
 
-    def map(self, start: Callable[[], Work], read: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        """Each batch's result, as it ends. A worker calls `start` once; `read` runs here."""
+    def map(
+        self, start: Callable[[], Work], read: Callable[[], Iterable[Any]], total: int, rows: int
+    ) -> Iterator[list[Any]]:
+        """Results as they end. A worker calls `start` once; `read` runs here, for `total` items."""
         if self.count is None:
-            yield from map(start(), read())
+            yield from start()(read())
             return
+        size = rows * min(max(total // (2 * self.count * rows), 1), _MAX_TURNS)
         with connected(self.address) as ray:
             try:
-                yield from self._map_on_ray(ray, self.count, start, read)
+                yield from self._map_on_ray(ray, self.count, start, partial(_batches, read, size))
             except ray.exceptions.RayError as error:
                 raise ValueError(f"The job failed on Ray: {_cause(error)}") from error
 
@@ -76,6 +82,12 @@ class Workers:
             yield from map(pickle.loads, block["item"])
 
 
+def _batches(read: Callable[[], Iterable[Any]], size: int) -> Iterator[list[Any]]:
+    items = iter(read())
+    while batch := list(islice(items, size)):
+        yield batch
+
+
 def _column(items: Iterable[Any]) -> dict[str, np.ndarray]:
     """Our own objects, between our own processes. Arrow would reshape their nested lists."""
     return {"item": np.array([pickle.dumps(item) for item in items], object)}
@@ -109,7 +121,7 @@ class _Actor:
             raise ValueError(
                 f"{1 + RETRIES} workers died on one batch. If memory ran out, lower --batch-size."
             )
-        return _column([self._work(batch)])
+        return _column([[result for results in self._work(batch) for result in results]])
 
 
 def _cause(error: Exception) -> str:

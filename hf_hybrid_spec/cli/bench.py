@@ -20,14 +20,14 @@ from hf_hybrid_spec.bench.results import Results
 from hf_hybrid_spec.bench.summary import Row, recommend, summarize
 from hf_hybrid_spec.bench.timing import Case
 from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_companion, load_model
+from hf_hybrid_spec.data.batches import Job
+from hf_hybrid_spec.data.prompts import Prompt, read_prompts
+from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.integration.config import resolve_predictor
+from hf_hybrid_spec.models.loading import load_tokenizer
 from hf_hybrid_spec.models.vocabulary import shapes_of
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost
-from hf_hybrid_spec.training.batches import Job
-from hf_hybrid_spec.training.loading import load_tokenizer
-from hf_hybrid_spec.training.prompts import Prompt, read_prompts
 from hf_hybrid_spec.training.replay import warmed
-from hf_hybrid_spec.training.traces import Trace, read_traces
 
 WARM_UP = "List the twelve months, each as a line of the form: Month number 1 is called January."
 WARM_UP_TOKENS = 48

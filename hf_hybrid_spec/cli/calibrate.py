@@ -12,19 +12,19 @@ import torch
 from rich.console import Console
 from rich.progress import track
 
+from hf_hybrid_spec.bulk.record import TraceRecorder
 from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
+from hf_hybrid_spec.data.prompts import read_prompts
+from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
-from hf_hybrid_spec.integration import persistence as stored
-from hf_hybrid_spec.models.causal_lm import position_limit
+from hf_hybrid_spec.integration import persistence
+from hf_hybrid_spec.integration.generators import setup_of
+from hf_hybrid_spec.models.loading import load_tokenizer
 from hf_hybrid_spec.models.vocabulary import check_same_tokens
 from hf_hybrid_spec.policy.estimation.agreement import AgreementTable
 from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
 from hf_hybrid_spec.storage import hub
-from hf_hybrid_spec.training.loading import load_tokenizer
 from hf_hybrid_spec.training.profiling import ACCEPTED, information, profile
-from hf_hybrid_spec.training.prompts import read_prompts
-from hf_hybrid_spec.training.record import record, record_batches
-from hf_hybrid_spec.training.traces import Trace, read_traces
 
 PLOT = "calibration.png"
 ENOUGH_POSITIONS = 2000
@@ -41,19 +41,20 @@ def run(arguments: Namespace) -> int:
     tokenizer = load_tokenizer(arguments.model)
     train, test = _read(arguments, tokenizer)
     saved = arguments.output if hub.is_ours(arguments.output / hub.CONFIG) else None
-    settings = load_generator(arguments, tokenizer, saved)._settings  # all but the table is kept
-    if isinstance(settings.assistant, Eagle3Head):
+    setup = setup_of(load_generator(arguments, tokenizer, saved))  # all but the table is kept
+    config = setup.config
+    if isinstance(config.assistant, Eagle3Head):
         raise ValueError("--assistant cannot be a head here; with one, the table learns online.")
-    check_same_tokens(tokenizer, settings.assistant, "assistant_model")
-    check_same_tokens(tokenizer, settings.companion, "companion_model")
+    check_same_tokens(tokenizer, config.assistant, "assistant_model")
+    check_same_tokens(tokenizer, config.companion, "companion_model")
     target: Any = load_model(arguments) if arguments.prompts or arguments.temperature else None
 
     def profiled(items: list[Any], name: str) -> np.ndarray:
         traces: Iterable[Trace] = items
         if arguments.prompts:
-            batches = record_batches(items, arguments.batch_size, position_limit(target.config))
-            traces = (trace for batch in batches for trace in record(target, batch))
-        models = settings.assistant, settings.companion, target if arguments.temperature else None
+            batches = TraceRecorder(target, arguments.model, arguments.batch_size)(items)
+            traces = (trace for batch in batches for trace in batch)
+        models = config.assistant, config.companion, target if arguments.temperature else None
         shown = track(traces, name, len(items), console=Console(stderr=True))
         rows = np.concatenate([profile(t, *models, arguments.temperature) for t in shown])
         if not len(rows):
@@ -64,9 +65,9 @@ def run(arguments: Namespace) -> int:
     known, unseen = profiled(train, "profiling"), profiled(test, "testing")
     known = np.random.default_rng(0).permutation(known)  # the table keeps only so many
     table = AgreementTable(known[:, :3])
-    settings.opinions[arguments.temperature > 0] = CompanionBlend(table)
-    had_history = len(settings.history or ()) > 0
-    files = stored.files(settings, arguments.output.resolve().name, had_history)
+    setup.speculator.companion_tables[arguments.temperature > 0] = CompanionBlend(table)
+    had_history = len(setup.speculator.history or ()) > 0
+    files = persistence.files(setup, arguments.output.resolve().name, had_history)
     hub.save(arguments.output, files | {PLOT: _heat_map(table)})
     _report(known, unseen)
     print(f"Saved a generator with this table, and {PLOT}, to {arguments.output}.")

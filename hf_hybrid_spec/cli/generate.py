@@ -7,9 +7,10 @@ from transformers import TextStreamer
 
 from hf_hybrid_spec.cli import generate_file
 from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
-from hf_hybrid_spec.training.batches import decoding, left_padded
-from hf_hybrid_spec.training.loading import load_tokenizer
-from hf_hybrid_spec.training.prompts import Prompt
+from hf_hybrid_spec.data.batches import decoding
+from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.models.causal_lm import left_padded
+from hf_hybrid_spec.models.loading import load_tokenizer
 
 _FOR_FILES = ("prompts", "output", "field", "limit", "workers", "ray_address")
 

@@ -4,22 +4,22 @@ import sys
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
 from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer
 from hf_hybrid_spec.bulk.output import OutputFile, row_of
+from hf_hybrid_spec.bulk.workers import Work
 from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
+from hf_hybrid_spec.data.prompts import Prompt, stream_prompts
+from hf_hybrid_spec.models.loading import load_tokenizer, pick_dtype
 from hf_hybrid_spec.storage.lock import locked
-from hf_hybrid_spec.training.loading import load_tokenizer, pick_dtype
-from hf_hybrid_spec.training.prompts import Prompt, stream_prompts
 
 
 def run(arguments: Namespace) -> int:
@@ -41,8 +41,8 @@ def run(arguments: Namespace) -> int:
         sums, start = Counter[str](), time.perf_counter()
         if waiting:
             load_tokenizer(arguments.model)  # a wrong name fails here, and not in each worker
-            read = partial(_batches, remote, file.version, waiting)
-            batches = workers.map(partial(_start, remote), read)
+            read = partial(_waiting, remote, file.version, waiting)
+            batches = workers.map(partial(_start, remote), read, len(waiting), arguments.batch_size)
             with Progress(console=Console(stderr=True), refresh_per_second=1) as progress:
                 task = progress.add_task("generating", total=total, completed=total - len(waiting))
                 for number, rows in enumerate(batches):
@@ -89,19 +89,17 @@ def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:
     return len(seen), seen - file.answered.keys()
 
 
-def _batches(
-    arguments: Namespace, version: int, waiting: Collection[str]
-) -> Iterator[list[Prompt]]:
-    prompts = (prompt for prompt in _prompts(arguments, version) if prompt.id in waiting)
-    while batch := list(islice(prompts, arguments.batch_size)):
-        yield batch
+def _waiting(arguments: Namespace, version: int, ids: Collection[str]) -> Iterator[Prompt]:
+    return (prompt for prompt in _prompts(arguments, version) if prompt.id in ids)
 
 
-def _start(arguments: Namespace) -> Callable[[list[Prompt]], list[dict[str, Any]]]:
+def _start(arguments: Namespace) -> Work:
     tokenizer = load_tokenizer(arguments.model)
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
     answer = Answerer(model, tokenizer, generator, arguments.max_new_tokens, arguments.temperature)
-    return lambda prompts: list(map(row_of, prompts, answer(prompts)))
+    return lambda prompts: (
+        [row_of(*pair) for pair in pairs] for pairs in answer(prompts, arguments.batch_size)
+    )
 
 
 def _report(output: Path, total: int, tried: int, sums: Counter[str], seconds: float) -> None:

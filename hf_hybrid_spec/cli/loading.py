@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from hf_hybrid_spec.bulk.workers import Workers
-from hf_hybrid_spec.drafters import early_exit as derived
-from hf_hybrid_spec.integration.config import QUANTIZED, resolve_predictor
+from hf_hybrid_spec.data.batches import Job
+from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.drafters.loading import load_drafter
+from hf_hybrid_spec.drafters.quantized import QUANTIZED, quantized
+from hf_hybrid_spec.integration.config import resolve_predictor
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
+from hf_hybrid_spec.models import loading
 from hf_hybrid_spec.models.causal_lm import position_limit
+from hf_hybrid_spec.models.loading import load_config, pick_device
 from hf_hybrid_spec.policy.sources.history import History
-from hf_hybrid_spec.training.batches import Job
-from hf_hybrid_spec.training.loading import load_config, load_weights, pick_device
-from hf_hybrid_spec.training.prompts import Prompt
 
 BUILTIN_PROMPTS = Path(__file__).parents[1] / "bench" / "builtin.jsonl"
 
@@ -21,7 +23,8 @@ def load_model(arguments: Namespace, flag: str = "model") -> Any:
     """The model that `flag` names, or None if it was not given."""
     if (name := getattr(arguments, flag)) is None:
         return None
-    return load_weights(name, f"--{flag}", arguments.dtype, arguments.device)
+    load = loading.load_model if flag == "model" else load_drafter
+    return load(name, f"--{flag}", arguments.dtype, arguments.device)
 
 
 def load_generator(
@@ -43,7 +46,7 @@ def load_companion(arguments: Namespace, assistant: Any) -> Any:
     if arguments.companion is not None and assistant is None:
         raise ValueError("--companion judges the tokens of a draft model, so give --assistant too.")
     if arguments.companion == QUANTIZED:
-        return derived.quantized(assistant)
+        return quantized(assistant)
     return load_model(arguments, "companion")
 
 

@@ -2,24 +2,21 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
 
+from hf_hybrid_spec.bulk.record import TraceRecorder, from_log
 from hf_hybrid_spec.bulk.workers import Workers
 from hf_hybrid_spec.cli.loading import encode, load_model, portable, workers_of
-from hf_hybrid_spec.models.causal_lm import position_limit
+from hf_hybrid_spec.data.prompts import RESPONSE_FIELDS, Prompt, read_prompts
+from hf_hybrid_spec.data.trace_file import TraceFile
+from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.models.loading import load_tokenizer
 from hf_hybrid_spec.storage.lock import locked
-from hf_hybrid_spec.training.batches import Job
-from hf_hybrid_spec.training.loading import load_config, load_tokenizer
-from hf_hybrid_spec.training.prompts import RESPONSE_FIELDS, Prompt, read_prompts
-from hf_hybrid_spec.training.record import from_log, record, record_batches
-from hf_hybrid_spec.training.trace_file import TraceFile
-from hf_hybrid_spec.training.traces import Trace
 
 LOG_BATCH = 256
 
@@ -67,10 +64,8 @@ def _record(arguments: Namespace, prompts: list[Prompt], workers: Workers) -> No
         _check_budgets(file, budgets)
         jobs = [job for job in jobs if is_new(job.prompt.workload, job.prompt.id, job.ids)]
         left = len(jobs)
-        limit = position_limit(load_config(arguments.model))
-        read = partial(record_batches, jobs, arguments.batch_size, limit)
         start = partial(_start, portable(arguments), arguments.model)
-        batches = workers.map(start, read) if jobs else iter(())
+        batches = workers.map(start, jobs.copy, left, arguments.batch_size) if jobs else iter(())
     with Progress(console=Console(stderr=True), refresh_per_second=1) as progress:
         task = progress.add_task("recording", total=len(prompts), completed=len(prompts) - left)
         for batch in batches:
@@ -95,9 +90,8 @@ def _as_recorded(
     return list(map(recorded, prompts))
 
 
-def _start(arguments: Namespace, name: str) -> Callable[[list[Job]], list[Trace]]:
-    model = load_model(arguments)
-    return lambda batch: [replace(trace, model=name) for trace in record(model, batch)]
+def _start(arguments: Namespace, name: str) -> TraceRecorder:
+    return TraceRecorder(load_model(arguments), name, arguments.batch_size)
 
 
 def _key(workload: str, name: str, ids: list[int]) -> tuple[str, str, int]:

@@ -11,14 +11,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from hf_hybrid_spec.data.traces import Trace, read_traces
+from hf_hybrid_spec.models.loading import load_tokenizer
 from hf_hybrid_spec.models.vocabulary import shapes_of
 from hf_hybrid_spec.policy.estimation.card import FIGURES, figure_cells
-from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor, parts_of
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.training.fit import Corpus, fit_predictor
-from hf_hybrid_spec.training.loading import load_tokenizer
-from hf_hybrid_spec.training.traces import Trace, read_traces
 
 ENOUGH_TOKENS, ENOUGH_PROMPTS = 20_000, 50
 PLOT = "evaluation.png"
@@ -37,17 +37,18 @@ def run(arguments: Namespace) -> int:
     start = None if arguments.from_scratch else PayoffPredictor.default()
     with errors.status("replaying and fitting", refresh_per_second=1) as status:
         predictor = fit_predictor(corpora, start)
-        predictor._about = _about(corpora, arguments.model, tuned=start is not None)
+        parts = parts_of(predictor)
+        parts.about.update(_about(corpora, arguments.model, tuned=start is not None))
         pictures = {}
         if any(apart):
             status.update("evaluating")
             evaluation = evaluate.compare(predictor, corpora, apart, cost)
-            predictor._about["evaluation"] = evaluation.summary()
+            parts.about["evaluation"] = evaluation.summary()
             pictures[PLOT] = plot.png(evaluation)
-    hub.save(arguments.output, predictor._files(arguments.output.resolve().name) | pictures)
+    hub.save(arguments.output, parts.files(arguments.output.resolve().name) | pictures)
     if not pictures:
         (arguments.output / PLOT).unlink(missing_ok=True)  # it would describe earlier weights
-    _report(predictor._about, arguments.output)
+    _report(parts.about, arguments.output)
     return 0
 
 

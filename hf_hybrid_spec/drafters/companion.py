@@ -1,20 +1,11 @@
 """The companion: a second small model that scores a whole draft in one pass."""
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.drafters.draft_model import ModelDrafter
-from hf_hybrid_spec.policy.draft import ROOT, Draft, Path
+from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Id
 from hf_hybrid_spec.policy.estimation.agreement import Agreement
-
-
-class Scored(Protocol):
-    """Any source that has logits."""
-
-    def scores(self, row: int, path: Path) -> Tensor:
-        """[target vocabulary], after these drafted tokens of the current step."""
 
 
 def agreement(drafted: Tensor, companion: Tensor) -> Tensor:
@@ -32,17 +23,13 @@ class ModelCompanion:
     Nothing here reaches the target's choice, so trimming by it cannot bias the output.
     """
 
-    def __init__(self, source: Scored, own: ModelDrafter) -> None:
+    def __init__(self, source: BaseDrafter, own: BaseDrafter) -> None:
         self._source, self._own = source, own
-        self.trees, self.cost, self.reach, self.backlog = (
-            own.trees,
-            own.cost,
-            own.reach,
-            own.backlog,
-        )
+        self.trees, self.cost = own.trees, own.cost
+        self.max_depth, self.backlog = own.max_depth, own.backlog
 
-    def judge(self, drafts: dict[int, Draft]) -> dict[int, dict[int, Agreement]]:
-        self._own.evaluate(drafts)
+    def judge(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, Agreement]]:
+        self._own.run(drafts)
         places = [
             (row, node, path)
             for row, draft in drafts.items()

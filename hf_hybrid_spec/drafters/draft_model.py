@@ -1,122 +1,101 @@
 """The draft-model source: a small language model with its own KV cache."""
 
 import time
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.drafters.scores import DraftScores
-from hf_hybrid_spec.engine.logits import likeliest
-from hf_hybrid_spec.engine.runner import FEED_TOKENS, Runner, feed
-from hf_hybrid_spec.engine.sampler import Chooser
-from hf_hybrid_spec.engine.sequence import Transcript
-from hf_hybrid_spec.policy.draft import ROOT, Draft, Path, TopK
-from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
+from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.engine.logits import top_k
+from hf_hybrid_spec.models.model_runner import ModelRunner
+from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel
+from hf_hybrid_spec.models.ragged import FEED_TOKENS, feed
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
 
 TOP = 6
 
 
-class DraftModel(Protocol):
-    @property
-    def trees(self) -> bool: ...
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def position_limit(self) -> int: ...
-
-    def start(self, ids: Tensor, mask: Tensor) -> Runner:
-        """Prefill a new cache."""
-
-
-class ModelDrafter:
+class ModelDrafter(BaseDrafter):
     """Its cache holds emitted tokens only, and falls behind while other sources draft.
 
     A pass catches up on those tokens and looks at the drafted nodes at once. The nodes are then
     forgotten: passes this narrow cost little more than one token, and no rollback is ever deep.
     """
 
-    stepwise = False
+    def __init__(self, model: ProfiledModel, target_vocab_size: int, argument: str) -> None:
+        super().__init__()
+        if model.verify_mode == NOTHING:
+            raise ValueError(
+                f"`{argument}` ({type(model.module).__name__}) cannot take several tokens in one "
+                "pass and then undo them. Choose another model, put this one in eval() mode if it "
+                f"has dropout, or leave `{argument}` out."
+            )
+        self.trees, self.cost = model.trees, model.cost if model.measured else None
+        self._model, self._vocab_size = model, target_vocab_size
+        self._runner = ModelRunner(model, exact=False)
+        self._cached: dict[Id, int] = {}  # how many of each sequence's tokens
 
-    def __init__(
-        self,
-        model: DraftModel,
-        transcript: Transcript,
-        chooser: Chooser,
-        target_vocab_size: int,
-        cost: MeasuredCost | None,
-    ) -> None:
-        self.trees, self.cost = model.trees, cost
-        self._model, self._transcript = model, transcript
-        self._vocab_size = target_vocab_size
-        self._runner: Runner | None = None
-        self._fed = [0] * len(transcript.tokens)  # how many of each row's new tokens are cached
-        self._opinions = DraftScores(chooser, lambda scores: likeliest(scores, TOP)[1])
-        self.scores = self._opinions.scores
+    @property
+    def passes(self) -> int:
+        return self._model.passes
 
-    def reach(self) -> int:
-        tokens, columns = self._transcript.tokens, self._transcript.prompt.shape[1]
-        if columns + min(map(len, tokens)) < 2:  # nothing to prefill
-            return 0
-        return max(self._model.position_limit - columns - max(map(len, tokens)) + 1, 0)
+    def remove(self, id: Id) -> None:
+        super().remove(id)
+        if self._cached.pop(id, None) is not None:
+            self._runner.release(id)
 
-    def backlog(self, rows: list[int]) -> int:
-        tokens, columns = self._transcript.tokens, self._transcript.prompt.shape[1]
-        if self._runner is None:
-            return columns + max(map(len, tokens))
-        self._runner.retain(rows)
-        return max(len(tokens[row]) - self._fed[row] for row in rows)
+    def max_depth(self) -> int:
+        lengths = list(map(len, self._tokens().values()))
+        return max(self._model.position_limit - max(lengths) + 1, 0) if min(lengths) > 1 else 0
 
-    def evaluate(self, drafts: dict[int, Draft]) -> dict[int, dict[int, TopK]]:
-        runner = self._runner = self._runner or self._start()
-        pending = self._pending(runner)
+    def backlog(self) -> int:
+        return max(len(own) - self._cached.get(id, 0) for id, own in self._tokens().items())
+
+    def run(self, drafts: dict[Id, Draft]) -> None:
+        pending = self._pending()
         start = time.perf_counter()
         feeds = {}
-        for row, tokens in pending.items():
+        for id, tokens in pending.items():
             if tokens:
-                self._opinions.known[row] = {}
-            tree = drafts.get(row, Draft()).after(tokens)
-            feeds[row] = Draft(self._in_vocabulary(tree.tokens), tree.parents, tree.sources)
-        paths = {row: draft.paths() for row, draft in drafts.items()}
-        width = max(map(len, feeds.values()))
-        if width:
-            skipped = max(min(map(len, pending.values())) - 1, 0)
-            logits = runner.run(feeds, last=width - skipped)
-            runner.keep({row: list(range(len(tokens))) for row, tokens in pending.items()})
-            places = {
-                (row, path): (index, len(pending[row]) + node - skipped)
-                for index, row in enumerate(runner.rows)
-                for node, path in enumerate(paths.get(row, [()]), ROOT)
-                if path not in self._opinions.known[row]
-            }
-            self._read(logits, places)
-            if self.cost is not None:
-                self.cost.observe(len(runner.rows) * width, time.perf_counter() - start)
-        return self._opinions.tops(drafts)
+                self.known[id] = {}
+            if tree := drafts.get(id, Draft()).after(tokens):
+                feeds[id] = Draft(self._in_vocabulary(tree.tokens), tree.parents, tree.sources)
+        if not feeds:
+            return
+        forward = self._runner.forward(feeds, max(min(len(pending[id]) for id in feeds) - 1, 0))
+        self._runner.commit({id: list(range(len(pending[id]))) for id in feeds})
+        places = {
+            (id, path): forward.starts[id] + len(pending[id]) + node
+            for id in feeds
+            for node, path in enumerate(drafts.get(id, Draft()).paths(), ROOT)
+            if path not in self.known[id]
+        }
+        if places:
+            scores = forward.logits[list(places.values())]
+            if extra := self._vocab_size - scores.shape[1]:  # a negative pad cuts
+                scores = torch.nn.functional.pad(scores, (0, extra), value=-torch.inf)
+            self.note(scores, list(places))
+        if self.cost is not None:
+            size = len(pending) * max(map(len, feeds.values()))
+            self.cost.observe(size, time.perf_counter() - start)
 
-    def _start(self) -> Runner:
-        transcript = self._transcript
-        common = min(map(len, transcript.tokens)) - 1
-        ids = transcript.batch_ids([tokens[:common] for tokens in transcript.tokens])
-        mask = torch.nn.functional.pad(transcript.mask, (0, common), value=1)
-        self._fed = [common] * len(ids)
-        return self._model.start(ids.masked_fill(ids >= self._model.vocab_size, 0), mask)
+    def top_k(self, scores: Tensor) -> list[TopK]:
+        return top_k(scores, TOP)[1]
 
-    def _pending(self, runner: Runner) -> dict[int, list[int]]:
+    def _tokens(self) -> dict[Id, list[int]]:
+        return {id: own.request.tokens for id, own in self.sequences.items() if not own.finished}
+
+    def _pending(self) -> dict[Id, list[int]]:
         """The tokens to catch up on, of which any excess over one pass is fed here."""
-        tokens = self._transcript.tokens
-        pending = {row: tokens[row][self._fed[row] :] for row in runner.rows}
-        self._fed = [len(own) for own in tokens]
-        feed(runner, {row: self._in_vocabulary(own[:-FEED_TOKENS]) for row, own in pending.items()})
-        return {row: own[-FEED_TOKENS:] for row, own in pending.items()}
+        tokens = self._tokens()
+        if new := {id: own[:-1] for id, own in tokens.items() if id not in self._cached}:
+            self._runner.prefill({id: self._in_vocabulary(own) for id, own in new.items()})
+            self._cached |= {id: len(own) for id, own in new.items()}
+        pending = {id: own[self._cached[id] :] for id, own in tokens.items()}
+        self._cached |= {id: len(own) for id, own in tokens.items()}
+        excess = {id: self._in_vocabulary(own[:-FEED_TOKENS]) for id, own in pending.items()}
+        feed(self._runner, excess)
+        return {id: own[-FEED_TOKENS:] for id, own in pending.items()}
 
     def _in_vocabulary(self, tokens: list[int]) -> list[int]:
         return [token if token < self._model.vocab_size else 0 for token in tokens]
-
-    def _read(self, logits: Tensor, places: dict[tuple[int, Path], tuple[int, int]]) -> None:
-        if not places:
-            return
-        scores = torch.stack([logits[place] for place in places.values()])
-        if extra := self._vocab_size - scores.shape[1]:  # a negative pad cuts
-            scores = torch.nn.functional.pad(scores, (0, extra), value=-torch.inf)
-        self._opinions.read(scores, list(places))

@@ -1,19 +1,23 @@
 """A pass's logits, and the few numbers of them that go to the host."""
 
+from math import isnan
+
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.policy.draft import ROOT, TopK
+from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
 
 TOP = 8
 _BLOCK = 64
 
 
-def likeliest(logits: Tensor, count: int = TOP) -> tuple[list[int], list[TopK]]:
+def top_k(logits: Tensor, count: int = TOP) -> tuple[list[int], list[TopK]]:
     """For each row of [rows, vocab]: `argmax`, and the top tokens with a softmax among themselves.
 
     Looking only inside the blocks with the highest maxima is several times quicker than `topk`
     over the vocabulary. One transfer fetches everything, so a GPU is waited for once.
+    A row that holds NaN has no top tokens.
     """
     rows, vocab = logits.shape
     if vocab % _BLOCK:
@@ -26,27 +30,30 @@ def likeliest(logits: Tensor, count: int = TOP) -> tuple[list[int], list[TopK]]:
     best = chosen[:, :1] * _BLOCK + near[:, 0].argmax(1, True)
     values, places = near[:, 1:].flatten(1).topk(count := min(count, vocab))
     tokens = chosen[:, 1:].gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
-    probabilities = values.float().softmax(1).nan_to_num().view(torch.int32)
+    probabilities = values.float().softmax(1).view(torch.int32)
     packed = torch.cat([best.int(), tokens.int(), probabilities], 1).cpu().numpy()
     ids, shares = packed[:, 1 : count + 1].tolist(), packed[:, count + 1 :].view("f4").tolist()
-    return packed[:, 0].tolist(), list(map(dict, map(zip, ids, shares)))
+    tops = [
+        {} if isnan(p[0]) else dict(zip(t, p, strict=True))
+        for t, p in zip(ids, shares, strict=True)
+    ]
+    return packed[:, 0].tolist(), tops
 
 
-class Verdict:
+class TargetLogits:
     """What the target expects after each row's last token (ROOT) and after each drafted node."""
 
-    def __init__(self, rows: list[int], logits: Tensor) -> None:
-        self.logits = logits  # [rows, 1 + nodes, vocab]
-        self._index = {row: index for index, row in enumerate(rows)}
-        self._width = logits.shape[1]
-        self._best, self._tops = likeliest(logits.flatten(0, 1))
+    def __init__(self, forward: Forward, drafts: dict[Id, Draft]) -> None:
+        self._forward, self._starts = forward, forward.starts
+        self._best, self._tops = top_k(forward.logits)
+        self.has_nan = not all(all(self.tops(id, len(own)).values()) for id, own in drafts.items())
 
-    def at(self, row: int, node: int) -> Tensor:
-        return self.logits[self._index[row], node - ROOT]
+    def at(self, id: Id, node: int) -> Tensor:
+        return self._forward.at(id, node - ROOT)
 
-    def best(self, row: int, node: int) -> int:
-        return self._best[self._index[row] * self._width + node - ROOT]
+    def best(self, id: Id, node: int) -> int:
+        return self._best[self._starts[id] + node - ROOT]
 
-    def tops(self, row: int, nodes: int) -> dict[int, TopK]:
-        start = self._index[row] * self._width
+    def tops(self, id: Id, nodes: int) -> dict[int, TopK]:
+        start = self._starts[id]
         return dict(enumerate(self._tops[start : start + nodes + 1], ROOT))

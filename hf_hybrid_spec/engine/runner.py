@@ -1,42 +1,56 @@
-"""The contract between the decode loop and a model with its KV cache."""
+"""The contracts between the engine and the models, each of which owns its KV cache."""
 
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from torch import Tensor
 
-from hf_hybrid_spec.policy.draft import Draft
+from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.policy.draft import Draft, Id
 
-FEED_TOKENS = 256  # the most tokens a row that one catching-up pass takes
+
+@dataclass
+class Forward:
+    """What a pass gives. After a prefill, node 0 is a prompt's last token."""
+
+    logits: Tensor  # [places, vocab]
+    starts: dict[Id, int]  # node n of a row is at the place `starts[id] + n`
+    hidden: dict[Id, Tensor] = field(default_factory=dict)  # [tokens run, states * width]
+    void: bool = False  # whether only a pass without drafts can be trusted here
+
+    def at(self, id: Id, node: int) -> Tensor:
+        return self.logits[self.starts[id] + node]
 
 
 class Runner(Protocol):
     """Runs drafts on top of a cache, and keeps the part of them that turned out right."""
 
-    trees: bool  # if not, feeds are chains and all rows keep equally many tokens
-    rows: list[int]  # the rows still in the cache, in the order of the logits
+    @property
+    def lockstep(self) -> bool:
+        """Whether all rows must keep equally many tokens, and join only when none is left."""
 
-    def room(self, row: int) -> int:
-        """How many more tokens fit under the model's position limit."""
+    def room(self, id: Id) -> int:
+        """The most tokens that a row's next pass can take on one path."""
 
-    def run(self, feeds: dict[int, Draft], last: int) -> Tensor:
-        """Logits [rows, last, vocab] after the last nodes; short feeds are padded on the right."""
+    def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
+        """Add rows."""
 
-    def keep(self, paths: dict[int, list[int]]) -> None:
-        """Keep these nodes of the last run, and forget the others."""
+    def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
+        """Run a tree on each of these rows. The first `skip` nodes need no logits."""
 
-    def retain(self, rows: list[int]) -> None:
-        """Rows other than these will not be fed again."""
+    def commit(self, paths: dict[Id, list[int]]) -> None:
+        """Keep these nodes of the last pass, and forget the others."""
 
-    def shorten(self, row: int, count: int) -> None:
-        """Forget a row's last `count` tokens. Only rows that advance independently need it."""
-
-    def close(self, wanted: bool) -> None:
-        """If the cache is `wanted`, leave it as plain decoding would have."""
+    def release(self, id: Id) -> None:
+        """The row will not be fed again."""
 
 
-def feed(runner: Runner, tokens: dict[int, list[int]]) -> None:
-    """Put known tokens into the cache."""
-    for start in range(0, max(map(len, tokens.values()), default=0), FEED_TOKENS):
-        chains = {row: Draft.chain(ids[start : start + FEED_TOKENS]) for row, ids in tokens.items()}
-        runner.run(chains, last=1)
-        runner.keep({row: list(range(len(chain))) for row, chain in chains.items()})
+class Follower(Protocol):
+    """The engine's view of a drafter: it is told what the target has run."""
+
+    def add(self, sequence: Sequence) -> None: ...
+
+    def follow(self, id: Id, hidden: Tensor) -> None:
+        """The target's hidden states for the tokens that it has just kept, if asked for."""
+
+    def remove(self, id: Id) -> None: ...

@@ -1,31 +1,50 @@
-"""The prompts of a call, and the tokens chosen after them."""
+"""One request in the engine: its tokens, how the next is chosen, and when it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.sampler import Sampler
+from hf_hybrid_spec.policy.draft import TARGET
+from hf_hybrid_spec.policy.request import Request
 
-class Transcript:
-    def __init__(self, prompt: Tensor, mask: Tensor | None) -> None:
-        self.prompt = prompt  # [rows, columns], padding included
-        # A mask is longer than the ids where a cache holds text that the ids leave out.
-        self.mask = torch.ones_like(prompt) if mask is None else mask[:, -prompt.shape[1] :]
-        self.tokens: list[list[int]] = [[] for _ in prompt]
 
-    def prompts(self) -> list[list[int]]:
-        """Each row's prompt without its padding."""
-        masks = self.mask.to(self.prompt.device) != 0
-        return [ids[mask].tolist() for ids, mask in zip(self.prompt, masks, strict=True)]
+@dataclass(frozen=True)
+class Stopping:
+    """What ends a sequence before its budget does, and what it emits if it must go on."""
 
-    def batch_ids(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        """The prompts followed by equally many tokens each."""
-        return torch.cat([self.prompt, self._tensor(tokens)], 1)
+    eos: frozenset[int] = frozenset()
+    criteria: Callable[[Tensor, tuple[Tensor, ...] | None], Tensor] | None = None
+    pad: int = 0
 
-    def row_ids(self, row: int, ahead: Sequence[int] = ()) -> Tensor:
-        """[1, columns]: one row's prompt, its tokens so far, and `ahead`."""
-        new = self._tensor([[*self.tokens[row], *ahead]])
-        return torch.cat([self.prompt[row : row + 1], new], 1)
 
-    def _tensor(self, tokens: Sequence[Sequence[int]]) -> Tensor:
-        return torch.tensor(tokens, dtype=torch.long, device=self.prompt.device)
+class Sequence:
+    def __init__(self, request: Request, sampler: Sampler, stopping: Stopping) -> None:
+        self.id, self.request, self.sampler, self.stopping = request.id, request, sampler, stopping
+        self.end = request.budget  # how many new tokens are its own; the rest is padding
+        self.sources: list[str] = []  # who drafted each new token
+
+    @property
+    def finished(self) -> bool:
+        return self.request.generated >= self.end
+
+    @property
+    def output(self) -> list[int]:
+        return self.request.output[: self.end]
+
+    def append(self, token: int) -> int:
+        """Returns what is emitted: `token`, or padding once the sequence is finished."""
+        stopping, finished = self.stopping, self.finished
+        self.request.tokens.append(stopping.pad if finished else token)
+        self.sources.append(TARGET)
+        if not finished and (
+            token in stopping.eos
+            or (stopping.criteria and stopping.criteria(self.sampler.ids(), None).item())
+        ):
+            self.stop(self.request.generated)
+        return self.request.tokens[-1]
+
+    def stop(self, length: int) -> None:
+        """Whatever it wrote beyond `length` new tokens is thrown away."""
+        self.end = min(self.end, length)

@@ -4,7 +4,7 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from hf_hybrid_spec.policy.draft import TARGET, Draft
+from hf_hybrid_spec.policy.draft import TARGET, Draft, Id
 
 
 @dataclass(repr=False)
@@ -21,9 +21,6 @@ class GenerationStats:
     pass_widths: list[int] = field(default_factory=list)  # tokens a row, after the prefill
     token_sources: list[list[str]] = field(default_factory=list)  # [row][new token]
     fallback_reason: str | None = None  # why the call ran as plain decoding
-
-    def __post_init__(self) -> None:
-        self._mark = time.perf_counter()
 
     def __repr__(self) -> str:
         if self.fallback_reason is not None:
@@ -42,18 +39,29 @@ class GenerationStats:
         ]
         return "\n".join(lines)
 
-    def _lap(self, phase: str) -> None:
+
+class Recorder:
+    """Fills in a call's statistics as it goes."""
+
+    def __init__(self) -> None:
+        self.stats = GenerationStats()
+        self._mark = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
         """Put the time since the last lap down to `phase`."""
         now = time.perf_counter()
-        self.seconds[phase] += now - self._mark
+        self.stats.seconds[phase] += now - self._mark
         self._mark = now
 
-    def _count(self, drafts: dict[int, Draft]) -> None:
-        self.pass_widths.append(1 + max(map(len, drafts.values())))
+    def count(self, drafts: dict[Id, Draft]) -> None:
+        self.stats.pass_widths.append(1 + max(map(len, drafts.values())))
         for draft in drafts.values():
-            self.drafted.update(draft.sources)
+            if draft:
+                self.stats.drafted.update(draft.sources)
 
-    def _close(self, token_sources: list[list[str]]) -> None:
-        self.token_sources = token_sources
-        self.new_tokens = sum(map(len, token_sources))
-        self.accepted.update(source for row in token_sources for source in row if source != TARGET)
+    def add_row(self, sources: list[str], keep: bool = True) -> None:
+        """Who drafted each of a finished row's tokens. An endless job cannot `keep` them all."""
+        if keep:
+            self.stats.token_sources.append(sources)
+        self.stats.new_tokens += len(sources)
+        self.stats.accepted.update(source for source in sources if source != TARGET)

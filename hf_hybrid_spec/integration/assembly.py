@@ -1,109 +1,124 @@
-"""Putting together the sources and estimators that a policy works with in one call."""
+"""Putting together the models, the policy and the engine of one call."""
 
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
+from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.companion import ModelCompanion
-from hf_hybrid_spec.drafters.draft_model import ModelDrafter
-from hf_hybrid_spec.drafters.eagle3.attached import AttachedHead
-from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
-from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
-from hf_hybrid_spec.drafters.early_exit import first_layers
-from hf_hybrid_spec.engine.sampler import Chooser
-from hf_hybrid_spec.engine.sequence import Transcript
-from hf_hybrid_spec.integration.config import Settings, TargetState
-from hf_hybrid_spec.models.probe import NOTHING
-from hf_hybrid_spec.models.profile import ProfiledModel
-from hf_hybrid_spec.models.vocabulary import check_same_vocabulary, find_tokenizer, shapes_of
-from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.drafters.early_exit import early_exit
+from hf_hybrid_spec.drafters.loading import check_drafter, open_drafter
+from hf_hybrid_spec.engine.engine import Engine
+from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.engine.stats import Recorder
+from hf_hybrid_spec.integration import fallback
+from hf_hybrid_spec.integration.config import GeneratorConfig, Setup
+from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.models.model_runner import ModelRunner
+from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel, Usage
+from hf_hybrid_spec.models.vocabulary import find_tokenizer, shapes_of
+from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import MODEL
-from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.cost import Cost
+from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.sources.history import fingerprint
 
-Small = ProfiledModel | AttachedHead
-_ARGUMENTS = ("assistant_model", "companion_model")
-_exits: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()  # by target and layers
+
+def _small_models(config: GeneratorConfig) -> dict[str, Any]:
+    models = {"assistant_model": config.assistant, "companion_model": config.companion}
+    drafts = MODEL in config.policy.sources
+    return {argument: model for argument, model in models.items() if drafts and model is not None}
 
 
-def learned_about(settings: Settings, target: Any, sample: bool, tokenizer: Any) -> TargetState:
-    """What the generator knows about `target`. On first sight, its small models are checked."""
-    known = settings.learned.get(target, {})
-    if sample not in known:
-        given = tokenizer if settings.tokenizer is None else settings.tokenizer
-        if not hasattr(given, "convert_ids_to_tokens"):
-            given = find_tokenizer(target.name_or_path)
-        for argument, small in zip(
-            _ARGUMENTS, (settings.assistant, settings.companion), strict=True
-        ):
-            if not isinstance(small, Eagle3Head | None) and MODEL in settings.sources:
-                check_same_vocabulary(target, given, small, argument)
-        known = settings.learned.setdefault(target, {})
-        known.setdefault(sample, TargetState(shapes_of(given), fingerprint(given)))
-    return known[sample]
+def open_drafters(
+    config: GeneratorConfig, target: CausalLM | None, usage: Usage, stack: ExitStack
+) -> list[BaseDrafter]:
+    """Nothing, the drafter, or that and the companion. `target` is None if out of sight."""
+    if config.early_exit is not None and MODEL in config.policy.sources:
+        if target is None:
+            raise ValueError("`assistant_early_exit` needs the target: use generate(), unchanged.")
+        config = replace(
+            config, assistant=early_exit(target.module, config.early_exit), early_exit=None
+        )
+    models = _small_models(config)
+    return [open_drafter(model, name, target, usage, stack) for name, model in models.items()]
 
 
-def small_models(settings: Settings, target: Any) -> list[Small]:
-    """Nothing, the draft model, or that and the companion. `target` is None if out of sight."""
-    if MODEL not in settings.sources:
-        return []
-    drafter, layers = settings.assistant, settings.early_exit
-    if target is None and (layers is not None or isinstance(drafter, Eagle3Head)):
-        what = "An EAGLE-3 head" if layers is None else "`assistant_early_exit`"
-        raise ValueError(f"{what} needs the target: use generate(), unchanged.")
-    if layers is not None:
-        exits = _exits.setdefault(target, {})
-        drafter = exits.get(layers) or exits.setdefault(layers, first_layers(target, layers))
-    options = settings.fast_linear, settings.cost is None
-    return [
-        AttachedHead(model, target, *options)
-        if isinstance(model, Eagle3Head)
-        else ProfiledModel(model, *options)
-        for model in (drafter, settings.companion)
-        if model is not None
-    ]
+def make_policy(
+    setup: Setup, target: TargetInfo, state: TargetState, drafters: list[BaseDrafter], sample: bool
+) -> Policy:
+    drafter = drafters[0] if drafters else None
+    companion = ModelCompanion(*drafters) if drafters[1:] else None
+    return setup.speculator.policy(setup.config.policy, target, state, drafter, companion, sample)
 
 
-def open_session(
-    settings: Settings, learned: TargetState, prompts: list[list[int]], budget: int, measured: Cost
-) -> PolicyContext:
-    if settings.history is not None:
-        settings.history._admit(learned.tokenizer)
-    return PolicyContext(
-        requests=[Request(prompt, budget, settings.history) for prompt in prompts],
-        predictor=settings.predictor,
-        cost=settings.cost or measured,
-        shapes=learned.shapes,
-        sources=settings.sources,
-        max_draft_tokens=settings.max_draft_tokens,
-        calibration=learned.calibration,
-        drafter_gate=learned.drafter_gate,
-        companion_gate=None if settings.always_companion else learned.companion_gate,
-    )
+def usage_of(config: GeneratorConfig, **call: Any) -> Usage:
+    return Usage(fast=config.fast_linear, measured=config.policy.cost is None, **call)
 
 
-def add_small_models(
-    session: PolicyContext,
-    settings: Settings,
-    models: list[Small],
-    transcript: Transcript,
-    chooser: Chooser,
-) -> None:
-    """Call this while `models` are in use: they may be probed."""
-    drafters: list[Any] = []
-    for model, argument in zip(models, _ARGUMENTS, strict=False):
-        given = transcript, chooser, session.vocab_size, model.cost if model.measured else None
-        if isinstance(model, AttachedHead):
-            drafters.append(HeadDrafter(model, *given))
-        elif model.ability != NOTHING:
-            drafters.append(ModelDrafter(model, *given))
-        else:
-            raise ValueError(
-                f"`{argument}` ({type(model.module).__name__}) cannot take several tokens in one "
-                "pass and then undo them. Choose another model, put this one in eval() mode if it "
-                f"has dropout, or leave `{argument}` out."
-            )
-    session.drafter = drafters[0] if drafters else None
-    if drafters[1:]:
-        session.companion = ModelCompanion(*drafters)
-        session.opinion = settings.opinions[chooser.samples]
+class Assembly:
+    """The target and the drafters, ready to run until `stack` closes."""
+
+    def __init__(self, module: Any, setup: Setup, usage: Usage, stack: ExitStack) -> None:
+        self._setup = setup
+        self.drafters = open_drafters(setup.config, CausalLM(module), usage, stack)
+        tap = self.drafters[0].tap if self.drafters else None
+        self.target = ProfiledModel(module, replace(usage, tap=tap), stack)
+
+    def obstacle(self) -> str | None:
+        """Why the target must run as plain decoding, if it must."""
+        module = self.target.module
+        try:
+            if self.target.verify_mode != NOTHING:
+                return None
+        except Exception as error:  # if the fault is real, plain decoding will raise it
+            return f"{type(module).__name__} could not be probed ({error!r})"
+        hint = "; it is in training mode, so try eval()" if module.training else ""
+        return (
+            f"{type(module).__name__} gives other logits for several tokens in one pass than one "
+            f"by one{hint}"
+        )
+
+    def policy(self, sample: bool, tokenizer: Any, lockstep: bool) -> Policy:
+        target = self.target
+        lockstep = self._is_lockstep(lockstep)
+        info = TargetInfo(target.cost, target.vocab_size, target.trees, lockstep, target.padding)
+        return make_policy(self._setup, info, self._state(sample, tokenizer), self.drafters, sample)
+
+    def engine(
+        self, runner: ModelRunner, policy: Policy, recorder: Recorder, lockstep: bool
+    ) -> Engine:
+        return Engine(runner, policy, recorder, self.drafters, self._is_lockstep(lockstep))
+
+    def report(self, finished: list[Sequence]) -> None:
+        for listener in tuple(self._setup.listeners):
+            listener(self.target.module.name_or_path, [(own.request, own.end) for own in finished])
+
+    def finish(self, recorder: Recorder) -> None:
+        stats = recorder.stats
+        stats.target_passes += self.target.passes
+        drafter, companion, *_ = *(each.passes for each in self.drafters), 0, 0
+        stats.drafter_passes += drafter
+        stats.companion_passes += companion
+        recorder.lap("emit")
+        if (reason := self.target.watch.reason) is not None:
+            fallback.announce(reason, stats)
+
+    def _is_lockstep(self, needed: bool) -> bool:
+        return needed or not (self.target.trees and all(each.trees for each in self.drafters))
+
+    def _state(self, sample: bool, tokenizer: Any) -> TargetState:
+        """What the generator knows about the target. On first sight, its drafters are checked."""
+        config, states, module = (
+            self._setup.config,
+            self._setup.speculator.states,
+            self.target.module,
+        )
+        if sample not in states.get(module, {}):
+            tokenizer = tokenizer if config.tokenizer is None else config.tokenizer
+            if not hasattr(tokenizer, "convert_ids_to_tokens"):
+                tokenizer = find_tokenizer(module.name_or_path)
+            for argument, model in _small_models(config).items():
+                check_drafter(model, argument, module, tokenizer)
+            state = TargetState(shapes_of(tokenizer), fingerprint(tokenizer))
+            states.setdefault(module, {}).setdefault(sample, state)
+        return states[module][sample]

@@ -1,17 +1,25 @@
-"""Getting from a call of generate() into our loop, or back to plain decoding."""
+"""Getting from a call of generate() into the engine, or back to plain decoding."""
 
 import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationMixin
 from transformers.generation.candidate_generator import CandidateGenerator
 
-from hf_hybrid_spec.engine.stats import GenerationStats
-from hf_hybrid_spec.integration import fallback
-from hf_hybrid_spec.integration.call import Call, Prepared
-from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, is_driven_directly
+from hf_hybrid_spec.engine.stats import Recorder
+from hf_hybrid_spec.integration import fallback, options, wrapper
+from hf_hybrid_spec.integration.generate import Call
+from hf_hybrid_spec.integration.generators import (
+    HybridCandidateGenerator,
+    begin_call,
+    end_call,
+    is_driven_directly,
+    setup_for_call,
+)
+from hf_hybrid_spec.models.causal_lm import CausalLM
 
 _, *_PARAMETERS, _ = inspect.signature(GenerationMixin.generate).parameters  # self and **kwargs
 
@@ -21,52 +29,58 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 
     Without a generator it uses a new `HybridCandidateGenerator()`.
     """
-    if not _carries_generator(args, kwargs):
-        kwargs["candidate_generator"] = HybridCandidateGenerator()
-    return dispatch(model.generate, model, args, kwargs)
+    generator, args, kwargs = take_generator(args, kwargs)
+    if generator is None:
+        generator = HybridCandidateGenerator()
+    if wrapper.is_installed():
+        return model.generate(*args, **kwargs, candidate_generator=generator)
+    return dispatch(model.generate, model, generator, args, kwargs)
 
 
-def dispatch(
-    plain: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Run a call of `plain`, the model's generate(), with the generator that it carries, if any."""
-    carried = _carries_generator(args, kwargs)
+def take_generator(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The generator that a call carries, if any, and its arguments without that."""
+    kwargs = dict(kwargs)
     generator = kwargs.pop("candidate_generator", None)
-    if not carried:
-        return plain(*args, **kwargs)
-    arguments = dict(**dict(zip(_PARAMETERS, args, strict=False)), **kwargs)
-    streamer = arguments.get("streamer")
-    try:
-        generator = _take_generator(generator, arguments)
-        return _Entry(model, generator, arguments).run(plain)
-    except BaseException:
-        if streamer is not None:  # a reader in another thread would wait for ever
-            streamer.end()
-        raise
-
-
-def _carries_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    candidates = (*args, kwargs.get("assistant_model"))
-    return kwargs.get("candidate_generator") is not None or any(
-        isinstance(value, CandidateGenerator) for value in candidates
-    )
-
-
-def _take_generator(generator: Any, arguments: dict[str, Any]) -> Any:
-    if isinstance(arguments.get("assistant_model"), CandidateGenerator):
-        other = arguments.pop("assistant_model")
-        if generator is not None and generator is not other:
+    others = [
+        v for v in (*args, kwargs.get("assistant_model")) if isinstance(v, CandidateGenerator)
+    ]
+    if others:
+        if generator is not None and generator is not others[0]:
             raise ValueError(
                 "Pass a generator as `candidate_generator` or `assistant_model`, once."
             )
-        return other
-    if not isinstance(generator, CandidateGenerator):
+        if kwargs.get("assistant_model") is others[0]:
+            del kwargs["assistant_model"]
+        return others[0], tuple(None if value is others[0] else value for value in args), kwargs
+    if generator is None:
+        generator = wrapper.configured_generator(args, kwargs)
+    if generator is not None and not isinstance(generator, CandidateGenerator):
         given = generator if isinstance(generator, type) else f"a {type(generator).__name__}"
         raise TypeError(
             f"`candidate_generator` must be an instance of CandidateGenerator, not {given}. Pass "
             "HybridCandidateGenerator(), with any draft model as its `assistant_model`."
         )
-    return generator
+    return generator, args, kwargs
+
+
+def dispatch(
+    plain: Callable[..., Any],
+    model: Any,
+    generator: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run a call of `plain`, the model's generate(), with `generator`."""
+    arguments = dict(**dict(zip(_PARAMETERS, args, strict=False)), **kwargs)
+    return _Entry(model, generator, arguments).run(plain)
+
+
+def report_bypass(model: Any, generator: Any) -> None:
+    """A model's own generate() has ended without reaching Transformers' usual one."""
+    reason = f"{type(model).__name__} has a decoding loop of its own"
+    fallback.announce(reason, begin_call(generator).stats)
 
 
 class _Entry:
@@ -74,33 +88,28 @@ class _Entry:
 
     def __init__(self, model: Any, generator: Any, arguments: dict[str, Any]) -> None:
         self._model, self._generator, self._arguments = model, generator, arguments
-        self._stats = GenerationStats()
-        self._early_exit: int | None = None
-
-    def run(self, plain: Callable[..., Any]) -> Any:
-        ours = isinstance(self._generator, HybridCandidateGenerator)
-        if ours:
-            self._generator._thread.stats = self._stats
-            self._generator._end_standalone()
-        arguments = self._arguments
+        self._recorder: Recorder = begin_call(generator)
         settings = {name: value for name, value in arguments.items() if name not in _PARAMETERS}
-        config, _ = self._model._prepare_generation_config(
+        self._config, _ = model._prepare_generation_config(
             arguments.get("generation_config"), **settings
         )
-        changes: dict[str, Any] = {"custom_generate": self._decode}
-        if config.assistant_early_exit is not None and is_driven_directly(self._generator):
-            self._early_exit, config.assistant_early_exit = config.assistant_early_exit, None
-            changes["assistant_early_exit"] = None
+        self._early_exit: int | None = None
+        if is_driven_directly(generator):
+            self._early_exit, self._config.assistant_early_exit = (
+                self._config.assistant_early_exit,
+                None,
+            )
+
+    def run(self, plain: Callable[..., Any]) -> Any:
+        arguments, config = self._arguments, self._config
         if reason := fallback.before_preparation(self._model, config, arguments):
-            return self._fall_back(reason, lambda: plain(**arguments))
-        if config.stop_strings is not None and arguments.get("tokenizer") is not None:
-            given = StoppingCriteriaList(arguments.get("stopping_criteria") or [])
-            if not any(type(criterion) is StopStringCriteria for criterion in given):
-                given.append(StopStringCriteria(arguments["tokenizer"], config.stop_strings))
-            changes |= {"stop_strings": None, "stopping_criteria": given}
-        result = plain(**arguments | changes)
-        if ours:
-            self._generator._end_standalone()
+            start = fallback.prompt_columns(self._model, arguments)
+            return self._fall_back(reason, start, lambda: plain(**arguments))
+        changes = options.stop_strings_as_criteria(config, arguments)
+        if self._early_exit is not None:
+            changes["assistant_early_exit"] = None
+        result = plain(**arguments | changes | {"custom_generate": self._decode})
+        end_call(self._generator)
         return result
 
     def _decode(
@@ -112,22 +121,33 @@ class _Entry:
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        streamer, tokenizer = self._arguments.get("streamer"), self._arguments.get("tokenizer")
+        arguments, generator = self._arguments, self._generator
         given = input_ids, logits_processor, stopping_criteria, generation_config
-        prepared = Prepared(*given, model_kwargs, streamer, tokenizer, self._early_exit)
-        call = Call(model, self._generator, prepared, self._stats)
-        if reason := call.obstacle():
-            return self._fall_back(
-                reason, lambda: model._sample(*given, streamer=streamer, **model_kwargs)
-            )
-        result = call.run()
-        if streamer is not None:
-            streamer.end()
-        return result
+        prepared, streamer = options.Prepared(*given, model_kwargs), arguments.get("streamer")
+        external = None if is_driven_directly(generator) else generator
+        setup = setup_for_call(
+            generator, self._early_exit, options.draft_length(self._config, arguments)
+        )
+        reason = fallback.for_external(external, len(input_ids))
+        reason = reason or fallback.after_preparation(CausalLM(model), prepared, arguments)
+        if reason is None:
+            with ExitStack() as stack:
+                call = Call(model, setup, prepared, stack)
+                if (reason := call.obstacle()) is None:
+                    result = call.run(
+                        self._recorder, streamer, arguments.get("tokenizer"), external
+                    )
+                    if streamer is not None:
+                        streamer.end()
+                    return result
+        sample = model._sample
+        return self._fall_back(
+            reason, input_ids.shape[1], lambda: sample(*given, streamer=streamer, **model_kwargs)
+        )
 
-    def _fall_back(self, reason: str, plain: Callable[[], Any]) -> Any:
-        self._stats.fallback_reason = reason
-        fallback.warn(reason)
+    def _fall_back(self, reason: str, start: int, plain: Callable[[], Any]) -> Any:
+        fallback.announce(reason, self._recorder.stats)
         result = plain()
-        self._stats._lap("plain")
+        fallback.count_output(result, start, self._config, self._recorder)
+        self._recorder.lap("plain")
         return result

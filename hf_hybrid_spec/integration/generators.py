@@ -1,7 +1,10 @@
 """The candidate generators that users pass to generate()."""
 
+import copy
+import sys
 import threading
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -9,14 +12,22 @@ import torch
 from torch import Tensor
 from transformers.generation.candidate_generator import CandidateGenerator
 
-from hf_hybrid_spec.engine.stats import GenerationStats
-from hf_hybrid_spec.integration import config as settings
-from hf_hybrid_spec.integration import persistence as stored
+from hf_hybrid_spec.engine.stats import GenerationStats, Recorder
+from hf_hybrid_spec.integration import persistence
+from hf_hybrid_spec.integration.config import (
+    GeneratorConfig,
+    Setup,
+    resolve_history,
+    resolve_predictor,
+    resolve_sources,
+)
 from hf_hybrid_spec.integration.standalone import Standalone
+from hf_hybrid_spec.policy.context import PolicyConfig
 from hf_hybrid_spec.policy.draft import MODEL, SUFFIX
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.speculator import PolicyFactory, Speculator
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike
 
@@ -24,6 +35,9 @@ from hf_hybrid_spec.storage.files import PathLike
 class _Thread(threading.local):
     stats: GenerationStats | None = None
     standalone: Standalone | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Thread, ()
 
 
 class HybridCandidateGenerator(CandidateGenerator):
@@ -71,21 +85,17 @@ class HybridCandidateGenerator(CandidateGenerator):
     ) -> None:
         self._thread = _Thread()
         drafts = assistant_model is not None or assistant_early_exit is not None
-        self._settings = settings.Settings(
-            assistant=None,
-            predictor=settings.resolve_predictor(predictor),
-            tokenizer=tokenizer,
-            history=settings.resolve_history(history),
-            sources=settings.resolve_sources(sources, drafts),
+        choices = PolicyConfig(
+            sources=resolve_sources(sources, drafts),
             policy=policy,
             threshold=threshold,
             cost=None if cost is None else FixedCost(cost),
             max_draft_tokens=max_draft_tokens,
-            fast_linear=fast_linear,
-            early_exit=assistant_early_exit,
         )
+        config = GeneratorConfig(choices, tokenizer, fast_linear, assistant_early_exit)
+        speculator = Speculator(resolve_predictor(predictor), resolve_history(history))
         # Last, so that a mistake in another argument is not reported after a download.
-        self._settings.load_models(assistant_model, companion_model)
+        self._setup = Setup(config.with_models(assistant_model, companion_model), speculator)
 
     @classmethod
     def from_pretrained(cls, name_or_path: PathLike, **options: Any) -> Self:
@@ -95,22 +105,24 @@ class HybridCandidateGenerator(CandidateGenerator):
         so pass `assistant_model` and `companion_model` again.
         """
         download = {k: options.pop(k) for k in hub.Download.__annotations__ if k in options}
-        saved, opinions = stored.load(name_or_path, options, **download)
+        saved, tables = persistence.load(name_or_path, options, **download)
         if cls._chooses_sources:
             saved.pop("sources", None)
         generator = cls(**saved | options)
-        generator._settings.opinions.update(opinions)
+        generator._setup.speculator.companion_tables.update(tables)
         return generator
 
     def save_pretrained(self, folder: PathLike, *, include_history: bool = False) -> None:
         """Write settings, predictor and companion table. History holds users' text: ask for it."""
-        stored.save(self._settings, Path(folder), include_history)
+        persistence.save(self._setup, Path(folder), include_history)
 
     def push_to_hub(
         self, repo_id: str, *, include_history: bool = False, **options: Unpack[hub.Upload]
     ) -> str:
         """Upload the same files: `revision`, `token`, `private`, `commit_message`."""
-        return hub.push(repo_id, stored.files(self._settings, repo_id, include_history), **options)
+        return hub.push(
+            repo_id, persistence.files(self._setup, repo_id, include_history), **options
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "HybridCandidateGenerator":
         """Copies of a call's arguments share the generator, as threads do."""
@@ -119,7 +131,7 @@ class HybridCandidateGenerator(CandidateGenerator):
     @property
     def history(self) -> History | None:
         """The earlier outputs, to warm, clear or share; None if they are switched off."""
-        return self._settings.history
+        return self._setup.speculator.history
 
     @property
     def last_stats(self) -> GenerationStats | None:
@@ -129,7 +141,7 @@ class HybridCandidateGenerator(CandidateGenerator):
     @property
     def num_drafting_tokens(self) -> int:
         """The longest draft, which Transformers' own assisted loop asks for."""
-        return self._settings.max_draft_tokens
+        return self._setup.config.policy.max_draft_tokens
 
     @torch.no_grad()
     def get_candidates(self, input_ids: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
@@ -147,7 +159,7 @@ class HybridCandidateGenerator(CandidateGenerator):
         if request is None or not request.is_extended_by(ids):
             if request is not None:
                 request.finish()
-            request = Standalone(self._settings, ids, request)
+            request = Standalone(self._setup, ids, request)
         draft = input_ids.new_tensor([request.propose(ids)])
         self._thread.standalone = request
         return torch.cat([input_ids, draft], 1), None
@@ -159,11 +171,6 @@ class HybridCandidateGenerator(CandidateGenerator):
         request, ids = self._thread.standalone, input_ids[0].tolist()
         if request is not None and request.is_extended_by(ids):
             request.observe(ids, scores)
-
-    def _end_standalone(self) -> None:
-        request, self._thread.standalone = self._thread.standalone, None
-        if request is not None:
-            request.finish()
 
 
 class SuffixCandidateGenerator(HybridCandidateGenerator):
@@ -190,3 +197,46 @@ def is_driven_directly(generator: Any) -> bool:
         getattr(getattr(generator, name), "__func__", None) is vars(HybridCandidateGenerator)[name]
         for name in ("get_candidates", "update_candidate_strategy")
     )
+
+
+def setup_of(generator: HybridCandidateGenerator) -> Setup:
+    return generator._setup
+
+
+def with_policy(
+    generator: HybridCandidateGenerator, factory: PolicyFactory
+) -> HybridCandidateGenerator:
+    """A generator like this one, whose policies `factory` makes."""
+    twin, setup = copy.copy(generator), setup_of(generator)
+    twin._setup = replace(setup, speculator=replace(setup.speculator, factory=factory))
+    return twin
+
+
+def setup_for_call(generator: Any, early_exit: int | None, draft_length: int | None) -> Setup:
+    """A generator that is asked through its two methods has no drafters or history of ours."""
+    if is_driven_directly(generator):
+        setup = setup_of(generator)
+    else:
+        config = GeneratorConfig(PolicyConfig(max_draft_tokens=sys.maxsize))
+        if isinstance(generator, HybridCandidateGenerator):
+            own = setup_of(generator).config
+            policy = replace(config.policy, cost=own.policy.cost)
+            config = GeneratorConfig(policy, fast_linear=own.fast_linear)
+        setup = Setup(config, Speculator(history=None))
+    return replace(setup, config=setup.config.for_call(early_exit, draft_length))
+
+
+def begin_call(generator: Any) -> Recorder:
+    recorder = Recorder()
+    if isinstance(generator, HybridCandidateGenerator):
+        generator._thread.stats = recorder.stats
+    end_call(generator)
+    return recorder
+
+
+def end_call(generator: Any) -> None:
+    """Finish the request that this thread drove through the two methods, if there is one."""
+    if isinstance(generator, HybridCandidateGenerator):
+        request, generator._thread.standalone = generator._thread.standalone, None
+        if request is not None:
+            request.finish()

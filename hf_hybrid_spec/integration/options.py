@@ -1,14 +1,22 @@
-"""Translating generate()'s processors and criteria into what the decode loop works with."""
+"""Translating generate()'s arguments into what the engine works with."""
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+from transformers import (
+    EosTokenCriteria,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+    StopStringCriteria,
+)
 from transformers.generation import logits_process
 
-from hf_hybrid_spec.engine.acceptance import Stopping
-from hf_hybrid_spec.engine.sampler import Choice
+from hf_hybrid_spec.engine.sampler import SamplingConfig
+from hf_hybrid_spec.engine.sequence import Stopping
+from hf_hybrid_spec.integration.warning import warn
 
 # These treat each row alone and keep no state. Subclasses do not count: they may do either.
 _STATELESS = {
@@ -25,45 +33,87 @@ _STATELESS = {
     )
 }
 _ENDLESS = 2**31
+_TUNING = ("num_assistant_tokens_schedule", "assistant_confidence_threshold")
 
 
-def read_choice(config: Any, processors: Any, rows: int) -> Choice:
-    stateless = [processor for processor in processors if type(processor) in _STATELESS]
-    return Choice(
-        processors=processors or None,
-        stateless=[[_for_row(processor, row) for processor in stateless] for row in range(rows)],
-        sample=bool(config.do_sample),
-        keep_scores=bool(config.return_dict_in_generate and config.output_scores),
-        keep_logits=bool(config.return_dict_in_generate and config.output_logits),
-    )
+@dataclass(frozen=True)
+class Prepared:
+    """What generate() hands to a decoding method."""
+
+    ids: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    inputs: dict[str, Any]  # the model's other inputs
+
+    @property
+    def mask(self) -> Tensor:
+        """Of the ids. The model's is longer where a cache holds text that they leave out."""
+        mask = self.inputs.get("attention_mask")
+        return torch.ones_like(self.ids) if mask is None else mask[:, -self.ids.shape[1] :]
+
+    @property
+    def runs_users_code(self) -> bool:
+        return any(
+            not type(each).__module__.startswith("transformers.")
+            or isinstance(each, logits_process.PrefixConstrainedLogitsProcessor)
+            for each in (*self.processors, *self.criteria)
+        )
+
+    @property
+    def keeps_state(self) -> bool:
+        return any(type(processor) not in _STATELESS for processor in self.processors)
+
+    def prompts(self) -> list[list[int]]:
+        """Without their padding."""
+        masks = self.mask.cpu() != 0
+        return [ids[mask].tolist() for ids, mask in zip(self.ids.cpu(), masks, strict=True)]
+
+    def sampling(self, row: int) -> SamplingConfig:
+        processors = [_for_row(processor, row) for processor in self.processors]
+        stateless = [processor for processor in processors if type(processor) in _STATELESS]
+        return SamplingConfig(bool(self.config.do_sample), processors, stateless)
+
+    def stopping(self) -> tuple[int, Stopping]:
+        """Length and EOS become plain numbers, so that checking them does not wait for a GPU."""
+        budget, eos, others = _ENDLESS, set(), StoppingCriteriaList()
+        for criterion in self.criteria:
+            if type(criterion) is MaxLengthCriteria:
+                budget = min(budget, max(criterion.max_length - self.ids.shape[1], 1))
+            elif type(criterion) is EosTokenCriteria:
+                eos.update(criterion.eos_token_id.flatten().tolist())
+            else:
+                others.append(criterion)
+        pad = self.config._pad_token_tensor
+        return budget, Stopping(frozenset(eos), others or None, 0 if pad is None else int(pad))
 
 
 def _for_row(processor: Any, row: int) -> Any:
     """The repetition penalty holds each row's amount of padding."""
     padding = getattr(processor, "prompt_ignore_length", None)
-    if isinstance(padding, Tensor) and len(padding) > 1:
+    if type(processor) in _STATELESS and isinstance(padding, Tensor) and len(padding) > 1:
         processor = copy.copy(processor)
         processor.prompt_ignore_length = padding[row : row + 1]
     return processor
 
 
-def needs_whole_columns(choice: Choice, processors: Any) -> bool:
-    """Whether something must see all rows' logits at each position together."""
-    return len(choice.stateless[0]) < len(processors) or choice.keep_scores or choice.keep_logits
+def stop_strings_as_criteria(config: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Changes to the arguments, since a `custom_generate` is not given the tokenizer."""
+    if config.stop_strings is None or arguments.get("tokenizer") is None:
+        return {}
+    given = StoppingCriteriaList(arguments.get("stopping_criteria") or [])
+    if not any(type(criterion) is StopStringCriteria for criterion in given):
+        given.append(StopStringCriteria(arguments["tokenizer"], config.stop_strings))
+    return {"stop_strings": None, "stopping_criteria": given}
 
 
-def read_stopping(config: Any, criteria: Any, prompt_length: int) -> Stopping:
-    """Length and EOS become plain numbers, so that checking them does not wait for a GPU."""
-    budget, eos, others = _ENDLESS, set(), StoppingCriteriaList()
-    for criterion in criteria:
-        if type(criterion) is MaxLengthCriteria:
-            budget = min(budget, max(criterion.max_length - prompt_length, 1))
-        elif type(criterion) is EosTokenCriteria:
-            eos.update(criterion.eos_token_id.flatten().tolist())
-        else:
-            others.append(criterion)
-    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
-    pad = config._pad_token_tensor
-    return Stopping(
-        budget, frozenset(eos), others or None, int(pad) if pads and pad is not None else None
-    )
+def draft_length(config: Any, arguments: dict[str, Any]) -> int | None:
+    """The call's `num_assistant_tokens`. A config holds Transformers' default even if unasked."""
+    for name in _TUNING:
+        if arguments.get(name) is not None:
+            warn(
+                f"`{name}` has no effect: a candidate generator sizes its own drafts.", UserWarning
+            )
+    default = config._get_default_generation_params().get("num_assistant_tokens")
+    asked = "num_assistant_tokens" in arguments or config.num_assistant_tokens != default
+    return config.num_assistant_tokens if asked else None

@@ -7,12 +7,12 @@ from typing import Any, Unpack
 
 import safetensors.numpy
 
-from hf_hybrid_spec.integration.config import Settings, resolve_sources
+from hf_hybrid_spec.integration.config import Setup, resolve_sources
 from hf_hybrid_spec.policy.estimation.agreement import AgreementTable
 from hf_hybrid_spec.policy.estimation.card import GENERATOR_USAGE
 from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
-from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
-from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor, parts_of
+from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike, check_version
 
@@ -30,35 +30,36 @@ _PLAIN = (
 )
 
 
-def files(settings: Settings, name: str, include_history: bool) -> dict[str, bytes]:
-    history = settings.history
+def files(setup: Setup, name: str, include_history: bool) -> dict[str, bytes]:
+    own, policy, speculator = setup.config, setup.config.policy, setup.speculator
+    history, blends = speculator.history, speculator.companion_tables
     if include_history and history is None:
         raise ValueError("`include_history` needs a history, and this generator keeps none.")
-    available = resolve_sources(None, settings.assistant is not None or bool(settings.early_exit))
+    available = resolve_sources(None, own.assistant is not None or bool(own.early_exit))
     config = {
         "format_version": FORMAT_VERSION,
-        "sources": None if settings.sources == available else sorted(settings.sources),
-        "policy": settings.policy,
-        "threshold": float(settings.threshold),
-        "max_draft_tokens": int(settings.max_draft_tokens),
-        "fast_linear": settings.fast_linear,
-        "assistant_early_exit": settings.early_exit,
-        "cost": settings.cost and settings.cost.points,
+        "sources": None if policy.sources == available else sorted(policy.sources),
+        "policy": policy.policy,
+        "threshold": float(policy.threshold),
+        "max_draft_tokens": int(policy.max_draft_tokens),
+        "fast_linear": own.fast_linear,
+        "assistant_early_exit": own.early_exit,
+        "cost": policy.cost and policy.cost.points,
         "history_max_tokens": history and history.max_tokens,
         "history_included": bool(include_history),
-        "companion_included": bool(settings.opinions),
+        "companion_included": bool(blends),
     }
-    result = settings.predictor._files(name, GENERATOR_USAGE)
+    result = parts_of(speculator.predictor).files(name, GENERATOR_USAGE)
     if include_history and history is not None:
-        result[HISTORY] = history._to_bytes(settings.tokenizer)
-    if settings.opinions:
-        tables = {mode: settings.opinions[key].table.samples for mode, key in _MODES.items()}
+        result[HISTORY] = store_of(history).to_bytes(own.tokenizer)
+    if blends:
+        tables = {mode: blends[key].table.samples for mode, key in _MODES.items()}
         result[COMPANION] = safetensors.numpy.save({k: v.copy() for k, v in tables.items()})
     return result | {SETTINGS: hub.as_json(config)}
 
 
-def save(settings: Settings, folder: Path, include_history: bool) -> None:
-    hub.save(folder, files(settings, folder.resolve().name, include_history))
+def save(setup: Setup, folder: Path, include_history: bool) -> None:
+    hub.save(folder, files(setup, folder.resolve().name, include_history))
     if not include_history and (folder / HISTORY).exists():
         warnings.warn(
             f"{folder / HISTORY} is left from an earlier save. It will not be loaded, but it holds "
@@ -91,10 +92,10 @@ def load(
         options["history"] = History.load(folder / HISTORY, given.get("tokenizer"))
     else:
         options["history"] = History(most) if most else False
-    return options, _read_opinions(folder) if has_tables else {}
+    return options, _read_tables(folder) if has_tables else {}
 
 
-def _read_opinions(folder: Path) -> dict[bool, CompanionBlend]:
+def _read_tables(folder: Path) -> dict[bool, CompanionBlend]:
     try:
         tensors = safetensors.numpy.load((folder / COMPANION).read_bytes())
         tables = {key: tensors[mode] for mode, key in _MODES.items()}

@@ -1,21 +1,24 @@
 """One request driven from outside, through `get_candidates` and `update_candidate_strategy`."""
 
 import time
+from contextlib import ExitStack
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.engine.logits import likeliest
-from hf_hybrid_spec.engine.sampler import Choice, Chooser
-from hf_hybrid_spec.engine.sequence import Transcript
-from hf_hybrid_spec.integration.assembly import add_small_models, open_session, small_models
-from hf_hybrid_spec.integration.config import Settings, TargetState
+from hf_hybrid_spec.engine.logits import top_k
+from hf_hybrid_spec.engine.sampler import Sampler, SamplingConfig
+from hf_hybrid_spec.engine.sequence import Sequence, Stopping
+from hf_hybrid_spec.integration.assembly import make_policy, open_drafters, usage_of
+from hf_hybrid_spec.integration.config import Setup
+from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.models.causal_lm import CausalLM
-from hf_hybrid_spec.models.profile import ACCELERATOR_KNEE, in_use
+from hf_hybrid_spec.models.profile import ACCELERATOR_KNEE
 from hf_hybrid_spec.models.vocabulary import shapes_of
-from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Outcome
-from hf_hybrid_spec.policy.scheduling.cost import Cost, MeasuredCost
+from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
 from hf_hybrid_spec.policy.sources.history import fingerprint
 
 _BUDGET = 256  # the caller's limit is unknown, so the features take the end to be this far off
@@ -24,25 +27,29 @@ _BUDGET = 256  # the caller's limit is unknown, so the features take the end to 
 class Standalone:
     """The target is out of sight: its cost is the time between proposing and hearing back."""
 
-    def __init__(self, settings: Settings, ids: list[int], earlier: "Standalone | None") -> None:
-        self._learned: TargetState = (
-            earlier._learned
+    def __init__(self, setup: Setup, ids: list[int], earlier: "Standalone | None") -> None:
+        config = self._config = setup.config
+        self.known: tuple[TargetInfo, TargetState] = (
+            earlier.known
             if earlier
-            else TargetState(shapes_of(settings.tokenizer), fingerprint(settings.tokenizer))
+            else (
+                TargetInfo(MeasuredCost(ACCELERATOR_KNEE), trees=False),
+                TargetState(shapes_of(config.tokenizer), fingerprint(config.tokenizer)),
+            )
         )
-        cost: Cost = earlier._session.cost if earlier else MeasuredCost(ACCELERATOR_KNEE)
-        self._session: PolicyContext = open_session(settings, self._learned, [ids], _BUDGET, cost)
-        self._session.trees = False
-        (self._request,) = self._session.requests
-        self._transcript = Transcript(torch.empty((1, 0), dtype=torch.long), None)
-        self._transcript.tokens = [self._request.tokens]
-        self._models = small_models(settings, None)
-        if self._models:
-            self._session.vocab_size = CausalLM(self._models[0].module).vocab_size
-            chooser = Chooser(Choice(), self._transcript, lockstep=True, keyed=False)
-            with in_use(self._models):
-                add_small_models(self._session, settings, self._models, self._transcript, chooser)
-        self._policy = settings.make_policy(self._session)
+        target, state = self.known
+        with ExitStack() as stack:  # nothing may stay on the models between the caller's calls
+            drafters = open_drafters(config, None, usage_of(config), stack)
+        if drafters:
+            target = replace(target, vocab_size=CausalLM(config.assistant).vocab_size)
+        self._modules = [config.assistant, config.companion][: len(drafters)]
+        self._request = setup.speculator.request(0, ids, _BUDGET)
+        sampler = Sampler(self._request, torch.tensor([ids]), SamplingConfig())
+        self._sequence = Sequence(self._request, sampler, Stopping())
+        for drafter in drafters:
+            drafter.add(self._sequence)
+        self._policy = make_policy(setup, target, state, drafters, sample=False)
+        self._policy.add(self._request)
         self._draft, self._proposed = Draft(), 0.0
 
     def is_extended_by(self, ids: list[int]) -> bool:
@@ -50,9 +57,11 @@ class Standalone:
 
     def propose(self, ids: list[int]) -> list[int]:
         self.observe(ids, None)
-        self._request.budget = self._request.generated + _BUDGET
-        with in_use(self._models):
-            self._draft = self._policy.allocate({0: self._session.max_draft_tokens})[0]
+        self._sequence.end = self._request.budget = self._request.generated + _BUDGET
+        with ExitStack() as stack:
+            for module in self._modules if self._config.fast_linear else ():
+                stack.enter_context(linear.attached(module))
+            self._draft = self._policy.propose({0: self._config.policy.max_draft_tokens})[0]
         self._proposed = time.perf_counter()
         return self._draft.tokens
 
@@ -60,14 +69,15 @@ class Standalone:
         new = ids[len(self._request.tokens) :]
         if not new:
             return
-        draft, self._draft, tops = self._draft, Draft(), {}
+        draft, self._draft, tops, seconds = self._draft, Draft(), {}, None
         path = draft.follow(new)
         if isinstance(scores, Tensor) and scores.ndim == 3:
-            if self._request.generated:  # the first pass may include the prefill
-                self._session.cost.observe(scores.shape[1], time.perf_counter() - self._proposed)
-            # A subclass may have changed the draft, so only the accepted part is sure to be ours.
-            tops = dict(enumerate(likeliest(scores[0, : len(path) + 1])[1], ROOT))
-        self._policy.observe({0: Outcome(draft, path, new, tops)})
+            # The first pass may include the prefill, and a subclass may have changed the draft.
+            if self._request.generated and scores.shape[1] == len(draft) + 1:
+                seconds = time.perf_counter() - self._proposed
+            tops = dict(enumerate(top_k(scores[0, : len(path) + 1])[1], ROOT))
+        self._request.tokens += new
+        self._policy.observe({0: Outcome(draft, path, new, tops)}, seconds)
 
     def finish(self) -> None:
-        self._request.finish()
+        self._policy.remove(0)

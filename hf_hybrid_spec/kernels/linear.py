@@ -1,9 +1,8 @@
-"""The tuned CPU path: each linear layer runs whichever matrix product has measured fastest."""
+"""The tuned CPU path: each linear layer runs whichever matmul has measured fastest."""
 
 import bisect
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -12,16 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear as stock
 
-from hf_hybrid_spec.kernels import gemm as kernel
+from hf_hybrid_spec.kernels import gemm
+from hf_hybrid_spec.kernels.autotune import Autotuner, Matmul
 from hf_hybrid_spec.kernels.patches import CALL, is_compiled, patched
 
-Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-
 WIDTHS = (1, 4, 16, 32, 64, 256)  # passes up to each of these share one choice, and so do the rest
-TRIALS = 3
-TRIAL_SECONDS = 0.02  # a product that has run this long is measured well enough
 PADDING = 0.25  # about the share of a token's time that is spent outside the linear layers
-SMALLEST = 128 * 128  # below this many weights the call costs more than any product saves
+SMALLEST = 128 * 128  # below this many weights the call costs more than any matmul saves
 
 
 def swapped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -32,38 +28,6 @@ def swapped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
-class Autotuner:
-    """Finds the fastest product for one shape by letting each do some of the real work.
-
-    Nothing is computed twice, and the weights are as cold as they are in any pass.
-    """
-
-    def __init__(self, products: list[Product]) -> None:
-        self._times: dict[Product, list[tuple[float, int]]] = {product: [] for product in products}
-        self.winner: Product | None = None
-
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.winner is not None:
-            return self.winner(x, weight, bias)
-        waiting = [
-            product
-            for product, times in self._times.items()
-            if len(times) < TRIALS and sum(seconds for seconds, _ in times) < TRIAL_SECONDS
-        ]
-        if not waiting:
-            self.winner = min(self._times, key=self._pace)
-            return self.winner(x, weight, bias)
-        product = min(waiting, key=lambda product: len(self._times[product]))
-        start = time.perf_counter()
-        out = product(x, weight, bias)
-        self._times[product].append((time.perf_counter() - start, x.numel() // x.shape[-1]))
-        return out
-
-    def _pace(self, product: Product) -> float:
-        # Trials may differ in width; reading the weights costs about as much as eight tokens.
-        return min(seconds / (tokens + 8) for seconds, tokens in self._times[product])
-
-
 class _Thread(threading.local):
     active = False
     measured = True
@@ -72,7 +36,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_contests: dict[tuple[Any, ...], Autotuner] = {}
+_tuners: dict[tuple[Any, ...], Autotuner] = {}
 
 
 def _call(layer: nn.Linear, _: None, *args: Any, **kwargs: Any) -> Tensor:
@@ -80,9 +44,9 @@ def _call(layer: nn.Linear, _: None, *args: Any, **kwargs: Any) -> Tensor:
         return layer._call_impl(*args, **kwargs)
     x, weight = args[0], layer.weight
     if _thread.packing is None or x.shape[:-1] != _thread.packing[0]:
-        return _product(x, weight, layer.bias)
+        return _matmul(x, weight, layer.bias)
     (rows, width), real, copied = _thread.packing
-    out = _product(x.reshape(rows * width, -1).index_select(0, real), weight, layer.bias)
+    out = _matmul(x.reshape(rows * width, -1).index_select(0, real), weight, layer.bias)
     return out.index_select(0, copied).view(rows, width, -1)
 
 
@@ -97,16 +61,16 @@ def _takes(layer: nn.Linear, x: Any) -> bool:
     )
 
 
-def _product(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _matmul(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _thread.measured:
-        return (kernel.linear if kernel.supports(weight) else stock)(input, weight, bias)
+        return (gemm.linear if gemm.supports(weight) else stock)(input, weight, bias)
     width = bisect.bisect_left(WIDTHS, input.numel() // input.shape[-1])
     key = (weight.shape, weight.dtype, width, torch.get_num_threads())
-    contest = _contests.get(key)
-    if contest is None:
-        products: list[Product] = [kernel.linear] if kernel.supports(weight) else []
-        contest = _contests[key] = Autotuner([*products, stock, swapped])
-    return contest(input, weight, bias)
+    tuner = _tuners.get(key)
+    if tuner is None:
+        matmuls: list[Matmul] = [gemm.linear] if gemm.supports(weight) else []
+        tuner = _tuners[key] = Autotuner([*matmuls, stock, swapped])
+    return tuner(input, weight, bias)
 
 
 def _is_plain(layer: nn.Module) -> bool:
@@ -131,7 +95,7 @@ def _routed(model: nn.Module) -> list[Any]:
 def attached(model: nn.Module) -> AbstractContextManager[None]:
     """Route the model's linear layers through here; the last thread to leave undoes it.
 
-    A routed layer still runs the stock product, except in a thread that is inside `active`.
+    A routed layer still runs the stock matmul, except in a thread that is inside `active`.
     """
     return patched(((vars(layer), CALL), partial(_call, layer)) for layer in _routed(model))
 
@@ -164,7 +128,7 @@ def packed(lengths: list[int]) -> Iterator[None]:
 
 @contextmanager
 def active(enabled: bool = True, measured: bool = True) -> Iterator[None]:
-    """Use the tuned products in this thread. Without `measured`, no choice depends on a clock."""
+    """Use the tuned matmuls in this thread. Without `measured`, no choice depends on a clock."""
     before = _thread.active, _thread.measured
     _thread.active = enabled and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
     _thread.measured = measured

@@ -1,4 +1,4 @@
-"""Running chains, with rows in step, on the model's own cache and masks."""
+"""Running chains, with rows in lockstep, on the model's own cache and masks."""
 
 import copy
 import inspect
@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled
-from hf_hybrid_spec.policy.draft import Draft
+from hf_hybrid_spec.policy.draft import Draft, Id
 
 _MAX_OWED = 24
 
@@ -20,50 +21,58 @@ class ChainRunner:
     are then owed to the cache, and lead the next pass.
     """
 
-    trees = False
+    lockstep = True
 
-    def __init__(self, model: CausalLM, prefilled: Prefilled) -> None:
-        self.rows = list(range(len(prefilled.positions)))
-        self._model, self._cache, self._mask = model, prefilled.cache, prefilled.mask
+    def __init__(self, model: CausalLM) -> None:
+        self._model = model
+
+    def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
+        """These take the place of all earlier rows."""
+        forward, prefilled = self._model.prefill(prompts)
+        self.adopt(prefilled)
+        return forward
+
+    def adopt(self, prefilled: Prefilled) -> None:
+        self._rows, self._cache, self._mask = prefilled.rows, prefilled.cache, prefilled.mask
         self._positions = torch.tensor(prefilled.positions)[:, None]
         self._length = max(prefilled.positions) if self._mask is None else self._mask.shape[1]
-        self._owed = torch.empty((len(self.rows), 0), dtype=torch.long)
-        self._ids: Tensor | None = None  # of the pass that awaits `keep`
+        self._owed = torch.empty((len(self._rows), 0), dtype=torch.long)
+        self._ids: Tensor | None = None  # of the pass that awaits `commit`
         self._ran = False  # whether that pass came to its end
         self._copies: dict[int, Any] = {}
         record = self._cache.activate_past_recording
         self._takes_count = bool(inspect.signature(record).parameters)  # not in early releases
 
-    def room(self, row: int) -> int:
+    def room(self, id: Id) -> int:
         return self._model.position_limit - self._length - self._owed.shape[1]
 
-    def run(self, feeds: dict[int, Draft], last: int) -> Tensor:
-        chains = [feeds.get(row, Draft()).tokens for row in self.rows]
-        width = max(map(len, chains))
+    def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
+        longest = max(feeds.values(), key=len).tokens
+        chains = [feeds.get(id, Draft()).tokens or longest for id in self._rows]
         if self._owed.shape[1] > _MAX_OWED:
             self._pay()
-        ids = torch.tensor([chain + [0] * (width - len(chain)) for chain in chains])
-        return self._pass(torch.cat([self._owed, ids], 1), last)
+        ids = torch.tensor([chain + chain[-1:] * (len(longest) - len(chain)) for chain in chains])
+        logits = self._pass(torch.cat([self._owed, ids], 1), len(longest) - skip)
+        return self._model.result(logits, self._rows, {id: len(f) for id, f in feeds.items()}, skip)
 
-    def keep(self, paths: dict[int, list[int]]) -> None:
-        self._keep(self._owed.shape[1] + max(map(len, paths.values())))
+    def commit(self, paths: dict[Id, list[int]]) -> None:
+        self._keep(self._owed.shape[1] + max(map(len, paths.values()), default=0))
 
-    def retain(self, rows: list[int]) -> None:
-        pass  # finished rows go along
+    def release(self, id: Id) -> None:
+        pass  # it goes along
 
-    def shorten(self, row: int, count: int) -> None:
-        raise ValueError("Rows that advance in step never run ahead.")
-
-    def close(self, wanted: bool) -> None:
+    def settle(self) -> Prefilled:
+        """Leave the cache as plain decoding would have."""
         try:
-            if wanted and self._ids is not None and self._ran:  # the call failed after a pass
+            if self._ids is not None and self._ran:  # the call failed after a pass
                 self._keep(self._owed.shape[1])
-            if wanted and self._ids is None and self._owed.shape[1]:
+            if self._ids is None and self._owed.shape[1]:
                 self._pay()
         finally:
             for layer in self._cache.layers:
                 if hasattr(layer, "record_past"):
                     layer.record_past = False
+        return Prefilled(self._rows, self._cache, self._mask, self._positions[:, 0].tolist())
 
     def _pay(self) -> None:
         self._pass(self._owed, last=1)
@@ -79,7 +88,7 @@ class ChainRunner:
             if _holds_state(layer) and not layer.is_croppable
         }
         self._ids, self._ran = ids, False
-        positions = self._positions + torch.arange(width)
+        positions = None if self._model.numbers_by_column else self._positions + torch.arange(width)
         logits = self._model(ids, self._longer_mask(width), positions, cache, last)
         self._ran = True
         return logits

@@ -2,44 +2,62 @@
 
 import threading
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hf_hybrid_spec.kernels.patches import CALL, patched
+
+
+def layer_stack(model: Any) -> str | None:
+    """The name of the list of its decoder layers."""
+    total = model.config.get_text_config(decoder=True).num_hidden_layers
+    lists = ((name, each) for name, each in model.named_modules() if type(each) is nn.ModuleList)
+    return next((name for name, each in lists if len(each) == total), None)
+
+
+class _Thread(threading.local):
+    heard: dict[tuple[nn.Module, bool], list[Tensor]] | None = None  # by layer, and if its output
+
+
+_thread = _Thread()
+
+
+def _call(layer: nn.Module, compiled: Any, *args: Any, **kwargs: Any) -> Any:
+    output = (compiled or layer._call_impl)(*args, **kwargs)
+    for is_output, state in (False, args), (True, output):
+        if (
+            state is not None
+            and (heard := (_thread.heard or {}).get((layer, is_output))) is not None
+        ):
+            heard.append(state if isinstance(state, Tensor) else state[0])
+    return output
+
 
 class HiddenStateTap:
-    """Hooks a few layers, in this thread only, and queues the states of the tokens that are kept.
-
-    State 0 is the first layer's input, and state i the output of the i-th layer.
-    """
+    """State 0 is the first layer's input, and state i the output of the i-th layer."""
 
     def __init__(self, layers: Sequence[nn.Module], states: Sequence[int]) -> None:
-        self._layers, self._states = layers, states
-        self._heard: list[list[Tensor]] = []  # by state and pass: [rows, tokens, width]
-        self._queues: dict[int, list[Tensor]] = defaultdict(list)
+        self.states = tuple(states)
+        self._places = [(layers[max(state - 1, 0)], state > 0) for state in states]
+        self._heard: dict[tuple[nn.Module, bool], list[Tensor]] = {}
         self.works = True
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        self._heard, thread = [[] for _ in self._states], threading.get_ident()
-
-        def hear(heard: list[Tensor], _: nn.Module, inputs: Any, output: Any = None) -> None:
-            if threading.get_ident() == thread:
-                state = inputs if output is None else output
-                heard.append(state if isinstance(state, Tensor) else state[0])
-
-        with ExitStack() as stack:
-            for heard, state in zip(self._heard, self._states, strict=True):
-                layer = self._layers[max(state - 1, 0)]
-                register = layer.register_forward_hook if state else layer.register_forward_pre_hook
-                stack.enter_context(register(partial(hear, heard)))
-            yield
-        if self.works and not all(self._heard):
+        """To the passes of this thread."""
+        self._heard = {place: [] for place in self._places}
+        with patched(((vars(layer), CALL), partial(_call, layer)) for layer, _ in self._places):
+            try:
+                _thread.heard = self._heard
+                yield
+            finally:
+                _thread.heard = None
+        if self.works and not all(self._heard.values()):
             self.works = False
             warnings.warn(
                 "The EAGLE-3 head is not drafting: the target's layers ran without their hooks, "
@@ -47,27 +65,10 @@ class HiddenStateTap:
                 stacklevel=2,
             )
 
-    def keep_prompt(self, mask: Tensor) -> None:
-        """After a prefill, which leaves out whatever a given cache already held."""
-        if self.works:
-            features = self._joined(mask.shape[1])
-            real = mask[:, -features.shape[1] :].to(features.device) != 0
-            for row, own in enumerate(features):
-                self._queues[row].append(own[real[row]])
-
-    def keep(self, rows: list[int], paths: dict[int, list[int]], width: int) -> None:
-        """After a pass over `width` nodes for each of `rows`."""
-        if self.works:
-            for row, own in zip(rows, self._joined(width), strict=True):
-                if row in paths:
-                    self._queues[row].append(own[paths[row]])
-
-    def take(self, row: int) -> Tensor | None:
-        """[tokens, states * width]: what is new, up to the token before the row's last."""
-        queue = self._queues.pop(row, None)
-        return torch.cat(queue) if queue else None
-
-    def _joined(self, last: int) -> Tensor:
-        states = [torch.cat(passes, 1)[:, -last:] for passes in self._heard]
-        self._heard = []
+    def take(self) -> Tensor | None:
+        """[rows, tokens, states * width] of what was last listened to."""
+        heard, self._heard = self._heard, {}
+        if not self.works:
+            return None
+        states = [torch.cat(heard[place], 1) for place in self._places]
         return torch.cat([state.to(states[-1].device) for state in states], 2)

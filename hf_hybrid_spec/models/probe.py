@@ -3,100 +3,129 @@
 import copy
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.engine.runner import Runner
-from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled
+from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled, left_padded
 from hf_hybrid_spec.models.chain_runner import ChainRunner
+from hf_hybrid_spec.models.hooks import muted
 from hf_hybrid_spec.models.tree_runner import TreeRunner, layer_windows
 from hf_hybrid_spec.policy.draft import ROOT, Draft
 
-TREE, CHAIN, NOTHING = "tree", "chain", "nothing"
-_PREFIX = 4
+_PROMPT, _PADDING, _STEPS = 5, 3, 3
 _GAP = 300
 _FULL_PRECISION, _REDUCED_PRECISION = 2e-4, 0.15  # allowed error, relative to the logits' spread
+# In reduced precision a router's near tie can send a token to another expert, so a sound model
+# may fail on some texts. An unsound one fails on all.
+_TEXTS = 4
 _logger = logging.getLogger(__name__)
 
-
-def probe(model: CausalLM) -> str:
-    """Compare three plain steps with the same tokens run among decoys that are then rejected."""
-    tokens = [(101 + 263 * index) % min(model.vocab_size, 4000) for index in range(_PREFIX + 6)]
-    ids = torch.tensor([tokens], device=model.device)
-    start = model.prefill(ids[:, :_PREFIX], torch.ones_like(ids[:, :_PREFIX]))
-    expected = _plain_steps(model, copy.deepcopy(start.cache), ids[:, : _PREFIX + 3])
-    tolerance = _FULL_PRECISION if _is_full_precision(model) else _REDUCED_PRECISION
-
-    def passes(trial: Callable[[Prefilled, list[int]], Tensor]) -> bool:
-        try:
-            error = (trial(copy.deepcopy(start), tokens[_PREFIX:]).float() - expected).norm(dim=1)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception:
-            _logger.debug("A probe of %s raised.", type(model.module).__name__, exc_info=True)
-            return False
-        spread = (expected - expected.mean(1, keepdim=True)).norm(dim=1)
-        return bool((error <= tolerance * spread).all())
-
-    windows = layer_windows(model)
-    if windows is not None and passes(partial(_tree_trial, model, windows)):
-        return TREE
-    return CHAIN if passes(partial(_chain_trial, model)) else NOTHING
+# From the prompts and the tokens after them, logits [rows, _STEPS, vocab] after each of those.
+Trial = Callable[[CausalLM, dict[int, list[int]], Prefilled, list[int]], Tensor]
 
 
-def _plain_steps(model: CausalLM, cache: Any, ids: Tensor) -> Tensor:
+def probe(model: CausalLM, trial: Trial, batch: bool) -> bool | None:
+    """Whether `trial` gives the logits of plain steps; None if it raised, which may pass.
+
+    In a `batch`, a second row is padded.
+    """
+    exact = _is_full_precision(model)
+    devices = [] if model.device.type == "cpu" else [model.device]
+    with muted(), torch.random.fork_rng(devices, device_type=model.device.type):
+        for text in range(1 if exact else _TEXTS):
+            size = min(model.vocab_size, 4000)
+            tokens = [(101 + 263 * index + 617 * text) % size for index in range(_PROMPT + 6)]
+            prompts = dict(enumerate([tokens[:_PROMPT], tokens[_PADDING:_PROMPT]][: 1 + batch]))
+            start = model.prefill(prompts)[1]
+            expected = _plain_steps(model, prompts, copy.deepcopy(start.cache), tokens[_PROMPT:])
+            try:
+                error = (trial(model, prompts, start, tokens[_PROMPT:]) - expected).norm(dim=2)
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception:
+                _logger.debug("A probe of %s raised.", type(model.module).__name__, exc_info=True)
+                return None
+            spread = (expected - expected.mean(2, keepdim=True)).norm(dim=2)
+            if (error <= (_FULL_PRECISION if exact else _REDUCED_PRECISION) * spread).all():
+                return True
+    return False
+
+
+def _plain_steps(
+    model: CausalLM, prompts: dict[int, list[int]], cache: Any, tokens: list[int]
+) -> Tensor:
     logits = []
-    for end in range(_PREFIX + 1, ids.shape[1] + 1):
-        given = {model.cache_keyword: cache, "attention_mask": torch.ones_like(ids[:, :end])}
-        if model.takes_positions:
-            given["position_ids"] = torch.arange(end, device=ids.device)[None]
+    for step in range(1, _STEPS + 1):
+        rows = [prompt + tokens[:step] for prompt in prompts.values()]
+        ids, mask = left_padded(rows, model.device).values()
         inputs = model.module.prepare_inputs_for_generation(
-            ids[:, :end], next_sequence_length=1, use_cache=True, **given
+            ids, next_sequence_length=1, **model.inputs(mask, cache)
         )
         with model.tuned():
-            logits.append(model.module(**inputs, return_dict=True).logits[0, -1])
-    return torch.stack(logits).float()
+            logits.append(model.module(**inputs, return_dict=True).logits[:, -1])
+    return torch.stack(logits, 1).float()
 
 
-def _tree_trial(
-    model: CausalLM, windows: list[int | None], start: Prefilled, tokens: list[int]
+class _WithGap(TreeRunner):
+    """A long masked gap shows, even in low precision, if anything is counted in slots (ALiBi)."""
+
+    def load(self, rows: Any) -> None:
+        for kv in rows.values():
+            gaps = [t.new_zeros(len(t), _GAP, t.shape[2]) for t in kv.tensors]
+            pairs = zip(kv.tensors, gaps, strict=True)
+            kv.tensors = [torch.cat([t[:, :1], gap, t[:, 1:]], 1) for t, gap in pairs]
+            kv.length += _GAP
+        super().load(rows)
+
+    def masks(self, trees: list[Draft]) -> Tensor:
+        mask = super().masks(trees)
+        assert isinstance(mask, Tensor)
+        mask[..., 1 : 1 + _GAP] = torch.finfo(mask.dtype).min
+        return mask
+
+
+def tree_trial(
+    model: CausalLM, prompts: dict[int, list[int]], start: Prefilled, tokens: list[int]
 ) -> Tensor:
-    # A long masked gap shows, even in low precision, if positions come from the slots (ALiBi).
-    if start.mask is not None and not any(windows):
-        start.mask = torch.nn.functional.pad(start.mask, (0, _GAP))
-        for layer in start.cache.layers:
-            layer.keys = torch.nn.functional.pad(layer.keys, (0, 0, 0, _GAP))
-            layer.values = torch.nn.functional.pad(layer.values, (0, 0, 0, _GAP))
+    """The tokens run among decoys that are then rejected. The second row falls behind."""
+    windows = layer_windows(model)
+    assert windows is not None
+    runner = (TreeRunner if any(windows) else _WithGap)(model, windows)
+    runner.adopt(start)
     first, second, _, *decoys = tokens
     tree = Draft([first, *decoys, second], [ROOT, 0, 1, 0, 0])
-    return _two_passes(TreeRunner(model, start, windows), tree, [0, 4], tokens)
+    one = runner.forward(dict.fromkeys(prompts, tree))
+    runner.commit({row: [0, 4][: 2 - row] for row in prompts})
+    two = runner.forward({row: Draft.chain(tokens[2 - row : 4]) for row in prompts})
+    return torch.stack([torch.stack([one.at(r, 0), one.at(r, 4), two.at(r, r)]) for r in prompts])
 
 
-def _chain_trial(model: CausalLM, start: Prefilled, tokens: list[int]) -> Tensor:
-    chain = Draft.chain(tokens[:2] + tokens[3:])
-    blank = copy.deepcopy(start)
-    logits = _two_passes(ChainRunner(model, start), chain, [0, 1], tokens)
+def chain_trial(
+    model: CausalLM, prompts: dict[int, list[int]], start: Prefilled, tokens: list[int]
+) -> Tensor:
+    feeds, blank = (
+        dict.fromkeys(prompts, Draft.chain(tokens[:2] + tokens[3:])),
+        copy.deepcopy(start),
+    )
+    runner = ChainRunner(model)
+    runner.adopt(start)
+    one = runner.forward(feeds)
+    runner.commit({row: [0, 1] for row in prompts})
+    two = runner.forward(dict.fromkeys(prompts, Draft.chain(tokens[2:4])))
+    logits = torch.stack([torch.stack([one.at(r, 0), one.at(r, 1), two.at(r, 0)]) for r in prompts])
     # Ignoring the recurrent state, as Mamba does in a wide pass, can hide within rounding error.
     states = [
-        state
+        state.fill_(1.0)
         for layer in blank.cache.layers
         for state in getattr(layer, "recurrent_states", {}).values()
         if state is not None
     ]
-    for state in states:
-        state.fill_(1.0)
-    if states and ChainRunner(model, blank).run({0: chain}, len(chain))[0, 0].equal(logits[0]):
-        raise ValueError("a pass over several tokens ignores the recurrent state")
+    runner.adopt(blank)
+    if states and runner.forward(feeds).at(0, 0).equal(one.at(0, 0)):
+        return torch.full_like(logits, torch.nan)
     return logits
-
-
-def _two_passes(runner: Runner, feed: Draft, path: list[int], tokens: list[int]) -> Tensor:
-    logits = runner.run({0: feed}, last=len(feed))[0, path]
-    runner.keep({0: path})
-    return torch.cat([logits, runner.run({0: Draft.chain(tokens[2:4])}, last=2)[0, :1]])
 
 
 def _is_full_precision(model: CausalLM) -> bool:

@@ -1,16 +1,19 @@
 """Running trees, with rows that advance independently, on a model that only has attention."""
 
-import copy
+from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_hybrid_spec.kernels import linear as fast_linear
-from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled
-from hf_hybrid_spec.models.kv_cache import RaggedKVCache
-from hf_hybrid_spec.models.masks import TreeMasks, first_visible
-from hf_hybrid_spec.policy.draft import Draft
+from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.kernels import linear
+from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.models.kv_cache import RaggedKVCache, compacted
+from hf_hybrid_spec.models.masks import first_visible, tree_mask
+from hf_hybrid_spec.models.ragged import KV, RaggedRunner
+from hf_hybrid_spec.policy.draft import Draft, Id
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
@@ -30,13 +33,25 @@ def layer_windows(model: CausalLM) -> list[int | None] | None:
     return windows if known else None
 
 
+def joined(passes: list[Forward]) -> Forward:
+    """Prefills of different rows, as one."""
+    result, places = Forward(torch.cat([each.logits for each in passes]), {}), 0
+    for each in passes:
+        result.starts |= {id: places + start for id, start in each.starts.items()}
+        result.hidden |= each.hidden
+        places += len(each.logits)
+    return result
+
+
 class _StoredLayer(DynamicLayer):
     """Shows the model one layer of a RaggedKVCache."""
 
-    def __init__(self, store: RaggedKVCache, index: int, window: int | None) -> None:
+    def __init__(
+        self, store: RaggedKVCache, index: int, window: int | None, lengths: dict[Id, int]
+    ) -> None:
         super().__init__()
         self.is_initialized, self.is_sliding = True, window is not None
-        self._store, self._index, self._window = store, index, window
+        self._store, self._index, self._window, self._lengths = store, index, window, lengths
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         store, index = self._store, 2 * self._index
@@ -44,77 +59,119 @@ class _StoredLayer(DynamicLayer):
         return store.write(index, keys, start), store.write(index + 1, values, start)
 
     def get_seq_length(self) -> int:
-        return max(self._store.lengths)
+        return max(self._lengths.values())
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        start = first_visible(self._store.lengths, self._window)
-        return self.get_seq_length() - start + query_length, start
+        visible = max(self._store.lengths) - first_visible(self._store.lengths, self._window)
+        return visible + query_length, self.get_seq_length() - visible
 
 
-class TreeRunner:
-    """Borrows the cache's tensors until `close`."""
+class TreeRunner(RaggedRunner):
+    """With `pads`, prompts of different lengths share a prefill, and otherwise none is padded."""
 
-    trees = True
+    def __init__(self, model: CausalLM, windows: list[int | None], pads: bool = True) -> None:
+        self._model, self._windows, self._pads = model, windows, pads
+        self._rows: list[Id | None] = []  # None: released, and yet to be taken out of the stores
+        self._lengths: dict[Id, int] = {}
+        self._positions: dict[Id, int] = {}
+        # Sliding layers may hold fewer of a row's columns, so they have a store of their own.
+        self._stores = {window: RaggedKVCache() for window in windows}
+        self._cache = model.new_cache()
+        self._cache.layers = [
+            _StoredLayer(self._stores[window], windows[:index].count(window), window, self._lengths)
+            for index, window in enumerate(windows)
+        ]
 
-    def __init__(self, model: CausalLM, prefilled: Prefilled, windows: list[int | None]):
-        self.rows = list(range(len(prefilled.positions)))
-        self._model, self._original = model, prefilled.cache
-        self._positions = dict(enumerate(prefilled.positions))
-        self._windows = {_FULL if window is None else _SLIDING: window for window in windows}
-        self._masks = TreeMasks(prefilled.mask, model.dtype, model.device)
-        length, tensors = self._original.get_seq_length(), list[Tensor]()
-        for layer in self._original.layers:
-            tensors += layer.keys, layer.values
-            layer.keys = layer.values = None
-        self._store = RaggedKVCache(tensors, length)
-        self._cache = copy.copy(self._original)
-        self._cache.layers = [_StoredLayer(self._store, *each) for each in enumerate(windows)]
+    def room(self, id: Id) -> int:
+        return self._model.position_limit - self._positions[id]
 
-    def room(self, row: int) -> int:
-        return self._model.position_limit - self._positions[row]
+    def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
+        groups: dict[int, dict[Id, list[int]]] = defaultdict(dict)
+        for id, prompt in prompts.items():
+            groups[0 if self._pads else len(prompt)][id] = prompt
+        passes = []
+        for group in groups.values():
+            forward, prefilled = self._model.prefill(group)
+            self.adopt(prefilled)
+            passes.append(forward)
+        return joined(passes)
 
-    def run(self, feeds: dict[int, Draft], last: int) -> Tensor:
-        trees = [feeds.get(row, Draft()) for row in self.rows]
-        width = max(map(len, trees))
-        ids, positions = [], []
-        for row, tree in zip(self.rows, trees, strict=True):
-            padding = [0] * (width - len(tree))
-            ids.append(tree.tokens + padding)
-            positions.append([self._positions[row] + depth for depth in tree.depths()] + padding)
-        self._store.begin(width)
-        with fast_linear.packed([len(tree) for tree in trees]):
-            return self._model(ids, self._mask(trees), positions, self._cache, last)
+    def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
+        self._compact()
+        width, some = max(map(len, feeds.values())), max(feeds.values(), key=len).tokens[:1]
+        trees, ids, positions = [], [], []
+        for id in self._rows:
+            assert id is not None
+            tree, start = feeds.get(id, Draft()), self._positions[id]
+            # Padding repeats a token that is run anyway, since no mask would stop another's NaN.
+            padding = width - len(tree)
+            trees.append(tree)
+            ids.append(tree.tokens + (tree.tokens[:1] or some) * padding)
+            positions.append([start + d for d in tree.depths()] + [start if tree else 0] * padding)
+        for store in self._stores.values():
+            store.begin(width)
+        with linear.packed([len(tree) for tree in trees]):
+            logits = self._model(ids, self.masks(trees), positions, self._cache, width - skip)
+        return self._model.result(logits, self._rows, {id: len(f) for id, f in feeds.items()}, skip)
 
-    def keep(self, paths: dict[int, list[int]]) -> None:
-        self._store.keep([paths.get(row, []) for row in self.rows])
-        for row, path in paths.items():
-            self._positions[row] += len(path)
-
-    def retain(self, rows: list[int]) -> None:
-        kept = [index for index, row in enumerate(self.rows) if row in rows]
-        if len(kept) < len(self.rows):
-            self.rows = [self.rows[index] for index in kept]
-            self._store.select(kept)
-            self._masks.select(kept)
-
-    def shorten(self, row: int, count: int) -> None:
-        self._store.lengths[self.rows.index(row)] -= count
-        self._positions[row] -= count
-
-    def close(self, wanted: bool) -> None:
-        if not wanted:
-            return
-        layers, length = self._original.layers, min(self._store.lengths)
-        windows = [getattr(layer, "sliding_window", None) for layer in layers for _ in "kv"]
-        tensors = self._store.release([first_visible([length], w) for w in windows], length)
-        for layer, keys, values in zip(layers, tensors[::2], tensors[1::2], strict=True):
-            layer.keys, layer.values = keys, values
-            if layer.is_sliding:
-                layer.cumulative_length = length
-
-    def _mask(self, trees: list[Draft]) -> Tensor | dict[str, Tensor] | None:
-        if [len(tree) for tree in trees] == [1] and not self._masks.padded:
+    def masks(self, trees: list[Draft]) -> Tensor | dict[str, Tensor] | None:
+        stores, model = self._stores, self._model
+        is_even = all(min(store.lengths) == max(store.lengths) for store in stores.values())
+        if is_even and max(map(len, trees)) == 1:
             return None  # a plain step, for which attention has quicker paths
-        lengths = self._store.lengths
-        masks = {k: self._masks.build(trees, lengths, w) for k, w in self._windows.items()}
+        masks = {
+            _SLIDING if window else _FULL: tree_mask(
+                trees, store.lengths, window, model.dtype, model.device
+            )
+            for window, store in stores.items()
+        }
         return masks if len(masks) > 1 else next(iter(masks.values()))
+
+    def commit(self, paths: dict[Id, list[int]]) -> None:
+        for store in self._stores.values():
+            store.keep([[] if id is None else paths.get(id, []) for id in self._rows])
+        for id, path in paths.items():
+            self._lengths[id] += len(path)
+            self._positions[id] += len(path)
+
+    def release(self, id: Id) -> None:
+        self._rows[self._rows.index(id)] = None
+        del self._lengths[id], self._positions[id]
+
+    def load(self, rows: dict[Id, KV]) -> None:
+        self._compact()
+        parts = {
+            window: [
+                [tensor for i, tensor in enumerate(kv.tensors) if self._windows[i // 2] == window]
+                for kv in rows.values()
+            ]
+            for window in self._stores
+        }
+        for id, kv in rows.items():
+            self._rows.append(id)
+            self._lengths[id], self._positions[id] = kv.length, kv.position
+            kv.tensors.clear()
+        for window, store in self._stores.items():
+            store.add(parts[window])
+
+    def export(self, id: Id, start: int = 0) -> KV:
+        row, length = self._rows.index(id), self._lengths[id]
+        held = {
+            window: iter(store.read(row, max(store.lengths[row] - length + start, 0)))
+            for window, store in self._stores.items()
+        }
+        tensors = [next(held[window]) for window in self._windows for _ in "kv"]
+        return KV(length, tensors, self._positions[id])
+
+    def truncate(self, id: Id, count: int) -> None:
+        for store in self._stores.values():
+            store.lengths[self._rows.index(id)] -= count
+        self._lengths[id] -= count
+        self._positions[id] -= count
+
+    def _compact(self) -> None:
+        if len(self._lengths) < len(self._rows):
+            kept = compacted([id is not None for id in self._rows])
+            self._rows = [self._rows[row] for row in kept]
+            for store in self._stores.values():
+                store.select(kept)

@@ -1,1 +1,1 @@
-"""What to draft: sources, estimators and schedulers, on token lists. It cannot affect the output."""
+"""What to draft: sources, estimators and schedulers. It cannot affect the output."""

@@ -1,69 +1,80 @@
-"""What a policy is given for one call, and what it owes the decode loop."""
+"""What a policy is given: the user's choices, the target, and what is known about it."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Protocol
+from numbers import Integral, Real
 
-from hf_hybrid_spec.policy.draft import SOURCES, Draft, Outcome, TopK
-from hf_hybrid_spec.policy.estimation.agreement import Agreement
+from hf_hybrid_spec.policy.draft import MODEL, SOURCES, SUFFIX
 from hf_hybrid_spec.policy.estimation.calibration import Calibration
 from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
-from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.cost import Cost, MeasuredCost
-from hf_hybrid_spec.policy.scheduling.drafter_gate import DrafterGate
+from hf_hybrid_spec.policy.protocols import Companion, Drafter
+from hf_hybrid_spec.policy.scheduling.cost import Cost, FixedCost
+from hf_hybrid_spec.policy.scheduling.drafter_gate import COMPANION_PRIOR_GAIN, DrafterGate
+
+POLICIES = ("goodput", "threshold", "score")
 
 
-class SmallModel(Protocol):
-    """A model with its own cache, which falls behind while it is not asked."""
+@dataclass(frozen=True)
+class PolicyConfig:
+    """The generator's arguments of these names."""
 
-    trees: bool  # whether one pass takes a tree, or only a chain
-    cost: MeasuredCost | None  # None: it counts as free, and always runs
-
-    def reach(self) -> int:
-        """The deepest draft that its context has room for."""
-
-    def backlog(self, rows: list[int]) -> int:
-        """Tokens a row that its next pass must catch up on, when only `rows` are unfinished."""
-
-
-class Drafter(SmallModel, Protocol):
-    stepwise: bool  # whether a node needs a later pass than its parent, as under an EAGLE-3 head
-
-    def evaluate(self, drafts: dict[int, Draft]) -> dict[int, dict[int, TopK]]:
-        """By row: its likeliest tokens after ROOT and after each node."""
-
-
-class Companion(SmallModel, Protocol):
-    def judge(self, drafts: dict[int, Draft]) -> dict[int, dict[int, Agreement]]:
-        """In one pass, by row: after ROOT and each node, all of which the drafter has evaluated."""
-
-
-class Policy(Protocol):
-    """Chooses drafts. It can change the speed of decoding and nothing else."""
-
-    def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
-        """A draft for each row in `room`, no deeper than its value there. It may be empty."""
-
-    def observe(self, outcomes: dict[int, Outcome]) -> None:
-        """Learn how the last drafts fared, or what the prefill emitted."""
-
-
-@dataclass
-class PolicyContext:
-    requests: list[Request]
-    predictor: PayoffPredictor
-    cost: Cost
-    shapes: TokenShapes = field(default_factory=TokenShapes)
     sources: frozenset[str] = frozenset(SOURCES)
+    policy: str = "goodput"
+    threshold: float = 6
+    cost: FixedCost | None = None
     max_draft_tokens: int = 64
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise ValueError(f"`policy` must be one of {POLICIES}, not {self.policy!r}.")
+        if self.policy != "goodput" and not self.sources & {SUFFIX, MODEL}:
+            raise ValueError(
+                f'`policy` {self.policy!r} drafts from "suffix" and "model" only. Add one of them '
+                'to `sources`, or use the policy "goodput".'
+            )
+        if not isinstance(self.threshold, Real) or not 0 <= self.threshold <= math.inf:
+            raise ValueError(f"`threshold` must be a number, 0 or more, not {self.threshold!r}.")
+        check_count("max_draft_tokens", self.max_draft_tokens)
+
+
+def check_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 0:
+        raise ValueError(f"`{name}` must be an integer, 0 or more, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class TargetInfo:
+    """How the target verifies drafts."""
+
+    cost: Cost
     vocab_size: int = 2**31
-    trees: bool = True  # whether the target verifies trees, or only chains
+    trees: bool = True  # whether it takes trees, or only chains
     lockstep: bool = False  # whether all rows must advance by the same number of tokens
     padding: float = 1.0  # the share of a token's cost that a slot of padding has
-    drafter: Drafter | None = None
-    drafter_gate: DrafterGate = field(default_factory=DrafterGate)
+
+
+@dataclass(frozen=True)
+class TargetState:
+    """What is learned about one target, under greedy decoding or under sampling."""
+
+    shapes: TokenShapes = field(default_factory=TokenShapes)
+    tokenizer: str | None = None  # its fingerprint
     calibration: Calibration = field(default_factory=Calibration)
+    drafter_gate: DrafterGate = field(default_factory=DrafterGate)
+    # None: the companion always runs.
+    companion_gate: DrafterGate | None = field(
+        default_factory=lambda: DrafterGate(COMPANION_PRIOR_GAIN)
+    )
+
+
+@dataclass(frozen=True)
+class PolicyContext:
+    target: TargetInfo
+    config: PolicyConfig = field(default_factory=PolicyConfig)
+    predictor: PayoffPredictor = field(default_factory=PayoffPredictor.default)
+    state: TargetState = field(default_factory=TargetState)
+    drafter: Drafter | None = None
     companion: Companion | None = None
-    companion_gate: DrafterGate | None = None  # None: it always runs
-    opinion: CompanionBlend | None = None
+    blend: CompanionBlend | None = None

@@ -8,6 +8,7 @@ SUFFIX, RECYCLED, MODEL = SOURCES = ("suffix", "recycled", "model")
 EXTERNAL = "external"  # drafted by a CandidateGenerator that is not ours
 TARGET = "target"  # emitted without having been drafted
 
+Id = int  # of a request
 TopK = dict[int, float]  # a model's likeliest next tokens, likeliest first, with probabilities
 Path = tuple[int, ...]  # the drafted tokens that lead to a node
 

@@ -2,23 +2,28 @@
 
 from collections.abc import Sequence
 
-from hf_hybrid_spec.policy.draft import ROOT, Outcome, TopK
-from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.draft import ROOT, Id, Outcome, TopK
+from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.policy.sources.recycled import Context, RecycledTokens
 from hf_hybrid_spec.policy.sources.suffix_index import END, Match, SuffixIndex
 
 
 class Request:
-    """The state of one row for the length of one call."""
+    """One prompt and its output so far. Whoever runs the target appends to `tokens`."""
 
-    def __init__(self, prompt: Sequence[int], budget: int, history: History | None) -> None:
+    def __init__(self, id: Id, prompt: Sequence[int], budget: int, history: History | None) -> None:
+        self.id = id
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.budget = budget  # the most new tokens that the call allows
-        self.recycled = RecycledTokens() if history is None else history._recycled
         self.tops: list[TopK] = []  # the target's likeliest tokens in each new token's place
-        self._history = history
+        self._history = None if history is None else store_of(history)
         self._index = SuffixIndex()
+        self.recycled = RecycledTokens() if self._history is None else self._history.recycled
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
 
     @property
     def generated(self) -> int:
@@ -26,30 +31,33 @@ class Request:
 
     @property
     def context(self) -> Context:
-        first, second, third = (END, END, END, *self.tokens[-3:])[-3:]
-        return first, second, third
+        return self._context_at(len(self.tokens))
 
     def matches(self, limit: int) -> tuple[list[Match], list[Match]]:
         """Matches in this request's own text, and in earlier outputs."""
         if len(self._index) < len(self.tokens):
             self._index = self._index.extended(self.tokens[len(self._index) :])
-        earlier = [] if self._history is None else self._history._index.matches(self.tokens, limit)
+        earlier = [] if self._history is None else self._history.index.matches(self.tokens, limit)
         return self._index.matches(self.tokens, limit), earlier
 
-    def advance(self, outcome: Outcome, recycle: bool) -> None:
+    def learn(self, outcome: Outcome, recycle: bool) -> None:
+        """From the pass that emitted the last tokens."""
         if recycle:
             self.recycled.update(self._tops_by_context(outcome))
-        self.tokens += outcome.tokens
         nodes = [ROOT, *outcome.path][: len(outcome.tokens)]
         self.tops += [outcome.tops.get(node, {}) for node in nodes]
 
     def finish(self, length: int | None = None) -> None:
         """Hand the first `length` new tokens to the history, unless that was cleared meanwhile."""
-        if self._history is not None and self._history._recycled is self.recycled:
-            self._history.warm([self.tokens[self.prompt_length :][:length]])
+        if self._history is not None and self._history.recycled is self.recycled:
+            self._history.add([self.output[:length]])
+
+    def _context_at(self, end: int) -> Context:
+        first, second, third = (END, END, END, *self.tokens[max(end - 3, 0) : end])[-3:]
+        return first, second, third
 
     def _tops_by_context(self, outcome: Outcome) -> list[tuple[Context, TopK]]:
-        contexts = {ROOT: self.context}
+        contexts = {ROOT: self._context_at(len(self.tokens) - len(outcome.tokens))}
         draft = outcome.draft
         for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
             contexts[node] = (*contexts[parent][1:], token)

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import average_precision_score
 
-from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.policy.context import PolicyConfig, TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import RECYCLED, SUFFIX
 from hf_hybrid_spec.policy.estimation.calibration import Calibration
 from hf_hybrid_spec.policy.estimation.chain_features import CHAIN_FEATURES
 from hf_hybrid_spec.policy.estimation.logistic import sigmoid
 from hf_hybrid_spec.policy.estimation.network import Network
-from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor, parts_of
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost
-from hf_hybrid_spec.policy.scheduling.goodput import Goodput
-from hf_hybrid_spec.policy.scheduling.rules import OneSourceRule
 from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.speculator import Speculator
 from hf_hybrid_spec.training.fit import Corpus
 from hf_hybrid_spec.training.replay import (
     Drafted,
@@ -31,7 +31,6 @@ from hf_hybrid_spec.training.replay import (
     view_of,
     warmed,
 )
-from hf_hybrid_spec.training.traces import Trace
 
 THRESHOLD = 6
 MAX_TOKENS, MAX_PROMPTS = 15_000, 200  # held apart; any more are better spent on training
@@ -132,8 +131,8 @@ def compare(
     nodes = Examples.join(node_examples(_start(case), case[2], _FREE, rng) for case in cases)
     chains, results = held_out_chains(cases), {}
     for name, own in (TRAINED, predictor), (DEFAULT, PayoffPredictor.default()), (SCORE, None):
-        network = own._chain if own else None
-        reliability = _reliability(own._node, nodes) if own and len(nodes.labels) else None
+        network = parts_of(own).chain if own else None
+        reliability = _reliability(parts_of(own).node, nodes) if own and len(nodes.labels) else None
         quality = Quality.of(network, held_out_examples(network, chains))
         results[name] = Result(quality, reliability, _speeds(own, cases, cost))
     return Evaluation(results, cost)
@@ -166,11 +165,11 @@ def _reliability(network: Network, nodes: Examples) -> np.ndarray:
 def _speeds(predictor: PayoffPredictor | None, cases: list[Case], cost: FixedCost) -> np.ndarray:
     """Under the default policy, or without a predictor under SuffixDecoding's rule."""
     calibration, ratios = Calibration(), []
+    speculator = Speculator(predictor or PayoffPredictor.default(), None)
+    config = PolicyConfig(policy="goodput" if predictor else "score")
     for case in cases:
-        recording = _start(case)
-        session = PolicyContext([recording.request], predictor or PayoffPredictor.default(), cost)
-        session.shapes, session.calibration = case[2], calibration
-        widths = recording.decode(Goodput(session) if predictor else OneSourceRule(session, None))
+        state = TargetState(case[2], calibration=calibration)
+        widths = _start(case).decode(speculator.policy(config, TargetInfo(cost), state))
         plain = cost.of(np.ones(len(case[0].output_ids) - 1)).sum()
         ratios.append(plain / cost.of(np.array(widths)).sum() if widths else 1.0)
     return np.log(ratios)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
+from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.policy.estimation.network import Network
-from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor, parts_of
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.training.replay import (
     Examples,
@@ -19,7 +20,6 @@ from hf_hybrid_spec.training.replay import (
     node_examples,
     sessions,
 )
-from hf_hybrid_spec.training.traces import Trace
 
 LEARNING_RATE = 1e-3
 BATCH = 512
@@ -33,7 +33,7 @@ Corpus = tuple[list[Trace], TokenShapes]  # one model's traces: a history never 
 
 def fit_predictor(corpora: list[Corpus], start: PayoffPredictor | None) -> PayoffPredictor:
     """Tuning `start` takes less data and time, and keeps what these traces do not show."""
-    chain, node = (start._chain, start._node) if start else (None, None)
+    chain, node = parts_of(start)[:2] if start else (None, None)
     return PayoffPredictor(fit_chains(corpora, chain), fit_nodes(corpora, node))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hf_hybrid_spec.policy.context import Policy
+from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome, TopK
 from hf_hybrid_spec.policy.estimation.chain_features import (
     CHAIN_FEATURES,
@@ -16,18 +16,19 @@ from hf_hybrid_spec.policy.estimation.chain_features import (
 from hf_hybrid_spec.policy.estimation.network import Network
 from hf_hybrid_spec.policy.estimation.node_features import Expander, Node
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
+from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.scheduling.tree import MIN_PROPOSAL
-from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.policy.sources.recycled import Context, RecycledTokens
 from hf_hybrid_spec.policy.sources.suffix_index import DEPTH
-from hf_hybrid_spec.training.traces import Trace
 
 
 def copy_of(history: History) -> History:
     """A history that starts out the same and then goes its own way."""
     twin = History(history.max_tokens)
-    twin._index, twin._recycled._entries = history._index, history._recycled._entries.copy()
+    own, given = store_of(twin), store_of(history)
+    own.index, own.recycled = given.index, RecycledTokens(own.max_tokens, given.recycled.entries())
     return twin
 
 
@@ -44,7 +45,8 @@ class _Overlay(RecycledTokens):
 def view_of(history: History) -> History:
     """As `copy_of`, for one replay: it is made at once, but is slower to read and never evicts."""
     twin = History(history.max_tokens)
-    twin._index, twin._recycled = history._index, _Overlay(history._recycled)
+    own, given = store_of(twin), store_of(history)
+    own.index, own.recycled = given.index, _Overlay(given.recycled)
     return twin
 
 
@@ -52,7 +54,7 @@ class Recording:
     """A trace in the place of a target. It knows the top tokens along its own path only."""
 
     def __init__(self, trace: Trace, history: History | None) -> None:
-        self.request = Request(trace.prompt_ids, trace.max_new_tokens, history)
+        self.request = Request(0, trace.prompt_ids, trace.max_new_tokens, history)
         self._output, self._tops = trace.output_ids, trace.tops()
 
     @property
@@ -61,20 +63,22 @@ class Recording:
         return self._output[start : start + DEPTH + 1]
 
     @property
-    def room(self) -> int:
+    def max_depth(self) -> int:
         return self.request.budget - self.request.generated - 1
 
     def verify(self, draft: Draft) -> Outcome:
+        """Emit what a pass over `draft` would."""
         ahead, start = self.ahead, self.request.generated
         path = draft.follow(ahead)
         tops: dict[int, TopK] = dict(
             zip([ROOT, *path], self._tops[start : start + len(ahead)], strict=False)
         )
+        self.request.tokens += ahead[: len(path) + 1]
         return Outcome(draft, path, ahead[: len(path) + 1], tops)
 
     def skip(self, count: int) -> None:
         """Emit the next `count` tokens, as a pass that accepted all but the last would."""
-        self.request.advance(self.verify(Draft.chain(self.ahead[: count - 1])), recycle=True)
+        self.request.learn(self.verify(Draft.chain(self.ahead[: count - 1])), recycle=True)
 
     def skip_rest(self) -> None:
         while self.ahead:
@@ -83,9 +87,10 @@ class Recording:
     def decode(self, policy: Policy) -> list[int]:
         """Run `policy` to the end, and return the width of each pass after the prefill."""
         widths = []
+        policy.add(self.request)
         policy.observe({0: self.verify(Draft())})
         while self.ahead:
-            draft = policy.allocate({0: self.room})[0]
+            draft = policy.propose({0: self.max_depth})[0]
             widths.append(len(draft) + 1)
             policy.observe({0: self.verify(draft)})
         return widths
@@ -120,7 +125,7 @@ def drafted_chains(recording: Recording, shapes: TokenShapes) -> list[Drafted | 
     chains, recent = list[Drafted | None](), RecentChains()
     recording.skip(1)
     while recording.ahead:
-        chain, features = described_chain(recording.request, recording.room, recent, shapes)
+        chain, features = described_chain(recording.request, recording.max_depth, recent, shapes)
         accepted = len(Draft.chain(chain.tokens).follow(recording.ahead))
         chains.append(None if features is None else (chain.score, features, accepted))
         recording.skip(1)

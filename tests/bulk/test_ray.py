@@ -15,7 +15,7 @@ from hf_hybrid_spec import GenerateActor
 from hf_hybrid_spec.bulk.cluster import connected
 from hf_hybrid_spec.bulk.workers import Workers
 from hf_hybrid_spec.cli.main import main
-from hf_hybrid_spec.training.traces import read_traces
+from hf_hybrid_spec.data.traces import read_traces
 from tests.bulk.test_actor import plain
 
 pytestmark = pytest.mark.ray

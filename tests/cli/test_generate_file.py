@@ -9,6 +9,8 @@ from hf_hybrid_spec import History
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
 from hf_hybrid_spec.bulk.output import OutputFile
 from hf_hybrid_spec.cli import generate_file
+from hf_hybrid_spec.engine.engine import Engine
+from hf_hybrid_spec.models.model_runner import ModelRunner
 from hf_hybrid_spec.storage.lock import locked
 from tests import tiny
 
@@ -67,24 +69,24 @@ def test_it_resumes_after_a_torn_line_with_another_batch_size(generate, prompt_f
 
 
 def test_each_batch_is_on_disk_before_the_next_begins(generate, prompt_file, monkeypatch):
-    seen, call = [], Answerer.__call__
+    seen, step = [], Engine.step
     monkeypatch.setattr(
-        Answerer, "__call__", lambda *a: seen.append(OUT.exists() and len(rows())) or call(*a)
+        Engine, "step", lambda *a: seen.append(OUT.exists() and len(rows())) or step(*a)
     )
-    generate(prompt_file("in", *TEXTS))
-    assert seen == [0, 8, 16]
+    generate(prompt_file("in", *TEXTS), "--batch-size", 1)
+    assert sorted(set(seen)) == list(range(len(TEXTS)))
 
 
 def test_a_failing_prompt_gets_an_error_row_and_another_try(generate, prompt_file, monkeypatch):
-    path, real = prompt_file("in", "one", "x" * 3000, "cursed", "four"), Answerer._generate
+    path, real = prompt_file("in", "one", "x" * 3000, "cursed", "four"), ModelRunner.prefill
 
-    def cursed(self, batch):
-        if any(len(job.ids) == 6 for job in batch):
+    def cursed(self, prompts):
+        if any(len(ids) == 6 for ids in prompts.values()):
             raise torch.OutOfMemoryError("no room")
-        return real(self, batch)
+        return real(self, prompts)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Answerer, "_generate", cursed)
+        patch.setattr(ModelRunner, "prefill", cursed)
         assert "2 prompts failed" in generate(path, status=1).err
     assert [row["finish_reason"] for row in rows().values()] == [
         *("length", "error", "error", "length")

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from hf_hybrid_spec.cli import record
+from hf_hybrid_spec.data.trace_file import TraceFile
+from hf_hybrid_spec.data.traces import read_traces
 from hf_hybrid_spec.storage.lock import locked
-from hf_hybrid_spec.training.trace_file import TraceFile
-from hf_hybrid_spec.training.traces import read_traces
 from tests import tiny
 
 TEXTS = ["one", "a longer one", "two", "three", "one"]

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 from hf_hybrid_spec import Eagle3Head, ModelCandidateGenerator
+from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.training.eagle3 import fit
 from hf_hybrid_spec.training.eagle3.texts import draft_vocabulary, texts_of
-from hf_hybrid_spec.training.traces import Trace
 from tests import tiny
 from tests.eagle3 import heads
 

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import binomtest
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.drafters import early_exit as derived
+from hf_hybrid_spec.drafters import quantized
 from hf_hybrid_spec.drafters.companion import ModelCompanion
 from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
 from tests import exact, tiny
@@ -40,15 +40,15 @@ def test_any_companion_leaves_the_output_alone(model, model_folder, lengths, kin
 
 @pytest.mark.parametrize("library", ["bitsandbytes", "optimum.quanto"])
 def test_a_quantized_copy_of_the_drafter(batch, monkeypatch, library):
-    monkeypatch.setattr(derived, "_installed", lambda name: name == library)
+    monkeypatch.setattr(quantized, "_installed", lambda name: name == library)
     model = tiny.shared(hidden_size=64)
     drafter = tiny.imitator(model, 0.005)
     before = copy.deepcopy(drafter.state_dict())
     generator = judged(drafter, "quantized", cost=tiny.FLAT)
     tiny.assert_same(model, batch, generator)
-    layer = generator._settings.companion.model.layers[0].mlp.up_proj
+    layer = generator._setup.config.companion.model.layers[0].mlp.up_proj
     assert type(layer).__module__.startswith(library)
-    assert 0.5 < generator._settings.opinions[False].table.samples[:, 0].mean() < 1
+    assert 0.5 < generator._setup.speculator.companion_tables[False].table.samples[:, 0].mean() < 1
     torch.testing.assert_close(drafter.state_dict(), before, atol=0, rtol=0)
 
 
@@ -59,7 +59,7 @@ def test_s_and_a_equal_an_uncached_recomputation(model, inputs, monkeypatch):
     def spy(self, drafts):
         result = judge(self, drafts)
         for node, path in enumerate(drafts[0].paths(), -1):
-            seen.append((self._own._transcript.row_ids(0, path), result[0][node]))
+            seen.append((self._own.sequences[0].sampler.ids(path), result[0][node]))
         return result
 
     monkeypatch.setattr(ModelCompanion, "judge", spy)
@@ -88,7 +88,9 @@ def test_the_table_is_saved_with_the_generator(model, inputs, tmp_path):
     generator.save_pretrained(tmp_path)
     options = {"assistant_model": model, "companion_model": model}
     loaded = HybridCandidateGenerator.from_pretrained(tmp_path, **options)
-    saved, read = (each._settings.opinions[False].table.samples for each in (generator, loaded))
+    saved, read = (
+        each._setup.speculator.companion_tables[False].table.samples for each in (generator, loaded)
+    )
     assert len(saved) > 10
     assert read.tolist() == saved.tolist()
     (path := tmp_path / "companion.safetensors").write_bytes(path.read_bytes()[:-5])
@@ -140,7 +142,9 @@ def naive(p, q, c):
 
 def constant(*chances):
     model = tiny.build(vocab_size=2)
-    model.lm_head.register_forward_hook(lambda _, __, out: out * 0 + torch.tensor(chances).log())
+    model.lm_head = torch.nn.Linear(32, 2).requires_grad_(False)
+    model.lm_head.weight.zero_()
+    model.lm_head.bias.copy_(torch.tensor(chances).log())
     return model
 
 

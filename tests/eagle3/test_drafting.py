@@ -25,7 +25,7 @@ def said(monkeypatch):
     def watched(self, drafts):
         tops = evaluate(self, drafts)
         for row, draft in drafts.items():
-            text = (*self._prompts[row], *self._tokens[row])
+            text = tuple(self.sequences[row].request.tokens)
             found.update({(text, path): self.scores(row, path) for path in draft.paths()})
         return tops
 
@@ -122,7 +122,7 @@ def test_threads_share_a_head_and_leave_no_hooks(said):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(call, range(4)))
-    assert not any(layer._forward_hooks for layer in model.model.layers)
+    tiny.assert_unpatched(model)
     assert_recomputed(model, head, said)
 
 

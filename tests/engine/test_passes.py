@@ -1,22 +1,25 @@
 """What crosses to the host in a pass, and what the draft model is fed."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
-from hf_hybrid_spec.engine.logits import likeliest
-from hf_hybrid_spec.engine.sampler import Choice, Chooser
-from hf_hybrid_spec.engine.sequence import Transcript
-from hf_hybrid_spec.models.profile import ProfiledModel, in_use
+from hf_hybrid_spec.engine.logits import top_k
+from hf_hybrid_spec.engine.sampler import Sampler, SamplingConfig
+from hf_hybrid_spec.engine.sequence import Sequence, Stopping
+from hf_hybrid_spec.models.profile import ProfiledModel, Usage
 from hf_hybrid_spec.policy.draft import ROOT, Draft
+from hf_hybrid_spec.policy.request import Request
 from tests import tiny
 
 
 @pytest.mark.parametrize("vocab", [3, 64, 1000])
-def test_likeliest_equals_argmax_and_topk(vocab):
+def test_top_k_equals_argmax_and_topk(vocab):
     logits = torch.randn(5, vocab, generator=torch.Generator().manual_seed(0))
-    best, tops = likeliest(logits)
+    best, tops = top_k(logits)
     values, tokens = logits.topk(min(8, vocab))
     assert best == logits.argmax(1).tolist()
     assert [list(top) for top in tops] == tokens.tolist()
@@ -25,7 +28,7 @@ def test_likeliest_equals_argmax_and_topk(vocab):
 
 def test_an_exact_tie_goes_to_the_first_token_as_in_plain_decoding():
     logits = torch.randint(3, (20, 2000), generator=torch.Generator().manual_seed(0)).bfloat16()
-    assert likeliest(logits)[0] == logits.argmax(1).tolist()
+    assert top_k(logits)[0] == logits.argmax(1).tolist()
 
 
 class HostReads(TorchFunctionMode):
@@ -57,16 +60,17 @@ def test_a_greedy_pass_reads_the_device_once(model, lengths):
 
 
 def test_the_drafter_catches_up_and_looks_at_a_tree_in_one_pass(model, inputs):
-    transcript, profiled = Transcript(inputs["input_ids"], None), ProfiledModel(model)
-    chooser = Chooser(Choice(), transcript, lockstep=False, keyed=False)
-    with in_use([profiled]):
-        drafter = ModelDrafter(profiled, transcript, chooser, tiny.VOCAB, None)
-        transcript.tokens[0] += [5]
+    request = Request(0, inputs["input_ids"][0].tolist(), 100, None)
+    sampler = Sampler(request, inputs["input_ids"], SamplingConfig())
+    with torch.no_grad(), ExitStack() as stack:
+        drafter = ModelDrafter(ProfiledModel(model, Usage(), stack), tiny.VOCAB, "model")
+        drafter.add(Sequence(request, sampler, Stopping()))
+        request.tokens += [5]
         drafter.evaluate({0: Draft.chain([70, 71])})
-        transcript.tokens[0] += list(range(20, 60))  # what other sources drafted meanwhile
+        request.tokens += list(range(20, 60))  # what other sources drafted meanwhile
         with tiny.counting(model) as passes:
             tops = drafter.evaluate({0: Draft([7, 8, 9], [ROOT, ROOT, 0], ["model"] * 3)})[0]
     assert passes == [(1, 43)]
     for node, path in {ROOT: [], 0: [7], 1: [8], 2: [7, 9]}.items():
-        uncached = model(transcript.row_ids(0, path)).logits[0, -1]
+        uncached = model(sampler.ids(path)).logits[0, -1]
         assert list(tops[node]) == uncached.topk(len(tops[node])).indices.tolist()

@@ -1,7 +1,6 @@
 """Random prompts, options, batch shapes and hostile drafts, with plain generate() as the oracle."""
 
 import random
-from unittest import mock
 
 import torch
 from hypothesis import given, settings
@@ -9,8 +8,9 @@ from hypothesis import strategies as st
 from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.integration.generators import with_policy
 from hf_hybrid_spec.policy.draft import ROOT, Draft
-from hf_hybrid_spec.policy.scheduling.goodput import Goodput
+from hf_hybrid_spec.policy.protocols import Policy
 from tests import tiny
 
 MODELS = st.sampled_from(["llama", "gpt2", "mistral", "gemma3_text", "lfm2"])
@@ -67,25 +67,29 @@ def test_hostile_trees_in_batches(name, lengths, options, seed):
     options = {**tiny.prompts(*lengths, seed=seed), **options}
     plain = model.generate(**options)
 
-    def allocate(self, room):
-        """The right path, at least one token of it, hidden among random nodes."""
-        drafts = {}
-        for row, depth in room.items():
-            ahead = plain[row, max(lengths) + self._session.requests[row].generated :].tolist()
-            right = ahead[: min(depth, rng.randint(1, 6))]
-            draft, tip = Draft(), ROOT
-            for token in right:
-                for _ in range(rng.randrange(3) * self._session.trees):
-                    shallow = [i for i, d in enumerate(draft.depths()) if d + 1 < depth]
-                    draft.parents.append(rng.choice([ROOT, *shallow]))
-                    draft.tokens.append(rng.choice([t for t in range(96) if t not in right]))
-                draft.parents.append(tip)
-                draft.tokens.append(token)
-                tip = len(draft) - 1
-            drafts[row] = Draft(draft.tokens, draft.parents, ["suffix"] * len(draft))
-        return drafts
+    class HostileTrees(Policy):
+        def __init__(self, context):
+            super().__init__()
+            self.trees = context.target.trees
 
-    generator = HybridCandidateGenerator(cost=tiny.FLAT)
-    with mock.patch.object(Goodput, "allocate", allocate):
-        assert model.generate(**options, candidate_generator=generator).equal(plain)
+        def propose(self, max_depth):
+            """The right path, at least one token of it, hidden among random nodes."""
+            drafts = {}
+            for row, depth in max_depth.items():
+                ahead = plain[row, max(lengths) + self.requests[row].generated :].tolist()
+                right = ahead[: min(depth, rng.randint(1, 6))]
+                draft, tip = Draft(), ROOT
+                for token in right:
+                    for _ in range(rng.randrange(3) * self.trees):
+                        shallow = [i for i, d in enumerate(draft.depths()) if d + 1 < depth]
+                        draft.parents.append(rng.choice([ROOT, *shallow]))
+                        draft.tokens.append(rng.choice([t for t in range(96) if t not in right]))
+                    draft.parents.append(tip)
+                    draft.tokens.append(token)
+                    tip = len(draft) - 1
+                drafts[row] = Draft(draft.tokens, draft.parents, ["suffix"] * len(draft))
+            return drafts
+
+    generator = with_policy(HybridCandidateGenerator(), HostileTrees)
+    assert model.generate(**options, candidate_generator=generator).equal(plain)
     assert generator.last_stats.target_passes <= (plain.shape[1] - max(lengths)) // 2 + 1

@@ -1,8 +1,10 @@
+import random
+
 import pytest
 import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.engine.sampler import Chooser
+from hf_hybrid_spec.engine.sampler import Sampler
 from tests import exact, tiny
 
 
@@ -60,14 +62,11 @@ def test_the_targets_distribution_is_kept(case):
 
 
 def test_a_biased_sampler_fails_that_test(monkeypatch):
-    choose, walk = Chooser.choose, {}
+    draw, rng = Sampler.draw, random.Random(0)
 
-    def lenient(self, verdict, nodes):
+    def lenient(self, scores):
         """Now and then takes the likeliest token, as a too-forgiving acceptance rule would."""
-        tokens = choose(self, verdict, nodes)
-        flips = torch.rand(len(nodes), generator=walk.setdefault("rng", torch.Generator())) < 0.15
-        pairs = zip(nodes.items(), tokens, flips, strict=True)
-        return [verdict.best(*place) if flip else token for place, token, flip in pairs]
+        return scores.argmax() if rng.random() < 0.15 else draw(self, scores)
 
-    monkeypatch.setattr(Chooser, "choose", lenient)
+    monkeypatch.setattr(Sampler, "draw", lenient)
     assert p_value(True, 30, 64) < 1e-4

@@ -35,7 +35,7 @@ def test_eight_threads_with_plain_calls_between():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, jobs, expected))
     assert generator.last_stats is None
-    assert not any("forward" in vars(module) for module in model.modules())
+    tiny.assert_unpatched(model)
 
 
 @pytest.mark.parametrize("policy", ["goodput", "score"])
@@ -78,7 +78,7 @@ def test_a_failure_in_the_middle_of_a_pass(inputs, name, error, victim):
     with pytest.raises(error):
         model.generate(**inputs, max_new_tokens=60, candidate_generator=generator)
     hook.remove()
-    assert not any("forward" in vars(m) for m in (*model.modules(), *drafter.modules()))
+    tiny.assert_unpatched(torch.nn.ModuleList([model, drafter]))
     tiny.assert_same(model, inputs, generator)
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from hf_hybrid_spec.kernels import autotune
 from hf_hybrid_spec.kernels import gemm as kernel
 from hf_hybrid_spec.kernels import linear as fast_linear
 from tests import tiny
@@ -24,7 +25,7 @@ def wide():
 def products(monkeypatch):
     """The weights that our kernel is run on."""
     seen, linear = [], kernel.linear
-    monkeypatch.setattr(fast_linear, "_contests", {})
+    monkeypatch.setattr(fast_linear, "_tuners", {})
     monkeypatch.setattr(kernel, "linear", lambda x, w, b: seen.append(w) or linear(x, w, b))
     return seen
 
@@ -57,7 +58,7 @@ def test_the_kernel_declines_what_it_cannot_read(weight):
 
 def test_a_contest_settles_on_the_fastest(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr(fast_linear.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(autotune.time, "perf_counter", lambda: clock[0])
 
     def taking(seconds):
         def product(x, weight, bias):
@@ -83,7 +84,7 @@ def test_it_is_on_by_default_and_leaves_the_model_as_it_was(wide, inputs, produc
     assert {weight.data_ptr() for weight in products} <= places  # read in place, never copied
     assert {weight.data_ptr() for weight in wide.parameters()} == places
     torch.testing.assert_close(wide.state_dict(), before, atol=0, rtol=0)
-    assert not any("forward" in vars(layer) for layer in wide.modules())
+    tiny.assert_unpatched(wide)
     products.clear()
     assert pickle.loads(pickle.dumps(wide)).generate(**inputs, max_new_tokens=30).equal(plain)
     assert not products
@@ -118,7 +119,7 @@ def test_threads_share_a_model(wide):
 
     with ThreadPoolExecutor(4) as pool:
         assert len(list(pool.map(run, range(8)))) == 8
-    assert not any("forward" in vars(layer) for layer in wide.modules())
+    tiny.assert_unpatched(wide)
 
 
 def test_it_steps_aside_for_layers_that_are_not_plain():
@@ -130,16 +131,16 @@ def test_it_steps_aside_for_layers_that_are_not_plain():
     others = [Quantized(128, 128), nn.Linear(128, 128, device="meta"), nn.Linear(128, 128).half()]
     with fast_linear.attached(nn.Sequential(hooked, *others)):
         assert hooked.forward is own
-        assert not any("forward" in vars(layer) for layer in others)
+        tiny.assert_unpatched(nn.Sequential(*others))
     assert hooked.forward is own
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "mixtral"])
 def test_a_batch_is_packed_and_gives_the_same_tokens(name, batch, monkeypatch):
     model, sizes = tiny.build(name, hidden_size=128, intermediate_size=256), set()
-    product = fast_linear._product
+    product = fast_linear._matmul
     monkeypatch.setattr(
-        fast_linear, "_product", lambda x, *rest: sizes.add(x.shape[:-1]) or product(x, *rest)
+        fast_linear, "_matmul", lambda x, *rest: sizes.add(x.shape[:-1]) or product(x, *rest)
     )
     plain = model.generate(**batch, max_new_tokens=30)
     for cost in tiny.FLAT, None:

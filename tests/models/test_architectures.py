@@ -1,11 +1,11 @@
 import warnings
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.models.causal_lm import CausalLM
-from hf_hybrid_spec.models.probe import probe
+from hf_hybrid_spec.models.profile import ProfiledModel, Usage
 from tests import tiny
 
 TREES = ["llama", "qwen3", "gpt2", "mistral", "gemma3_text", "mixtral"]
@@ -17,9 +17,11 @@ MODELS += [(name, "eager") for name in SLOT_POSITIONS]
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("name", "attention"), MODELS)
-def test_the_probe_tells_trees_from_chains(name, attention, dtype):
-    with torch.no_grad():
-        ability = probe(CausalLM(tiny.build(name, attention).to(dtype)))
+@pytest.mark.parametrize("batch", [False, True])
+def test_the_probe_tells_trees_from_chains(name, attention, dtype, batch):
+    model = tiny.build(name, attention).to(dtype)
+    with torch.no_grad(), ExitStack() as stack:
+        ability = ProfiledModel(model, Usage(batch=batch), stack).verify_mode
     assert ability == ("tree" if name in TREES else "chain")
 
 
@@ -65,7 +67,7 @@ def test_mamba_comes_out_right(inputs, dtype):
 
 def test_a_model_we_never_saw_that_looks_ahead_is_refused(inputs):
     model = tiny.build()
-    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + hidden.mean(1, True))
+    model.model.norm.forward = lambda hidden: hidden + hidden.mean(1, True)
     plain = model.generate(**inputs, max_new_tokens=20)
     with pytest.warns(FallbackWarning, match="several tokens in one pass"):
         ours = model.generate(**inputs, max_new_tokens=20, candidate_generator=tiny.primed(plain))

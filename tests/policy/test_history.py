@@ -9,7 +9,7 @@ from tests import tiny
 
 
 def drafted_after(history, context):
-    return [match.following[0] for match in Request(context, 10, history).matches(10)[1]]
+    return [match.following[0] for match in Request(0, context, 10, history).matches(10)[1]]
 
 
 def test_warming_takes_text_lists_and_tensors():
@@ -46,16 +46,16 @@ def test_a_bad_text_is_refused_and_nothing_is_added(bad):
 
 def test_clearing_also_discards_what_a_running_call_writes():
     history = History()
-    request = Request([1], 10, history)
+    request = Request(0, [1], 10, history)
     history.clear()
     request.advance(Outcome(Draft(), [], [2, 3], {ROOT: {2: 1.0}}), recycle=True)
     request.finish()
     assert len(history) == 0
-    assert Request([1], 10, history).recycled.after((0, 0, 1)) == ({}, {}, {})
+    assert Request(0, [1], 10, history).recycled.after((0, 0, 1)) == ({}, {}, {})
 
 
 def test_rejected_nodes_are_recycled_but_accepted_ones_win():
-    request = Request([1], 10, None)
+    request = Request(0, [1], 10, None)
     draft = Draft([5, 6, 5], [ROOT, ROOT, 1], ["suffix"] * 3)
     tops = {ROOT: {5: 1.0}, 0: {7: 1.0}, 1: {8: 1.0}, 2: {9: 1.0}}
     request.advance(Outcome(draft, [0], [5, 7], tops), recycle=True)

@@ -1,31 +1,34 @@
 import random
-from dataclasses import replace
 from statistics import mean
 
 import numpy as np
 import pytest
 
-from hf_hybrid_spec import PayoffPredictor
-from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.policy.context import PolicyConfig, PolicyContext, TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import MODEL, ROOT, SUFFIX
 from hf_hybrid_spec.policy.estimation.agreement import Agreement
 from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
 from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost, MeasuredCost
-from hf_hybrid_spec.policy.scheduling.drafter_gate import COMPANION_PRIOR_GAIN, DrafterGate
 from hf_hybrid_spec.policy.scheduling.goodput import Goodput
-from hf_hybrid_spec.policy.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.policy.speculator import Speculator
 from hf_hybrid_spec.training.replay import Recording
-from hf_hybrid_spec.training.traces import Trace
 
 COPYING = [*range(100, 200), 5, *range(100, 130)]
 NOVEL = list(range(300, 340))
 CPU = {1: 1.0, 8: 1.2, 64: 8.0}
 
 
-def session(*prompts, cost=CPU, **options):
-    requests = [Request(prompt, 100, None) for prompt in prompts]
-    return PolicyContext(requests, PayoffPredictor.default(), FixedCost(cost), **options)
+def proposed(*prompts, depths=None, cost=CPU, trees=True, drafter=None, **options):
+    """The first drafts of a new policy. `drafter` makes one from the first request."""
+    requests = [Request(id, prompt, 100, None) for id, prompt in enumerate(prompts)]
+    target = TargetInfo(FixedCost(cost), trees=trees)
+    drafter = drafter and drafter(requests[0])
+    policy = Speculator().policy(PolicyConfig(**options), target, TargetState(), drafter)
+    for request in requests:
+        policy.add(request)
+    return policy.propose(depths or {0: 64})
 
 
 class Oracle:
@@ -39,10 +42,10 @@ class Oracle:
         if seconds:
             self.cost.observe(1, seconds)
 
-    def reach(self):
+    def max_depth(self):
         return 1000
 
-    def backlog(self, rows):
+    def backlog(self):
         return 1
 
     def evaluate(self, drafts):
@@ -53,38 +56,35 @@ class Oracle:
 
 
 def replay(prompt, output, cost=CPU, drafter=None):
-    recording, own = (
-        Recording(Trace("", "", "", len(output), prompt, output, [], []), None),
-        session(),
-    )
-    own.requests, own.cost = [recording.request], FixedCost(cost)
-    own.drafter = drafter and Oracle(recording.request, *drafter)
-    return recording.decode(Goodput(own)), own.drafter
+    recording = Recording(Trace("", "", "", len(output), prompt, output, [], []), None)
+    drafter = drafter and Oracle(recording.request, *drafter)
+    policy = Goodput(PolicyContext(TargetInfo(FixedCost(cost)), drafter=drafter))
+    return recording.decode(policy), drafter
 
 
 def test_goodput_drafts_as_much_as_the_curve_pays_for():
     curves = {1: 1.0}, {1: 1.0, 8: 1.0, 9: 9.0, 64: 64.0}, {1: 1.0, 64: 64.0}
-    drafts = [Goodput(session(COPYING, cost=cost)).allocate({0: 64})[0] for cost in curves]
+    drafts = [proposed(COPYING, cost=cost)[0] for cost in curves]
     assert drafts[0].tokens[:40] == list(range(130, 170))
     assert drafts[1].tokens == list(range(130, 137))
     assert drafts[2].tokens == []
 
 
 def test_goodput_looks_past_a_step_in_the_curve():
-    draft = Goodput(session(COPYING, cost={1: 1.0, 2: 3.0, 64: 3.0})).allocate({0: 64})[0]
+    draft = proposed(COPYING, cost={1: 1.0, 2: 3.0, 64: 3.0})[0]
     assert len(draft) > 20
 
 
 def test_goodput_keeps_within_the_room_and_the_cap():
-    own = session(COPYING, COPYING, NOVEL, cost={1: 1.0}, max_draft_tokens=5)
-    drafts = Goodput(own).allocate({0: 2, 1: 64, 2: 64})
+    depths = {0: 2, 1: 64, 2: 64}
+    drafts = proposed(COPYING, COPYING, NOVEL, depths=depths, cost={1: 1.0}, max_draft_tokens=5)
     assert [len(drafts[row]) for row in range(3)] == [2, 5, 0]
 
 
 @pytest.mark.parametrize("trees", [True, False])
 def test_goodput_branches_only_where_the_target_takes_trees(trees):
     forked = [1, 2, 3, 10, 9, 1, 2, 3, 20, 8, 1, 2, 3]
-    draft = Goodput(session(forked, cost={1: 1.0}, trees=trees)).allocate({0: 64})[0]
+    draft = proposed(forked, cost={1: 1.0}, trees=trees)[0]
     assert draft.parents.count(ROOT) == (2 if trees else 1)
 
 
@@ -121,10 +121,17 @@ def test_a_drafter_that_does_not_pay_is_mostly_skipped(knows, seconds):
     ],
 )
 def test_the_published_rules_choose_one_source(prompt, threshold, source):
-    own = session(prompt)
-    own.drafter = Oracle(own.requests[0], NOVEL)
-    assert set(OneSourceRule(own, threshold).allocate({0: 64})[0].sources) == {source}
-    assert (own.drafter.passes > 0) == (source == MODEL)
+    made = []
+    rule = (
+        {"policy": "score"}
+        if threshold is None
+        else {"policy": "threshold", "threshold": threshold}
+    )
+    drafts = proposed(
+        prompt, drafter=lambda own: made.append(Oracle(own, NOVEL)) or made[0], **rule
+    )
+    assert set(drafts[0].sources) == {source}
+    assert (made[0].passes > 0) == (source == MODEL)
 
 
 class Shrugging(Oracle):
@@ -141,9 +148,11 @@ class Shrugging(Oracle):
 def test_a_companion_is_skipped_while_its_cost_outweighs_its_gain(seconds, least, most):
     output = list(range(1000, 3000))
     recording = Recording(Trace("", "", "", len(output), [1], output, [], []), None)
-    own = replace(session(), requests=[recording.request], opinion=CompanionBlend())
-    own.drafter = Oracle(recording.request, output)
-    own.companion = Shrugging(recording.request, output, seconds)
-    own.companion_gate = DrafterGate(COMPANION_PRIOR_GAIN)
+    own = PolicyContext(
+        TargetInfo(FixedCost(CPU)),
+        drafter=Oracle(recording.request, output),
+        companion=Shrugging(recording.request, output, seconds),
+        blend=CompanionBlend(),
+    )
     steps = len(recording.decode(Goodput(own)))
     assert least * (steps - 1) <= own.companion.passes <= most * steps

@@ -23,7 +23,7 @@ SHORT_MATCH = [*range(10, 90), 5, 6, 39]
 
 
 def features(tokens):
-    request = Request(tokens, 100, None)
+    request = Request(0, tokens, 100, None)
     expander = Expander(request, frozenset(SOURCES), TokenShapes(), 2**31)
     expander.expand(expander.root(), 0)
     chain = described_chain(request, 64, RecentChains(), TokenShapes())[1]
@@ -44,8 +44,8 @@ def test_the_shipped_weights_are_under_a_megabyte():
 def test_the_default_trusts_a_long_match_and_doubts_a_short_one():
     predictor = PayoffPredictor.default()
     (long_chain, long_node), (short_chain, short_node) = features(LONG_MATCH), features(SHORT_MATCH)
-    assert predictor._chain(long_chain)[0] > 6 > predictor._chain(short_chain)[0]
-    assert predictor._node(long_node)[0] > predictor._node(short_node)[0] + 1
+    assert predictor._parts.chain(long_chain)[0] > 6 > predictor._parts.chain(short_chain)[0]
+    assert predictor._parts.node(long_node)[0] > predictor._parts.node(short_node)[0] + 1
 
 
 def test_features_do_not_depend_on_the_ids():
@@ -69,8 +69,8 @@ def test_shapes_come_from_the_text():
 def test_a_saved_predictor_predicts_the_same(folder):
     loaded, default = PayoffPredictor.from_pretrained(folder), PayoffPredictor.default()
     chain, node = features(LONG_MATCH)
-    assert loaded._chain(chain) == default._chain(chain)
-    assert loaded._node(node) == default._node(node)
+    assert loaded._parts.chain(chain) == default._parts.chain(chain)
+    assert loaded._parts.node(node) == default._parts.node(node)
 
 
 @pytest.mark.parametrize(

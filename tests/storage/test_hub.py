@@ -12,7 +12,7 @@ OTHER = Path(__file__).with_name("version_1") / "generator"
 
 
 def weights(predictor):
-    return predictor._files("")["model.safetensors"]
+    return predictor._parts.files("")["model.safetensors"]
 
 
 def test_a_pushed_predictor_loads_by_name(hub, model, inputs):
@@ -24,7 +24,7 @@ def test_a_pushed_predictor_loads_by_name(hub, model, inputs):
     assert card.data.library_name == "hf-hybrid-spec"
     assert f'predictor="{NAME}"' in card.text
     generator = tiny.primed(model.generate(**inputs, max_new_tokens=30), predictor=NAME)
-    assert weights(generator._settings.predictor) == weights(predictor)
+    assert weights(generator._setup.speculator.predictor) == weights(predictor)
     tiny.assert_same(model, inputs, generator)
 
 
@@ -95,7 +95,7 @@ def test_a_head_loads_by_name_and_then_from_the_cache(hub):
     api.create_repo("team/head")
     added = [CommitOperationAdd(path.name, path.read_bytes()) for path in folder.iterdir()]
     api.create_commit("team/head", added, commit_message="Add a head")
-    assert HybridCandidateGenerator("team/head")._settings.assistant.d2t.tolist() == [1, 2]
+    assert HybridCandidateGenerator("team/head")._setup.config.assistant.d2t.tolist() == [1, 2]
     hub.requests.clear()
     assert Eagle3Head.from_pretrained("team/head", local_files_only=True).d2t.tolist() == [1, 2]
     assert not hub.requests

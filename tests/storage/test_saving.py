@@ -33,7 +33,9 @@ def test_a_restarted_generator_is_as_warm(model, inputs, used, tmp_path):
         HybridCandidateGenerator.from_pretrained(tmp_path, **options)
         for options in ({}, {"history": History()})
     )
-    assert restarted.history._recycled.entries() == used.history._recycled.entries() != []
+    assert (
+        restarted.history._store.recycled.entries() == used.history._store.recycled.entries() != []
+    )
     for generator in used, restarted:
         tiny.assert_same(model, inputs, generator)
     model.generate(**inputs, max_new_tokens=30, candidate_generator=cold)
@@ -45,8 +47,9 @@ def test_settings_come_back_and_arguments_win(model, tmp_path):
     saved = HybridCandidateGenerator(history=History(50), cost={1: 1, 8: 2.5}, **options)
     saved.save_pretrained(tmp_path)
     loaded = HybridCandidateGenerator.from_pretrained(tmp_path, assistant_model=model, threshold=4)
-    settings = loaded._settings
-    assert {key: getattr(settings, key) for key in options} == options | {"threshold": 4}
+    settings = loaded._setup.config.policy
+    found = vars(loaded._setup.config) | vars(settings)
+    assert {key: found[key] for key in options} == options | {"threshold": 4}
     assert (settings.cost.points, loaded.history.max_tokens) == ({1: 1, 8: 2.5}, 50)
     assert "model" in settings.sources
 
@@ -54,7 +57,7 @@ def test_settings_come_back_and_arguments_win(model, tmp_path):
 def test_single_source_generators_come_back(model, tmp_path):
     SuffixCandidateGenerator().save_pretrained(tmp_path)
     for kind in SuffixCandidateGenerator, HybridCandidateGenerator:
-        assert kind.from_pretrained(tmp_path)._settings.sources == {"suffix"}
+        assert kind.from_pretrained(tmp_path)._setup.config.policy.sources == {"suffix"}
     ModelCandidateGenerator(model).save_pretrained(tmp_path)
     assert ModelCandidateGenerator.from_pretrained(tmp_path, assistant_model=model).history is None
     with pytest.raises(ValueError, match="`assistant_model`"):

@@ -8,8 +8,8 @@ import pytest
 from hf_hybrid_spec import Eagle3Head, History, HybridCandidateGenerator, PayoffPredictor
 from hf_hybrid_spec.bench.results import Results
 from hf_hybrid_spec.bulk.output import OutputFile, prompt_hash
-from hf_hybrid_spec.training.prompts import Prompt
-from hf_hybrid_spec.training.traces import Trace, read_traces
+from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.data.traces import Trace, read_traces
 from tests import tiny
 
 FOLDER = Path(__file__).with_name("version_1")
@@ -18,24 +18,24 @@ FOLDER = Path(__file__).with_name("version_1")
 def test_the_predictor():
     """Each of its networks is the mean of the features, in one layer."""
     predictor = PayoffPredictor.from_pretrained(FOLDER / "generator")
-    for network in predictor._chain, predictor._node:
+    for network in predictor._parts.chain, predictor._parts.node:
         features = np.full((1, len(network.layers[0][0])), 3, "f4")
         assert network(features) == pytest.approx([3])
 
 
 def test_the_generator():
     generator = HybridCandidateGenerator.from_pretrained(FOLDER / "generator")
-    settings = generator._settings
+    settings = generator._setup.config.policy
     assert (settings.sources, settings.policy, settings.threshold) == ({"suffix"}, "score", 3)
-    assert (settings.max_draft_tokens, settings.fast_linear) == (9, False)
+    assert (settings.max_draft_tokens, generator._setup.config.fast_linear) == (9, False)
     assert (settings.cost.points, len(generator.history)) == ({1: 1, 8: 1.5}, 7)
 
 
 def test_the_history():
     history = History.load(FOLDER / "generator" / "history.safetensors", tiny.tokenizer())
     assert history.max_tokens == 100
-    assert history._index.tokens.tolist() == [5, 6, 7, -1, 8, 9, -1]
-    assert history._recycled.after((4, 5, 6)) == ({7: 0.75, 8: 0.25},) * 3
+    assert history._store.index.tokens.tolist() == [5, 6, 7, -1, 8, 9, -1]
+    assert history._store.recycled.after((4, 5, 6)) == ({7: 0.75, 8: 0.25},) * 3
 
 
 def test_the_traces():
@@ -49,7 +49,9 @@ def test_the_benchmark():
 
 
 def test_the_companion_table():
-    opinions = HybridCandidateGenerator.from_pretrained(FOLDER / "generator")._settings.opinions
+    opinions = HybridCandidateGenerator.from_pretrained(
+        FOLDER / "generator"
+    )._setup.speculator.companion_tables
     assert opinions[False].table.samples.tolist() == [[0.5, 0.25, 0], [0.75, 1, 1]]
     assert not len(opinions[True].table.samples)
 

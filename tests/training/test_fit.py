@@ -5,6 +5,7 @@ import pytest
 from torch.nn.functional import mse_loss
 
 from hf_hybrid_spec import History, PayoffPredictor
+from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.policy.estimation.chain_features import CHAIN_FEATURES
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.training.evaluate import (
@@ -19,7 +20,6 @@ from hf_hybrid_spec.training.evaluate import (
 )
 from hf_hybrid_spec.training.fit import fit_chains, fit_network
 from hf_hybrid_spec.training.replay import Examples, Recording, chain_examples, drafted_chains
-from hf_hybrid_spec.training.traces import Trace
 
 
 def trace(prompt, output):
@@ -57,7 +57,7 @@ def test_no_prompt_is_both_trained_on_and_held_apart():
 
 
 def test_tuning_starts_from_the_given_network():
-    start, rng = PayoffPredictor.default()._chain, np.random.default_rng(0)
+    start, rng = PayoffPredictor.default()._parts.chain, np.random.default_rng(0)
     examples = Examples(rng.random((50, len(CHAIN_FEATURES)), "f4"), np.zeros(50, "f4"))
     tuned = fit_network(examples, mse_loss, 256, 0, start)
     assert tuned(examples.features) == pytest.approx(start(examples.features), abs=1e-3)

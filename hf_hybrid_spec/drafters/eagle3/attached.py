@@ -1,6 +1,7 @@
 """A head at work for one target, for the length of one call."""
 
 import copy
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,11 +11,10 @@ from torch import Tensor
 
 from hf_hybrid_spec.drafters.eagle3.config import HeadConfig
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
-from hf_hybrid_spec.drafters.early_exit import layer_stack
-from hf_hybrid_spec.kernels import linear as fast_linear
+from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.models.causal_lm import CausalLM
-from hf_hybrid_spec.models.hidden_states import HiddenStateTap
-from hf_hybrid_spec.models.profile import first_guess
+from hf_hybrid_spec.models.hidden_states import HiddenStateTap, layer_stack
+from hf_hybrid_spec.models.profile import Usage, first_guess
 from hf_hybrid_spec.models.vocabulary import MAX_PADDING
 from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
 
@@ -31,13 +31,10 @@ _placed: WeakKeyDictionary[Eagle3Head, dict[Any, _Placed]] = WeakKeyDictionary()
 class AttachedHead:
     """A head that is on the CPU runs as a copy on the target's device and in its dtype."""
 
-    trees = True
-
-    def __init__(self, head: Eagle3Head, target: Any, fast: bool, measured: bool) -> None:
-        self.fast, self.measured, self.passes = fast, measured, 0
-        model, weight = CausalLM(target), head.fc.weight
-        self.tap = tap_for(head.config, target)
-        self._embeddings, self._device = target.get_input_embeddings(), model.device
+    def __init__(self, head: Eagle3Head, model: CausalLM, usage: Usage, stack: ExitStack) -> None:
+        self.fast, self.measured, weight = usage.fast, usage.measured, head.fc.weight
+        self.tap = tap_for(head.config, model.module)
+        self._embeddings, self._device = model.module.get_input_embeddings(), model.device
         if head.embed_tokens is None and model.config.hidden_size != head.config.layer.hidden_size:
             raise ValueError(
                 "`assistant_model` is a head of another width than the target, so it needs its "
@@ -49,11 +46,13 @@ class AttachedHead:
         if (own, place) not in known:
             known[own, place] = _Placed(None if place == own else copy.deepcopy(head).to(*place))
         self.module = known[own, place].twin or head
-        key = fast, torch.get_num_threads()
+        key = self.fast, torch.get_num_threads()
         self.cost = known[own, place].costs.setdefault(key, first_guess(place[0]))
+        if self.fast:
+            stack.enter_context(linear.attached(self.module))
 
     def tuned(self) -> Any:
-        return fast_linear.active(self.fast, self.measured)
+        return linear.active(self.fast, self.measured)
 
     def embed(self, ids: Tensor) -> Tensor:
         weight, own = self.module.fc.weight, self.module.embed_tokens
@@ -63,7 +62,7 @@ class AttachedHead:
 
 
 def tap_for(config: HeadConfig, target: Any) -> HiddenStateTap:
-    """Hooks for the states that a head reads, unless it was made for another target."""
+    """A tap on the states that a head reads, unless it was made for another target."""
     text = target.config.get_text_config(decoder=True)
     layers, kinds = text.num_hidden_layers, config.target_architectures
     ids, stack = config.state_ids(layers), layer_stack(target)

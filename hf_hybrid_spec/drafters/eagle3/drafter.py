@@ -1,37 +1,23 @@
 """The EAGLE-3 source: one layer that continues the target's hidden states."""
 
 import time
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_hybrid_spec.drafters.scores import DraftScores
-from hf_hybrid_spec.engine.sampler import Chooser
-from hf_hybrid_spec.engine.sequence import Transcript
-from hf_hybrid_spec.models.hidden_states import HiddenStateTap
-from hf_hybrid_spec.models.kv_cache import RaggedKVCache
-from hf_hybrid_spec.models.masks import TreeMasks, first_visible
-from hf_hybrid_spec.policy.draft import Draft, Path, TopK
-from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
+from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.drafters.eagle3.attached import AttachedHead
+from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.models.kv_cache import RaggedKVCache, compacted
+from hf_hybrid_spec.models.masks import first_visible, tree_mask
+from hf_hybrid_spec.policy.draft import Draft, Id, Path, TopK
 
 TOP = 10
-_REACH = 2**31  # rotary positions have no end
+_MAX_DEPTH = 2**31  # rotary positions have no end
 
 
-class Head(Protocol):
-    """An Eagle3Head at work for one target."""
-
-    module: Any
-    tap: HiddenStateTap
-    passes: int
-
-    def embed(self, ids: Tensor) -> Tensor: ...
-    def tuned(self) -> Any: ...
-
-
-class HeadDrafter:
+class HeadDrafter(BaseDrafter):
     """A cache row pairs a state with the token after it, and predicts the token after that.
 
     The cache holds only rows made from the target's real features, up to but not with the last,
@@ -39,63 +25,76 @@ class HeadDrafter:
     deeper. With a single layer, catching up needs only keys and values, and is nearly free.
     """
 
-    trees = stepwise = True
+    stepwise = True
 
-    def __init__(
-        self,
-        head: Head,
-        transcript: Transcript,
-        chooser: Chooser,
-        target_vocab_size: int,
-        cost: MeasuredCost | None,
-    ) -> None:
-        self.cost, self._head, self._vocab_size = cost, head, target_vocab_size
-        self._prompts, self._tokens = transcript.prompts(), transcript.tokens
-        self._opinions = DraftScores(chooser, _likeliest)
-        self.scores = self._opinions.scores
-        self._rows = list(range(len(self._tokens)))
-        self._roots: dict[int, tuple[Tensor, int]] = {}  # the state and the token of the last row
-        self._outputs: dict[int, dict[Path, Tensor]] = {}
-        weight, layer = head.module.fc.weight, head.module.config.layer
-        self._blank = weight.new_zeros(0, layer.hidden_size)
-        empty = weight.new_zeros(len(self._rows), layer.num_key_value_heads, 0, layer.head_dim)
-        self._store = RaggedKVCache([empty, empty], 0)
-        self._masks = TreeMasks(None, weight.dtype, weight.device)
+    def __init__(self, head: AttachedHead, target_vocab_size: int) -> None:
+        super().__init__()
+        self._head, self._vocab_size = head, target_vocab_size
+        self.tap, self.cost = head.tap, head.cost if head.measured else None
+        self._passes = 0
+        self._rows: list[Id] = []
+        self._features: dict[Id, list[Tensor]] = {}  # up to the token before each row's last
+        self._roots: dict[Id, tuple[Tensor, int]] = {}  # the state and the token of the last row
+        self._outputs: dict[Id, dict[Path, Tensor]] = {}
+        self._blank = head.module.fc.weight.new_zeros(0, head.module.config.layer.hidden_size)
+        self._store = RaggedKVCache()
 
-    def reach(self) -> int:
-        return _REACH if self._head.tap.works else 0
+    @property
+    def passes(self) -> int:
+        return self._passes
 
-    def backlog(self, rows: list[int]) -> int:
-        kept = [index for index, row in enumerate(self._rows) if row in rows]
-        if len(kept) < len(self._rows):
-            self._rows = [self._rows[index] for index in kept]
-            self._store.select(kept)
+    def add(self, sequence: Sequence) -> None:
+        super().add(sequence)
+        layer = self._head.module.config.layer
+        empty = self._blank.new_zeros(layer.num_key_value_heads, 0, layer.head_dim)
+        self._rows.append(sequence.id)
+        self._store.add([[empty, empty]])
+
+    def follow(self, id: Id, hidden: Tensor) -> None:
+        self._features.setdefault(id, []).append(hidden)
+
+    def remove(self, id: Id) -> None:
+        super().remove(id)
+        kept = compacted([row != id for row in self._rows])
+        self._rows = [self._rows[index] for index in kept]
+        self._store.select(kept)
+        for held in self._features, self._roots, self._outputs:
+            held.pop(id, None)
+
+    def max_depth(self) -> int:
+        return _MAX_DEPTH if self._head.tap.works else 0
+
+    def backlog(self) -> int:
         return 0
 
-    def evaluate(self, drafts: dict[int, Draft]) -> dict[int, dict[int, TopK]]:
+    def run(self, drafts: dict[Id, Draft]) -> None:
         with self._head.tuned():
             self._catch_up(list(drafts))
-            start, before = time.perf_counter(), self._head.passes
+            start, before = time.perf_counter(), self._passes
             while any((level := self._next_level(drafts)).values()):
                 self._run(level)
-        if self.cost is not None and self._head.passes > before:
+        if self.cost is not None and self._passes > before:
             size = len(drafts) * (1 + max(map(len, drafts.values())))
             self.cost.observe(size, time.perf_counter() - start)
-        return self._opinions.tops(drafts)
 
-    def _catch_up(self, rows: list[int]) -> None:
+    def top_k(self, scores: Tensor) -> list[TopK]:
+        """Shares of the whole vocabulary: a head is often unsure, and much lies outside its top."""
+        shares, tokens = scores.float().softmax(1).nan_to_num().topk(min(TOP, scores.shape[1]))
+        return list(map(dict, map(zip, tokens.tolist(), shares.tolist())))
+
+    def _catch_up(self, rows: list[Id]) -> None:
         """One pass over every token that was kept since the head last ran, whoever drafted it."""
         feeds = {}
         for row in rows:
-            if (features := self._head.tap.take(row)) is None:
+            if not (features := self._features.pop(row, None)):
                 continue
-            states = self._head.module.project(features.to(self._blank))
-            tokens = (self._prompts[row] + self._tokens[row])[-len(states) :]
+            states = self._head.module.project(torch.cat(features).to(self._blank))
+            tokens = self.sequences[row].request.tokens[-len(states) :]
             if row in self._roots:
                 state, token = self._roots[row]
                 states, tokens = torch.cat([state[None], states]), [token, *tokens]
             self._roots[row] = states[-1].clone(), tokens[-1]
-            self._outputs[row], self._opinions.known[row] = {}, {}
+            self._outputs[row], self.known[row] = {}, {}
             feeds[row] = states[:-1], Draft.chain(tokens[:-1])
         if any(chain for _, chain in feeds.values()):
             chains, _, _, _ = self._write(feeds)
@@ -128,17 +127,17 @@ class HeadDrafter:
         # Each row's last nodes, after as many repeats of its root as it takes to fill the width.
         nodes = [[max(len(tree) - back, 0) for back in range(width, 0, -1)] for tree in trees]
         chosen = torch.arange(len(trees))[:, None], torch.tensor(nodes)
-        mask = self._masks.build(trees, self._store.lengths, module.config.window)
+        mask = tree_mask(trees, self._store.lengths, module.config.window, keys.dtype, keys.device)
         outputs = module(
             *(each[chosen] for each in inputs), keys, values, mask[:, 0][chosen][:, None]
         )
         outputs = torch.cat(
             [outputs[self._rows.index(row), width - len(new) :] for row, new in level.items()]
         )
-        self._head.passes += 1
+        self._passes += 1
         for (row, path), output in zip(places, outputs, strict=True):
             self._outputs[row][path] = output
-        self._opinions.read(module.over_target(module.logits(outputs), self._vocab_size), places)
+        self.note(module.over_target(module.logits(outputs), self._vocab_size), places)
 
     def _write(
         self, feeds: dict[int, tuple[Tensor, Draft]]
@@ -159,9 +158,3 @@ class HeadDrafter:
         first = first_visible(store.lengths, module.config.window)
         keys, values = module.keys_and_values(*inputs)
         return list(trees), inputs, store.write(0, keys, first), store.write(1, values, first)
-
-
-def _likeliest(scores: Tensor) -> list[TopK]:
-    """Shares of the whole vocabulary: a head is often unsure, and much lies outside its top."""
-    shares, tokens = scores.float().softmax(1).nan_to_num().topk(min(TOP, scores.shape[1]))
-    return list(map(dict, map(zip, tokens.tolist(), shares.tolist())))

@@ -27,17 +27,19 @@ class CompanionBlend:
         for parent, (token, overlap, ratio) in agreements.items():
             for child in parent.children or ():
                 if child.token == token:
-                    child.second_opinion = overlap, ratio, child.step
+                    child.companion_view = overlap, ratio, child.conditional_probability
                     families.append((child, parent.children or []))
-        views = np.array([child.second_opinion for child, _ in families]).reshape(-1, 3)
+        views = np.array([child.companion_view for child, _ in families]).reshape(-1, 3)
         for (judged, children), chance in zip(families, self.chances(views).tolist(), strict=True):
-            scale = (1 - chance) / max(1 - judged.step, 1e-6)
+            scale = (1 - chance) / max(1 - judged.conditional_probability, 1e-6)
             for child in children:
-                child.step = chance if child is judged else child.step * scale
+                child.conditional_probability = (
+                    chance if child is judged else child.conditional_probability * scale
+                )
 
     def learn(self, nodes: list[Node], accepted: list[bool]) -> None:
         pairs = zip(nodes, accepted, strict=True)
-        if rows := [(*node.second_opinion, hit) for node, hit in pairs if node.second_opinion]:
+        if rows := [(*node.companion_view, hit) for node, hit in pairs if node.companion_view]:
             samples = np.array(rows)
             self._blend.update(self._inputs(samples[:, :3]), samples[:, 3])
             self.table.update(samples[:, [0, 1, 3]])

@@ -50,9 +50,9 @@ class Node:
     evaluated: bool = False  # whether the draft model has given its view of the children
     logit: float | None = None  # the predictor's view of this node, if a free source proposed it
     drafter_probability: float | None = None  # set once the parent is evaluated
-    second_opinion: tuple[float, float, float] | None = None  # S, A, and `step` before them
-    step: float = 1.0  # the chance of acceptance, given the parent's
-    chance: float = 1.0  # the chance of acceptance
+    companion_view: tuple[float, float, float] | None = None  # S, A, and the chance before them
+    conditional_probability: float = 1.0  # of acceptance, given the parent's
+    path_probability: float = 1.0  # of acceptance
 
     @property
     def token(self) -> int:

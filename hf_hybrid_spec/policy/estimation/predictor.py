@@ -3,7 +3,7 @@
 import functools
 import json
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
@@ -20,6 +20,20 @@ FORMAT_VERSION = 1
 _FEATURES = {"chain": list(CHAIN_FEATURES), "node": list(NODE_FEATURES)}
 
 
+class Parts(NamedTuple):
+    chain: Network
+    node: Network
+    about: dict[str, Any]  # its data and figures, for the card
+
+    def files(self, name: str, usage: str = PREDICTOR_USAGE) -> dict[str, bytes]:
+        config = {"library": hub.LIBRARY, "format_version": FORMAT_VERSION, "features": _FEATURES}
+        return {
+            WEIGHTS: save(self.chain.tensors("chain") | self.node.tensors("node")),
+            CONFIG: hub.as_json(config | {"about": self.about}),
+            CARD: card(self.about, _FEATURES, usage.format(name=json.dumps(name))).encode(),
+        }
+
+
 class PayoffPredictor:
     """Predicts how much of a free draft the target will accept. Make one with `from_pretrained`.
 
@@ -28,8 +42,7 @@ class PayoffPredictor:
     """
 
     def __init__(self, chain: Network, node: Network, about: dict[str, Any] | None = None) -> None:
-        self._chain, self._node = chain, node
-        self._about = about or {}  # its data and figures, for the card
+        self._parts = Parts(chain, node, about or {})
 
     @classmethod
     @functools.cache
@@ -56,19 +69,15 @@ class PayoffPredictor:
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write config.json, model.safetensors and a model card: all of them, or none."""
-        hub.save(folder, self._files(Path(folder).resolve().name))
+        hub.save(folder, self._parts.files(Path(folder).resolve().name))
 
     def push_to_hub(self, repo_id: str, **options: Unpack[hub.Upload]) -> str:
         """Upload the same files: `revision`, `token`, `private`, `commit_message`."""
-        return hub.push(repo_id, self._files(repo_id), **options)
+        return hub.push(repo_id, self._parts.files(repo_id), **options)
 
-    def _files(self, name: str, usage: str = PREDICTOR_USAGE) -> dict[str, bytes]:
-        config = {"library": hub.LIBRARY, "format_version": FORMAT_VERSION, "features": _FEATURES}
-        return {
-            WEIGHTS: save(self._chain.tensors("chain") | self._node.tensors("node")),
-            CONFIG: hub.as_json(config | {"about": self._about}),
-            CARD: card(self._about, _FEATURES, usage.format(name=json.dumps(name))).encode(),
-        }
+
+def parts_of(predictor: PayoffPredictor) -> Parts:
+    return predictor._parts
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -1,11 +1,7 @@
 """Whether a pass of the draft model, or of the companion, is expected to pay for itself."""
 
-DRAFTER_PRIOR_GAIN = (
-    0.6  # tokens gained by a pass that looks at every place where a draft could fail
-)
-COMPANION_PRIOR_GAIN = (
-    0.15  # tokens gained by spending the slots better, for each token of the plan
-)
+DRAFTER_PRIOR_GAIN = 0.6  # tokens, from a pass that looks at every place where a draft could fail
+COMPANION_PRIOR_GAIN = 0.15  # tokens, from spending the slots better, for each token of the plan
 _LEARNING = 0.08
 _FORGETTING = 0.002  # a drafter that is being skipped is tried again now and then
 
@@ -13,23 +9,26 @@ _FORGETTING = 0.002  # a drafter that is being skipped is tried again now and th
 class DrafterGate:
     """What the passes of one draft model have added to the drafts for one target.
 
-    `turn` counts its passes within a step. `blind` is the chance, summed over rows, that the target
+    `turn` counts its passes within a step. `miss` is the chance, summed over rows, that the target
     would leave the draft at a node that the pass looks at: only there can the pass help. For a
     companion it is the plan's expected tokens.
     """
 
-    def __init__(self, hoped: float = DRAFTER_PRIOR_GAIN) -> None:
-        self._hoped = hoped
-        self._yields = [hoped, hoped]  # of the first pass of a step, and of the later ones
+    def __init__(self, prior_gain: float = DRAFTER_PRIOR_GAIN) -> None:
+        self._prior_gain = prior_gain
+        self._yields = [
+            prior_gain,
+            prior_gain,
+        ]  # of the first pass of a step, and of the later ones
 
-    def pays(self, turn: int, blind: float, price: float) -> bool:
+    def pays(self, turn: int, miss: float, price: float) -> bool:
         """`price` is the tokens that the pass's time would otherwise buy."""
         index = min(turn, 1)
-        if self._yields[index] * blind > price:
+        if self._yields[index] * miss > price:
             return True
-        self._yields[index] += _FORGETTING * max(self._hoped - self._yields[index], 0)
+        self._yields[index] += _FORGETTING * max(self._prior_gain - self._yields[index], 0)
         return False
 
-    def observe(self, turn: int, blind: float, gained: float) -> None:
+    def observe(self, turn: int, miss: float, gained: float) -> None:
         index = min(turn, 1)
-        self._yields[index] += _LEARNING * (gained - self._yields[index] * blind) / max(blind, 1)
+        self._yields[index] += _LEARNING * (gained - self._yields[index] * miss) / max(miss, 1)

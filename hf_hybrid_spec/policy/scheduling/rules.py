@@ -4,60 +4,74 @@ from heapq import nlargest
 from itertools import islice, takewhile
 
 from hf_hybrid_spec.policy.context import PolicyContext
-from hf_hybrid_spec.policy.draft import MODEL, ROOT, SUFFIX, Draft, Outcome, Path
+from hf_hybrid_spec.policy.draft import MODEL, ROOT, SUFFIX, Draft, Id, Outcome, Path
 from hf_hybrid_spec.policy.estimation.chain_features import RecentChains, described_chain
+from hf_hybrid_spec.policy.estimation.predictor import parts_of
+from hf_hybrid_spec.policy.protocols import Policy
+from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.sources.suffix_chain import MATCHES, best_chain
 
 MODEL_DRAFT_TOKENS = 5
 HEAD_NODES, HEAD_DEPTH, HEAD_BRANCHES = 32, 8, 4  # the tree of Hybrid Verified Decoding
 
 
-class OneSourceRule:
-    """`threshold` gives Hybrid Verified Decoding's rule, and None gives SuffixDecoding's."""
+class OneSourceRule(Policy):
+    """The policy "threshold" is Hybrid Verified Decoding's rule, and "score" SuffixDecoding's."""
 
-    def __init__(self, session: PolicyContext, threshold: float | None) -> None:
-        self._session, self._threshold = session, threshold
-        self._recent = [RecentChains() for _ in session.requests]
-        head = session.drafter is not None and session.drafter.stepwise
+    def __init__(self, context: PolicyContext) -> None:
+        super().__init__()
+        self._context, self._config = context, context.config
+        self._predicts = context.config.policy == "threshold"
+        self._recent: dict[Id, RecentChains] = {}
+        head = context.drafter is not None and context.drafter.stepwise
         self._depth = HEAD_DEPTH if head else MODEL_DRAFT_TOKENS
-        self._branches = HEAD_BRANCHES if head and session.trees else 1
+        self._branches = HEAD_BRANCHES if head and context.target.trees else 1
 
-    def allocate(self, room: dict[int, int]) -> dict[int, Draft]:
-        session = self._session
+    def add(self, request: Request) -> None:
+        super().add(request)
+        self._recent[request.id] = RecentChains()
+
+    def remove(self, id: Id, length: int | None = None) -> None:
+        super().remove(id, length)
+        del self._recent[id]
+
+    def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         drafts, to_model = {}, {}
-        for row, depth in room.items():
-            depth = min(depth, session.max_draft_tokens)
-            if SUFFIX in session.sources and (tokens := self._cache_draft(row, depth)):
-                known = takewhile(lambda token: token < session.vocab_size, tokens)
-                drafts[row] = Draft.chain(list(known), SUFFIX)
+        for id, depth in max_depth.items():
+            depth = min(depth, self._config.max_draft_tokens)
+            if SUFFIX in self._config.sources and (tokens := self._cache_draft(id, depth)):
+                known = takewhile(lambda token: token < self._context.target.vocab_size, tokens)
+                drafts[id] = Draft.chain(list(known), SUFFIX)
             else:
-                to_model[row] = min(depth, self._depth)
+                to_model[id] = min(depth, self._depth)
         return drafts | self._model_drafts(to_model)
 
-    def observe(self, outcomes: dict[int, Outcome]) -> None:
-        for row, outcome in outcomes.items():
-            self._recent[row].note(len(outcome.path) if SUFFIX in outcome.draft.sources else None)
-            self._session.requests[row].advance(outcome, recycle=self._threshold is not None)
+    def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
+        for id, outcome in outcomes.items():
+            self._recent[id].note(len(outcome.path) if SUFFIX in outcome.draft.sources else None)
+            self.requests[id].learn(outcome, recycle=self._predicts)
 
-    def _cache_draft(self, row: int, depth: int) -> list[int]:
+    def _cache_draft(self, id: Id, depth: int) -> list[int]:
         """The cache's chain if the rule takes it, and otherwise nothing."""
-        session, request = self._session, self._session.requests[row]
-        if self._threshold is None:
-            chain = best_chain(request.matches(MATCHES), depth)
-            taken = session.drafter is None or chain.score >= self._depth
+        context, request = self._context, self.requests[id]
+        if self._predicts:
+            chain, features = described_chain(
+                request, depth, self._recent[id], context.state.shapes
+            )
+            payoff = 0 if features is None else parts_of(context.predictor).chain(features[None])[0]
+            taken = max(payoff, 0) >= self._config.threshold
         else:
-            chain, features = described_chain(request, depth, self._recent[row], session.shapes)
-            payoff = 0 if features is None else session.predictor._chain(features[None])[0]
-            taken = max(payoff, 0) >= self._threshold
+            chain = best_chain(request.matches(MATCHES), depth)
+            taken = context.drafter is None or chain.score >= self._depth
         return chain.tokens if taken else []
 
     def _model_drafts(self, depths: dict[int, int]) -> dict[int, Draft]:
         """Level by level, expand the likeliest paths; then keep the likeliest of all."""
-        drafter, branches = self._session.drafter, self._branches
+        drafter, branches = self._context.drafter, self._branches
         chances: dict[int, dict[Path, float]] = {row: {(): 1.0} for row in depths}
         expanded: dict[int, list[Path]] = {row: [] for row in depths}
         for depth in range(max(depths.values(), default=0)):
-            if drafter is None or depth >= drafter.reach():
+            if drafter is None or depth >= drafter.max_depth():
                 break
             asked = {row: Draft.tree(own) for row, own in expanded.items() if depth < depths[row]}
             for row, tops in drafter.evaluate(asked).items():
@@ -69,7 +83,7 @@ class OneSourceRule:
                 }
                 chances[row] |= children
                 expanded[row] += nlargest(branches, children, children.__getitem__)
-        most = min(HEAD_NODES, self._session.max_draft_tokens)
+        most = min(HEAD_NODES, self._config.max_draft_tokens)
         return {  # ties keep their order, so parents come first
             row: Draft.tree(nlargest(1 + most, own, own.__getitem__)[1:], MODEL)
             for row, own in chances.items()

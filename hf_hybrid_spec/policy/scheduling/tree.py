@@ -5,6 +5,7 @@ from heapq import heappop, heappush
 from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.draft import MODEL, ROOT, Draft, TopK
 from hf_hybrid_spec.policy.estimation.node_features import Expander, Node
+from hf_hybrid_spec.policy.estimation.predictor import parts_of
 
 MIN_CHANCE = 0.004  # a node below this is not worth its bookkeeping, even in a free slot
 MIN_PROPOSAL = 0.01  # what a sibling must weigh under a parent that is sure to be accepted
@@ -12,10 +13,10 @@ AHEAD = 64  # the most that is expanded at once below a sure node; less below an
 
 
 class DraftTree:
-    def __init__(self, session: PolicyContext, expander: Expander, max_depth: int) -> None:
+    def __init__(self, context: PolicyContext, expander: Expander, max_depth: int) -> None:
         self.root = expander.root()
         self.max_depth = max_depth
-        self._session, self._expander = session, expander
+        self._context, self._expander = context, expander
 
     def ranked(self, count: int, trees: bool) -> list[Node]:
         """The likeliest nodes, best first, which puts every parent before its children."""
@@ -24,10 +25,10 @@ class DraftTree:
         node, pushed = self.root, 0
         while len(nodes) < count:
             for child in node.children or ():
-                child.chance = node.chance * child.step
-                if child.chance >= MIN_CHANCE:
+                child.path_probability = node.path_probability * child.conditional_probability
+                if child.path_probability >= MIN_CHANCE:
                     pushed += 1
-                    heappush(heap, (-child.chance, pushed, child))
+                    heappush(heap, (-child.path_probability, pushed, child))
             if not heap:
                 break
             node = heappop(heap)[2]
@@ -44,10 +45,10 @@ class DraftTree:
         """Expand open nodes, and score all their new descendants in one call of the predictor."""
         parents = []
         for node in nodes:
-            least = MIN_PROPOSAL / node.chance
+            least = MIN_PROPOSAL / node.path_probability
             # Run ahead along a match for about as long as it is likely to hold.
             matched = node.occurrences[0][0] + node.depth if node.occurrences else 0
-            ahead = min(2 * matched - 1, int(AHEAD * node.chance))
+            ahead = min(2 * matched - 1, int(AHEAD * node.path_probability))
             for _ in range(min(self.max_depth - node.depth, max(ahead, 1))):
                 parents.append(node)
                 children = self._expander.expand(node, least)
@@ -55,7 +56,7 @@ class DraftTree:
                     break
                 node, least = children[0], max(least, 0.08)
         fresh, features = self._expander.take()
-        logits = self._session.predictor._node(features).tolist()
+        logits = parts_of(self._context.predictor).node(features).tolist()
         for node, logit in zip(fresh, logits, strict=True):
             node.logit = logit
         self._estimate(parents)
@@ -93,7 +94,7 @@ class DraftTree:
                 draft.sources.append(node.source)
                 nodes.append(node)
             children = [child for child in node.children or () if child in wanted]
-            children.sort(key=lambda child: child.step)
+            children.sort(key=lambda child: child.conditional_probability)
             stack += [(child, len(nodes) - 1) for child in children]
         return draft, nodes
 
@@ -101,8 +102,8 @@ class DraftTree:
         """How many of `nodes`, parents first, are expected to be accepted as things now stand."""
         for node in (self.root, *nodes):
             for child in node.children or ():
-                child.chance = node.chance * child.step
-        return sum(node.chance for node in nodes)
+                child.path_probability = node.path_probability * child.conditional_probability
+        return sum(node.path_probability for node in nodes)
 
     def learn(self, tokens: list[int]) -> None:
         """Correct the estimates by the tokens that the target emitted."""
@@ -115,17 +116,19 @@ class DraftTree:
             seen += node.children
             accepted += [child.token == token for child in node.children]
             node = self._expander.recent.follow(node, token)
-        self._session.calibration.update(seen, accepted)
-        if self._session.opinion is not None:
-            self._session.opinion.learn(seen, accepted)
+        self._context.state.calibration.update(seen, accepted)
+        if self._context.blend is not None:
+            self._context.blend.learn(seen, accepted)
 
     def _estimate(self, parents: list[Node]) -> None:
         families = [parent.children for parent in parents if parent.children]
-        steps = self._session.calibration.chances([node for nodes in families for node in nodes])
+        steps = self._context.state.calibration.chances(
+            [node for nodes in families for node in nodes]
+        )
         start = 0
         for children in families:
             own = steps[start : start + len(children)]
             start += len(children)
             total = max(sum(own), 1.0)  # at most one sibling is accepted
             for child, step in zip(children, own, strict=True):
-                child.step = step / total
+                child.conditional_probability = step / total

@@ -15,6 +15,60 @@ from hf_hybrid_spec.policy.sources.suffix_index import END, SuffixIndex
 from hf_hybrid_spec.storage.files import PathLike, write_file
 
 
+class HistoryStore:
+    """What a History holds."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.max_tokens, self._lock = max_tokens, threading.Lock()
+        self.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def load(self, contents: Contents) -> None:
+        self.index = SuffixIndex().extended(contents.tokens.tolist())
+        self.recycled = RecycledTokens(contents.max_tokens, contents.recycled)
+        self._tokenizers, self._loaded = frozenset(contents.tokenizers), True
+
+    def to_bytes(self, tokenizer: Any) -> bytes:
+        with self._lock:
+            names = sorted(self._tokenizers or filter(None, [fingerprint(tokenizer)]))
+            contents = Contents(self.max_tokens, names, self.index.tokens, self.recycled.entries())
+        return contents.to_bytes()
+
+    def clear(self) -> None:
+        with self._lock:
+            self.index = SuffixIndex()
+            self.recycled = RecycledTokens(self.max_tokens)
+            self._tokenizers = frozenset[str]()  # fingerprints of those that wrote it
+            self._loaded = False
+
+    def add(self, texts: Iterable[list[int]]) -> None:
+        tokens = [t for ids in texts if ids for t in (*ids[1 - self.max_tokens :], END)]
+        with self._lock:
+            index = self.index.extended(tokens)
+            excess = len(index) - self.max_tokens
+            if excess > 0:
+                longest = index.tokens[excess - 1 :]
+                index = index.without_first(excess + int(np.argmax(longest == END)))
+            self.index = index
+
+    def admit(self, tokenizer: str | None) -> None:
+        """Note a tokenizer's fingerprint. Only a history that was never stored may mix them."""
+        if tokenizer is None or tokenizer in self._tokenizers:
+            return
+        with self._lock:
+            if self._loaded and self._tokenizers - {tokenizer}:
+                raise ValueError(
+                    "This `history` was saved with another tokenizer, so its ids mean nothing to "
+                    "this model. Start a new History, or clear() this one."
+                )
+            self._tokenizers |= {tokenizer}
+
+
 class History:
     """What earlier calls wrote, for later calls to draft from. Threads may share one.
 
@@ -28,39 +82,33 @@ class History:
                 f"`max_tokens` must be an integer of at least 2, not {max_tokens!r}. "
                 "To keep no history, give the generator `history=False`."
             )
-        self.max_tokens = int(max_tokens)
-        self._lock = threading.Lock()
-        self.clear()
+        self._store = HistoryStore(int(max_tokens))
+
+    @property
+    def max_tokens(self) -> int:
+        return self._store.max_tokens
+
+    @max_tokens.setter
+    def max_tokens(self, value: int) -> None:
+        self._store.max_tokens = value
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._store.index)
 
     def __bool__(self) -> bool:
         return True
 
     def clear(self) -> None:
         """Forget everything, including what calls that are still running go on to write."""
-        with self._lock:
-            self._index = SuffixIndex()
-            self._recycled = RecycledTokens(self.max_tokens)
-            self._tokenizers: frozenset[str] = frozenset()  # fingerprints of those that wrote it
-            self._loaded = False
+        self._store.clear()
 
     def warm(self, texts: str | Iterable[str | Sequence[int]], tokenizer: Any = None) -> None:
         """Add texts, or lists of token ids, as if the model had written them."""
-        tokens: list[int] = []
-        for text in [texts] if isinstance(texts, str) else texts:
-            ids = _token_ids(text, tokenizer)
-            if ids:
-                tokens += [*ids[1 - self.max_tokens :], END]
-        self._admit(fingerprint(tokenizer))
-        with self._lock:
-            index = self._index.extended(tokens)
-            excess = len(index) - self.max_tokens
-            if excess > 0:
-                longest = index.tokens[excess - 1 :]
-                index = index.without_first(excess + int(np.argmax(longest == END)))
-            self._index = index
+        ids = [
+            _token_ids(text, tokenizer) for text in ([texts] if isinstance(texts, str) else texts)
+        ]
+        self._store.admit(fingerprint(tokenizer))
+        self._store.add(ids)
 
     def save(self, path: PathLike, tokenizer: Any = None) -> None:
         """Write one safetensors file, whole or not at all. It holds the text of the outputs.
@@ -75,7 +123,7 @@ class History:
                 raise ValueError(
                     f"{path} exists and is not a history; delete it, or choose another `path`."
                 ) from None
-        write_file(path, self._to_bytes(tokenizer))
+        write_file(path, self._store.to_bytes(tokenizer))
 
     @classmethod
     def load(cls, path: PathLike, tokenizer: Any = None) -> "History":
@@ -85,31 +133,13 @@ class History:
             history = cls(contents.max_tokens)
         except ValueError as error:
             raise ValueError(f"Cannot load a `history` from {path}: {error}.") from error
-        history._index = history._index.extended(contents.tokens.tolist())
-        history._recycled = RecycledTokens(contents.max_tokens, contents.recycled)
-        history._tokenizers, history._loaded = frozenset(contents.tokenizers), True
-        history._admit(fingerprint(tokenizer))
+        history._store.load(contents)
+        history._store.admit(fingerprint(tokenizer))
         return history
 
-    def _to_bytes(self, tokenizer: Any) -> bytes:
-        with self._lock:
-            names = sorted(self._tokenizers or filter(None, [fingerprint(tokenizer)]))
-            contents = Contents(
-                self.max_tokens, names, self._index.tokens, self._recycled.entries()
-            )
-        return contents.to_bytes()
 
-    def _admit(self, tokenizer: str | None) -> None:
-        """Note a tokenizer's fingerprint. Only a history that was never stored may mix them."""
-        if tokenizer is None or tokenizer in self._tokenizers:
-            return
-        with self._lock:
-            if self._loaded and self._tokenizers - {tokenizer}:
-                raise ValueError(
-                    "This `history` was saved with another tokenizer, so its ids mean nothing to "
-                    "this model. Start a new History, or clear() this one."
-                )
-            self._tokenizers |= {tokenizer}
+def store_of(history: History) -> HistoryStore:
+    return history._store
 
 
 def fingerprint(tokenizer: Any) -> str | None:

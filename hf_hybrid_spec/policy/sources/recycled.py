@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import Any
 
 from hf_hybrid_spec.policy.draft import TopK
 
@@ -20,6 +21,9 @@ class RecycledTokens:
         self._max_entries = min(max_entries, MAX_ENTRIES)
         self._entries: OrderedDict[tuple[int, ...], TopK] = OrderedDict(entries)
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecycledTokens, (self._max_entries, self.entries())
 
     def __len__(self) -> int:
         return len(self._entries)

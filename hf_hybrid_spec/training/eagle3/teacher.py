@@ -22,7 +22,8 @@ class Teacher:
     def __init__(
         self, target: Any, config: HeadConfig, vocabulary: Tensor, folder: Path | None
     ) -> None:
-        self._model, self._tap = CausalLM(target), tap_for(config, target)
+        self._tap = tap_for(config, target)
+        self._model = CausalLM(target, tap=self._tap)
         self._vocabulary, self._folder = vocabulary.to(self._model.device), folder
 
     @torch.no_grad()
@@ -45,14 +46,12 @@ class Teacher:
 
     def _compute(self, ids: Tensor, predicted: int) -> dict[str, Tensor]:
         model, positions = self._model, torch.arange(len(ids))[None]
-        with self._tap.listening():
-            logits = model(ids[None], None, positions, model.new_cache(), predicted)[0]
-        self._tap.keep_prompt(torch.ones_like(positions))
-        features = self._tap.take(0)
+        logits = model(ids[None], None, positions, model.new_cache(), predicted)[0]
+        features = self._tap.take()
         assert features is not None
         top = logits[:, self._vocabulary].topk(min(TOP, len(self._vocabulary)))
         return {
-            "features": features[:-1].to("cpu", torch.bfloat16),
+            "features": features[0, :-1].to("cpu", torch.bfloat16),
             "tokens": top.indices.cpu(),
             "shares": top.values.float().softmax(1).cpu(),
         }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hf_hybrid_spec.training.traces import Trace
+from hf_hybrid_spec.data.traces import Trace
 
 MAX_TOKENS = 2048  # a longer trace keeps its end, which bounds the memory of a step
 

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from hf_hybrid_spec.training.files import CHUNK_BYTES, MAX_ROW_CHARACTERS, at_line
-from hf_hybrid_spec.training.lines import MAX_RAW_ROW, read_pieces, row_too_long, split_lines
-from hf_hybrid_spec.training.parquet import parquet_rows
-from hf_hybrid_spec.training.tables import Row, delimited_rows
-from hf_hybrid_spec.training.workbooks import workbook_rows
+from hf_hybrid_spec.data.files import CHUNK_BYTES, MAX_ROW_CHARACTERS, at_line
+from hf_hybrid_spec.data.lines import MAX_RAW_ROW, read_pieces, row_too_long, split_lines
+from hf_hybrid_spec.data.parquet import parquet_rows
+from hf_hybrid_spec.data.tables import Row, delimited_rows
+from hf_hybrid_spec.data.workbooks import workbook_rows
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _SPACE, _SPACE_OR_COMMA = re.compile(r"\s*"), re.compile(r"[\s,]*")

@@ -7,23 +7,25 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from hf_hybrid_spec.drafters.eagle3.checkpoint import is_head
-from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
 from hf_hybrid_spec.models.vocabulary import has_vocabulary
 
 
+class LoadError(OSError, ValueError):
+    """Transformers raises either for a name that it cannot load, and callers catch either."""
+
+
 @contextmanager
-def _loading(argument: str, name: str) -> Iterator[None]:
+def loading(argument: str, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged or foreign folder fails in many ways
-        raise ValueError(
+        raise LoadError(
             f"Cannot load {argument} {name!r}, as a Hub id or a folder: {error}"
         ) from error
 
 
 def load_tokenizer(name: str, argument: str = "--model") -> Any:
-    with _loading(argument, name):
+    with loading(argument, name):
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not has_vocabulary(tokenizer):
             raise ValueError("it has no tokenizer")
@@ -31,18 +33,14 @@ def load_tokenizer(name: str, argument: str = "--model") -> Any:
 
 
 def load_config(name: str) -> Any:
-    with _loading("--model", name):
+    with loading("--model", name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         return config.get_text_config(decoder=True)
 
 
-def load_weights(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
+def load_model(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
     place = pick_device(device)
-    with _loading(argument, name):
-        if is_head(name):
-            if "assistant" not in argument:
-                raise ValueError("it is an EAGLE-3 head, which can only be the assistant")
-            return Eagle3Head.from_pretrained(name)  # it follows the target's device and dtype
+    with loading(argument, name):
         options = {"dtype": pick_dtype(dtype, str(place)), "trust_remote_code": False}
         return AutoModelForCausalLM.from_pretrained(name, **options).to(place)
 

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from hf_hybrid_spec.data.files import MAX_BLANK_ROWS, at_line, open_file, reading, workload_name
 from hf_hybrid_spec.storage.files import check_version
-from hf_hybrid_spec.training.files import MAX_BLANK_ROWS, at_line, open_file, reading, workload_name
 
 FORMAT_VERSION = 1
 LINE_START = b'{"format_version"'
@@ -47,6 +47,15 @@ class Trace:
                 self.top_ids, self.top_probs, map(sum, self.top_probs), strict=True
             )
         ]
+
+
+def top_columns(
+    tops: list[dict[int, float]], length: int
+) -> tuple[list[list[int]], list[list[float]]]:
+    """`top_ids` and `top_probs`: empty unless known throughout, as a model's logits may be NaN."""
+    if len(tops) < length or not all(tops):
+        return [], []
+    return [list(top) for top in tops], [[round(p, 5) for p in top.values()] for top in tops]
 
 
 def read_traces(paths: Iterable[Path]) -> Iterator[Trace]:

@@ -3,14 +3,15 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.training.files import MAX_ROW_CHARACTERS, at_line, workload_name
-from hf_hybrid_spec.training.messages import (
+from hf_hybrid_spec.data.files import MAX_ROW_CHARACTERS, at_line, workload_name
+from hf_hybrid_spec.data.messages import (
     Message,
     calls_tools,
     is_reply,
@@ -18,8 +19,8 @@ from hf_hybrid_spec.training.messages import (
     read_message,
     render,
 )
-from hf_hybrid_spec.training.rows import read_rows
-from hf_hybrid_spec.training.tables import column_name
+from hf_hybrid_spec.data.rows import read_rows
+from hf_hybrid_spec.data.tables import column_name
 
 MAX_BYTES = 256 * 2**20  # in a file whose prompts are all held at once
 DEFAULT_BUDGET = 256
@@ -235,6 +236,9 @@ def _budget(row: dict[str, Any], names: tuple[str, ...]) -> int | None:
         return None
     # A spreadsheet may write 64 as 64.0 or 64,00. Three zeros could be thousands, and are refused.
     whole = re.fullmatch(r"0*([1-9]\d{0,8})([.,]00?)?", str(value).strip())
+    if whole is None and name != "max_new_tokens":  # other tools give such a column other uses
+        warnings.warn(f'"{name}" is no limit here, as it is not a positive integer.', stacklevel=2)
+        return None
     if whole is None:
         raise ValueError(f'"{name}" must be a positive integer, not {value!r}')
     return int(whole[1])

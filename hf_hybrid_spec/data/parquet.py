@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.training.files import check_size, import_extra, reading_as
-from hf_hybrid_spec.training.tables import Row
+from hf_hybrid_spec.data.files import check_size, import_extra, reading_as
+from hf_hybrid_spec.data.tables import Row
 
 _BATCH_ROWS = 16
 

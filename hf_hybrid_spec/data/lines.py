@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from hf_hybrid_spec.training.files import MAX_ROW_CHARACTERS, read_chunks
-from hf_hybrid_spec.training.text import decoded
+from hf_hybrid_spec.data.files import MAX_ROW_CHARACTERS, read_chunks
+from hf_hybrid_spec.data.text import decoded
 
 MAX_RAW_ROW = 2**24  # characters as they stand in the file, where an escape takes six
 MAX_BLANK_CHARACTERS = 2**22  # in succession: more than a spreadsheet's empty rows take

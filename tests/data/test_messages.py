@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from hf_hybrid_spec.training.prompts import FIELDS, RESPONSE_FIELDS, parse_prompt
-from hf_hybrid_spec.training.record import from_log
+from hf_hybrid_spec.bulk.record import from_log
+from hf_hybrid_spec.data.prompts import FIELDS, RESPONSE_FIELDS, parse_prompt
 from tests import tiny
 
 TEMPLATE = (

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hf_hybrid_spec import HybridCandidateGenerator, capture_traces
-from hf_hybrid_spec.training.trace_file import TraceFile
-from hf_hybrid_spec.training.traces import Trace, read_traces
+from hf_hybrid_spec.data.trace_file import TraceFile
+from hf_hybrid_spec.data.traces import Trace, read_traces
 from tests import tiny
 
 ROW = {"prompt_ids": [1], "output_ids": [2], "top_ids": [[2, 3]], "top_probs": [[0.6, 0.2]]}

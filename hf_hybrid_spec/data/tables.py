@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.training.files import MAX_BLANK_ROWS, MAX_ROW_CHARACTERS
-from hf_hybrid_spec.training.lines import row_too_long
+from hf_hybrid_spec.data.files import MAX_BLANK_ROWS, MAX_ROW_CHARACTERS
+from hf_hybrid_spec.data.lines import row_too_long
 
 MAX_TITLE_ROWS = 20  # the header must come within this many rows
 MAX_TABLE_ROW = 2 * MAX_ROW_CHARACTERS  # as it stands in the file, where a quote takes two

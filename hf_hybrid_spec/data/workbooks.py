@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.training.files import check_size, import_extra, reading_as
-from hf_hybrid_spec.training.tables import Cells, Row, best_header, headers, named_rows
+from hf_hybrid_spec.data.files import check_size, import_extra, reading_as
+from hf_hybrid_spec.data.tables import Cells, Row, best_header, headers, named_rows
 
 MAX_WORKBOOK_BYTES = 256 * 2**20  # unpacked; openpyxl holds all of its text at once
 

@@ -1,0 +1,1 @@
+"""Reading prompt files, and reading and writing traces."""

@@ -1,0 +1,69 @@
+"""What every drafter shares: the sequences that it follows, and its scores for one step."""
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.models.hidden_states import HiddenStateTap
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Path, TopK
+from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
+
+
+class BaseDrafter:
+    """The engine's Follower and the policy's Drafter."""
+
+    trees, stepwise = True, False
+    cost: MeasuredCost | None = None
+    tap: HiddenStateTap | None = None  # for the target's hidden states, if it drafts from them
+
+    def __init__(self) -> None:
+        self.sequences: dict[Id, Sequence] = {}
+        self.known: dict[Id, dict[Path, tuple[TopK, Tensor]]] = {}  # after each drafted path
+
+    @property
+    def passes(self) -> int:
+        raise NotImplementedError
+
+    def max_depth(self) -> int:
+        raise NotImplementedError
+
+    def backlog(self) -> int:
+        raise NotImplementedError
+
+    def evaluate(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, TopK]]:
+        self.run(drafts)
+        return {
+            id: {node: self.known[id][path][0] for node, path in enumerate(draft.paths(), ROOT)}
+            for id, draft in drafts.items()
+        }
+
+    def run(self, drafts: dict[Id, Draft]) -> None:
+        """Make ROOT and every node `known`."""
+        raise NotImplementedError
+
+    def top_k(self, scores: Tensor) -> list[TopK]:
+        raise NotImplementedError
+
+    def add(self, sequence: Sequence) -> None:
+        self.sequences[sequence.id], self.known[sequence.id] = sequence, {}
+
+    def follow(self, id: Id, hidden: Tensor) -> None:
+        pass
+
+    def remove(self, id: Id) -> None:
+        del self.sequences[id], self.known[id]
+
+    def scores(self, id: Id, path: Path) -> Tensor:
+        """[target vocabulary], after these drafted tokens of the current step."""
+        return self.known[id][path][1]
+
+    def note(self, logits: Tensor, places: list[tuple[Id, Path]]) -> None:
+        """Take [places, target vocabulary], as each sequence's processors and noise see it."""
+        samplers = [self.sequences[id].sampler for id, _ in places]
+        if not all(sampler.is_argmax for sampler in samplers):
+            previews = zip(samplers, logits, places, strict=True)
+            logits = torch.stack(
+                [sampler.preview(own, path) for sampler, own, (_, path) in previews]
+            )
+        for (id, path), top, own in zip(places, self.top_k(logits), logits, strict=True):
+            self.known[id][path] = {token: share for token, share in top.items() if share > 0}, own

@@ -1,0 +1,196 @@
+"""Continuous batching: many prompts through one engine, each taking a row as it comes free."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.engine.logits import top_k
+from hf_hybrid_spec.engine.sampler import KeyedNoise, Sampler, draw_seed
+from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.integration import fallback, options
+from hf_hybrid_spec.integration.assembly import Assembly, usage_of
+from hf_hybrid_spec.integration.generators import begin_call, is_driven_directly, setup_for_call
+from hf_hybrid_spec.models.causal_lm import CausalLM, left_padded
+from hf_hybrid_spec.models.model_runner import ModelRunner
+from hf_hybrid_spec.policy.draft import TARGET, Id, TopK
+
+CPU_ROWS, ACCELERATOR_ROWS = 8, 64
+
+
+class Task(NamedTuple):
+    key: Any  # the caller's
+    ids: list[int]
+    budget: int | None = None  # None: what the generation config says
+
+
+@dataclass
+class Result:
+    task: Task
+    tokens: list[int] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)
+    tops: list[TopK] = field(default_factory=list)  # the likeliest tokens in each one's place
+    error: Exception | None = None
+
+
+class Batcher:
+    """Each prompt gets what generate() gives it alone under `config`, or an error of its own."""
+
+    def __init__(self, model: Any, generator: Any, config: Any, tokenizer: Any = None) -> None:
+        """A mistake in the set-up, such as another model's head, raises here."""
+        self._model, self._generator, self._tokenizer = model, generator, tokenizer
+        self._config = copy.deepcopy(config)
+        self._config.update(num_beams=1, num_return_sequences=1, return_dict_in_generate=False)
+        vars(self._config).pop("candidate_generator", None)
+        merged, _ = model._prepare_generation_config(self._config)
+        if merged.pad_token_id is None:  # generate() would warn of it for every prompt
+            self._config.pad_token_id = min(fallback.eos_ids(merged), default=0)
+        early_exit, merged.assistant_early_exit = merged.assistant_early_exit, None
+        self._merged, self._config.assistant_early_exit = merged, None
+        self._setup = setup_for_call(generator, early_exit, options.draft_length(merged, {}))
+        external = None if is_driven_directly(generator) else generator
+        self._reason = fallback.for_external(external, rows=2)
+        self._reason = self._reason or fallback.before_preparation(model, merged, {})
+        self._ids = count()
+        if self._reason is None:
+            with ExitStack() as stack, torch.no_grad():
+                assembly = self._assemble(stack)
+                if (reason := assembly.obstacle()) is None:
+                    assembly.policy(bool(merged.do_sample), tokenizer, lockstep=False)
+                self._reason = reason
+
+    def run(
+        self,
+        tasks: Iterable[Task],
+        rows: int | None = None,
+        on_tokens: Callable[[Task, int], None] | None = None,
+    ) -> Iterator[list[Result]]:
+        """Results as they end. `on_tokens` is told how many tokens a task has just got."""
+        tasks, self.recorder = iter(tasks), begin_call(self._generator)
+        rows = rows or (CPU_ROWS if self._model.device.type == "cpu" else ACCELERATOR_ROWS)
+        while first := list(islice(tasks, rows)):
+            if self._reason is None:
+                yield from self._continuously(first, tasks, rows, on_tokens)
+            else:
+                fallback.announce(self._reason, self.recorder.stats)
+                yield self._plainly(first)
+
+    def _assemble(self, stack: ExitStack) -> Assembly:
+        return Assembly(self._model, self._setup, usage_of(self._setup.config, batch=True), stack)
+
+    def _continuously(
+        self,
+        new: list[Task],
+        tasks: Iterator[Task],
+        rows: int,
+        on_tokens: Callable[[Task, int], None] | None,
+    ) -> Iterator[list[Result]]:
+        """Until the tasks run out, or a pass fails. Those that were in it are then run alone."""
+        running: dict[Id, tuple[Task, Sequence]] = {}
+        with ExitStack() as stack:
+            with torch.no_grad():
+                assembly = self._assemble(stack)
+                policy = assembly.policy(bool(self._merged.do_sample), self._tokenizer, False)
+                runner = ModelRunner(assembly.target, pads=False)
+                engine = assembly.engine(runner, policy, self.recorder, lockstep=False)
+            while new or running:
+                results = []
+                for task in new:
+                    if isinstance(sequence := self._sequence(task, assembly.target), Result):
+                        results.append(sequence)
+                    else:
+                        running[sequence.id] = task, sequence
+                        engine.add(sequence)
+                try:
+                    with torch.no_grad():
+                        outcomes = engine.step()
+                except Exception as error:  # such as running out of memory, which one row may not
+                    if len(running) == 1:
+                        results.append(Result(running.popitem()[1][0], error=error))
+                    if results:
+                        yield results
+                    break
+                for id, outcome in outcomes.items() if on_tokens else ():
+                    on_tokens(running[id][0], len(outcome.tokens))  # type: ignore[misc]
+                for id in [id for id, (_, sequence) in running.items() if sequence.finished]:
+                    task, sequence = running.pop(id)
+                    engine.remove(sequence)
+                    assembly.report([sequence])
+                    self.recorder.add_row(sequence.sources, keep=False)
+                    results.append(
+                        Result(task, sequence.output, sequence.sources, sequence.request.tops)
+                    )
+                if results:
+                    yield results
+                new = list(islice(tasks, rows - len(running)))
+            assembly.finish(self.recorder)
+        del engine, runner, assembly, policy  # their memory may be what was lacking
+        for task, _ in running.values():
+            yield from self._continuously([task], iter(()), 1, on_tokens)
+
+    def _generate(self, prompts: list[list[int]], budget: int | None, **arguments: Any) -> Any:
+        config = copy.copy(self._config)
+        config.max_new_tokens = budget or config.max_new_tokens
+        arguments["tokenizer"] = self._tokenizer
+        if "custom_generate" in arguments:
+            arguments |= options.stop_strings_as_criteria(self._merged, arguments)
+        inputs = left_padded(prompts, CausalLM(self._model).device)
+        return self._model.generate(**inputs, generation_config=config, **arguments)
+
+    def _sequence(self, task: Task, target: CausalLM) -> Sequence | Result:
+        """With the processors and criteria that generate() prepares for this prompt alone."""
+
+        def capture(
+            _: Any,
+            input_ids: Tensor,
+            logits_processor: Any,
+            stopping_criteria: Any,
+            generation_config: Any,
+            **inputs: Any,
+        ) -> options.Prepared:
+            return options.Prepared(
+                input_ids, logits_processor, stopping_criteria, generation_config, inputs
+            )
+
+        try:
+            prepared = self._generate([task.ids], task.budget, custom_generate=capture)
+        except Exception as error:
+            return Result(task, error=error)
+        if reason := fallback.after_preparation(target, prepared, {}):
+            fallback.announce(reason, self.recorder.stats)
+            return self._plainly([task])[0]
+        budget, stopping = prepared.stopping()
+        request = self._setup.speculator.request(next(self._ids), task.ids, budget)
+        noise = KeyedNoise(draw_seed(), 0) if prepared.config.do_sample else None
+        return Sequence(
+            request, Sampler(request, prepared.ids, prepared.sampling(0), noise), stopping
+        )
+
+    def _plainly(self, tasks: list[Task]) -> list[Result]:
+        """By Transformers' own loop, in one padded batch."""
+        steps: list[list[TopK]] = []
+
+        def note(_: Tensor, scores: Tensor) -> Tensor:
+            steps.append(top_k(scores)[1])
+            return scores
+
+        prompts, budget = [task.ids for task in tasks], max(task.budget or 0 for task in tasks)
+        try:
+            rows = self._generate(prompts, budget, logits_processor=[note])
+        except Exception as error:
+            if len(tasks) == 1:
+                return [Result(tasks[0], error=error)]
+            return [result for task in tasks for result in self._plainly([task])]
+        results, eos = [], fallback.eos_ids(self._merged)
+        for row, tokens in enumerate(rows[:, max(map(len, prompts)) :].tolist()):
+            tokens = fallback.until_eos(tokens[: tasks[row].budget], eos)
+            tops = [step[row] for step in steps[: len(tokens)]]
+            results.append(Result(tasks[row], tokens, [TARGET] * len(tokens), tops))
+            self.recorder.add_row(results[-1].sources, keep=False)
+        self.recorder.stats.target_passes += len(steps)
+        return results

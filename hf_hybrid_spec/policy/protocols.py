@@ -1,0 +1,57 @@
+"""What a policy owes the engine, and what it asks of the models that draft for it."""
+
+from typing import Protocol
+
+from hf_hybrid_spec.policy.draft import Draft, Id, Outcome, TopK
+from hf_hybrid_spec.policy.estimation.agreement import Agreement
+from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
+
+
+class Policy:
+    """Chooses drafts. It can change the speed of decoding and nothing else."""
+
+    def __init__(self) -> None:
+        self.requests: dict[Id, Request] = {}
+
+    def add(self, request: Request) -> None:
+        self.requests[request.id] = request
+
+    def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
+        """A draft for each of these requests, no deeper than its value. It may be empty."""
+        raise NotImplementedError
+
+    def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
+        """Learn how the drafts fared. The requests already hold the emitted tokens.
+
+        `seconds` is the time of the pass, and None for a prefill or where it is unknown.
+        """
+
+    def remove(self, id: Id, length: int | None = None) -> None:
+        """End a request, of whose new tokens the first `length`, or all, count as its output."""
+        self.requests.pop(id).finish(length)
+
+
+class SmallModel(Protocol):
+    """A model with its own cache, which falls behind while it is not asked."""
+
+    trees: bool  # whether one pass takes a tree, or only a chain
+    cost: MeasuredCost | None  # None: it counts as free, and always runs
+
+    def max_depth(self) -> int:
+        """The deepest draft that its context has room for."""
+
+    def backlog(self) -> int:
+        """Tokens a row that its next pass must catch up on."""
+
+
+class Drafter(SmallModel, Protocol):
+    stepwise: bool  # whether a node needs a later pass than its parent, as under an EAGLE-3 head
+
+    def evaluate(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, TopK]]:
+        """By request: its likeliest tokens after ROOT and after each node."""
+
+
+class Companion(SmallModel, Protocol):
+    def judge(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, Agreement]]:
+        """In one pass: after ROOT and each node, all of which the drafter has evaluated."""

@@ -1,0 +1,63 @@
+"""All that outlives a call, and the policies that are made from it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from hf_hybrid_spec.policy.context import PolicyConfig, PolicyContext, TargetInfo, TargetState
+from hf_hybrid_spec.policy.draft import Id
+from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.protocols import Companion, Drafter, Policy
+from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.goodput import Goodput
+from hf_hybrid_spec.policy.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.policy.sources.history import History, store_of
+
+PolicyFactory = Callable[[PolicyContext], Policy]
+
+
+def configured_policy(context: PolicyContext) -> Policy:
+    return (Goodput if context.config.policy == "goodput" else OneSourceRule)(context)
+
+
+@dataclass
+class Speculator:
+    """Threads may share one. Dictionaries with a bool as the key are by whether a call samples."""
+
+    predictor: PayoffPredictor = field(default_factory=PayoffPredictor.default)
+    history: History | None = field(default_factory=History)
+    factory: PolicyFactory = configured_policy
+    companion_tables: dict[bool, CompanionBlend] = field(
+        default_factory=lambda: defaultdict(CompanionBlend)
+    )
+    states: WeakKeyDictionary[Any, dict[bool, TargetState]] = field(  # by target
+        default_factory=WeakKeyDictionary
+    )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """What was learned about the models of this process stays behind."""
+        return Speculator, (self.predictor, self.history, self.factory, self.companion_tables)
+
+    def request(self, id: Id, prompt: Sequence[int], budget: int) -> Request:
+        return Request(id, prompt, budget, self.history)
+
+    def policy(
+        self,
+        config: PolicyConfig,
+        target: TargetInfo,
+        state: TargetState,
+        drafter: Drafter | None = None,
+        companion: Companion | None = None,
+        sample: bool = False,
+    ) -> Policy:
+        if self.history is not None:
+            store_of(self.history).admit(state.tokenizer)
+        if config.cost is not None:  # a fixed curve is the same anywhere
+            target = replace(target, cost=config.cost, padding=1.0)
+        blend = None if companion is None else self.companion_tables[sample]
+        return self.factory(
+            PolicyContext(target, config, self.predictor, state, drafter, companion, blend)
+        )
