@@ -55,6 +55,7 @@ ARCHITECTURES = {
     "mpt": {"n_heads": 4},
     "gpt_neo": {"num_heads": 4, "attention_types": [[["global", "local"], 1]], "window_size": 8},
     "mamba": {"state_size": 4},
+    "doge": _HEADS,
 }
 
 

@@ -121,10 +121,12 @@ class Batcher:
                     task, sequence = running.pop(id)
                     engine.remove(sequence)
                     assembly.report([sequence])
-                    self.recorder.add_row(sequence.sources, keep=False)
-                    results.append(
-                        Result(task, sequence.output, sequence.sources, sequence.request.tops)
+                    sources, tops = (
+                        sequence.sources[: sequence.end],
+                        sequence.request.tops[: sequence.end],
                     )
+                    self.recorder.add_row(sources, keep=False)
+                    results.append(Result(task, sequence.output, sources, tops))
                 if results:
                     yield results
                 new = list(islice(tasks, rows - len(running)))

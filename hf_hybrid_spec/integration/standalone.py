@@ -42,7 +42,7 @@ class Standalone:
             drafters = open_drafters(config, None, usage_of(config), stack)
         if drafters:
             target = replace(target, vocab_size=CausalLM(config.assistant).vocab_size)
-        self._modules = [config.assistant, config.companion][: len(drafters)]
+        self._drafters = [config.assistant, config.companion][: len(drafters)]
         self._request = setup.speculator.request(0, ids, _BUDGET)
         sampler = Sampler(self._request, torch.tensor([ids]), SamplingConfig())
         self._sequence = Sequence(self._request, sampler, Stopping())
@@ -59,7 +59,7 @@ class Standalone:
         self.observe(ids, None)
         self._sequence.end = self._request.budget = self._request.generated + _BUDGET
         with ExitStack() as stack:
-            for module in self._modules if self._config.fast_linear else ():
+            for module in self._drafters if self._config.fast_linear else ():
                 stack.enter_context(linear.attached(module))
             self._draft = self._policy.propose({0: self._config.policy.max_draft_tokens})[0]
         self._proposed = time.perf_counter()

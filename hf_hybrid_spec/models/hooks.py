@@ -132,11 +132,10 @@ class HookWatch:
             for (cache, layers), spy in zip(caches.items(), spies, strict=True):
                 if cache.layers is spy:
                     layers[:], cache.layers = spy, layers
-        hands_back = result is None or any(
-            _is_same(result, own) for own in (given, *given, *given[0])
-        )
+        if _hands_back(result, given):
+            result = None  # which means the same, and holds no reference
         if (
-            not hands_back
+            result is not None
             or list(map(id, _parts(given))) != list(map(id, parts))
             or _versions(tensors) != versions
             or any(map(_differs, tensors, copies))
@@ -179,6 +178,13 @@ def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, tuple | list | Mapping):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _parts(part)
+
+
+def _hands_back(result: Any, given: tuple[Any, ...]) -> bool:
+    """Whether a hook returned the output, or the arguments, that it was given."""
+    if len(given) == 1:
+        return _is_same(result, given[0]) or _is_same((result,), given[0])
+    return _is_same(result, given[-1]) or (type(given[-1]) is dict and _is_same(result, given))
 
 
 def _is_same(left: Any, right: Any) -> bool:

@@ -63,7 +63,7 @@ def test_images_fall_back_and_text_alone_does_not(inputs):
     torch.manual_seed(0)
     model = transformers.LlavaForConditionalGeneration(config).eval()
     ids, image = torch.tensor([[5, 1, 1, 1, 1, 6]]), torch.rand(1, 3, 8, 8)
-    assert_falls_back(model, "model input", input_ids=ids, pixel_values=image)
+    assert_falls_back(model, "`pixel_values`", input_ids=ids, pixel_values=image)
     tiny.assert_same(model, inputs, suppress_tokens=[1])
 
 
