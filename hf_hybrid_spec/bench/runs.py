@@ -31,13 +31,16 @@ def timed(
     """Yield after each method on each case, skipping what `results` already holds.
 
     The methods take turns on each case, in rotating order, so that they share the machine's moods.
-    Each starts every case from `history`, so none meets a prompt's answer twice.
+    Each starts every case from `history`, and with no kept prefix, so none meets a prompt twice.
     """
 
     def run(method: Method, case: Case) -> Measurement:
         if method.generator is not None:
             setup_of(method.generator).speculator.history = copy_of(history)
-        return measure(model, method, case)
+        measurement = measure(model, method, case)
+        if method.generator is not None and (kept := setup_of(method.generator).prefixes):
+            kept.clear()
+        return measurement
 
     cold = {method.name for method in methods}
     for case in cases:

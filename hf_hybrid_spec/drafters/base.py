@@ -6,14 +6,15 @@ from torch import Tensor
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.models.hidden_states import HiddenStateTap
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Path, TopK
-from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
+from hf_hybrid_spec.policy.scheduling.cost import Cost
 
 
 class BaseDrafter:
     """The engine's Follower and the policy's Drafter."""
 
     trees, stepwise = True, False
-    cost: MeasuredCost | None = None
+    cost: Cost | None = None
+    prefill_seconds = 0.0
     tap: HiddenStateTap | None = None  # for the target's hidden states, if it drafts from them
 
     def __init__(self) -> None:

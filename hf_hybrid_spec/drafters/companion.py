@@ -28,6 +28,10 @@ class ModelCompanion:
         self.trees, self.cost = own.trees, own.cost
         self.max_depth, self.backlog = own.max_depth, own.backlog
 
+    @property
+    def prefill_seconds(self) -> float:
+        return self._own.prefill_seconds
+
     def judge(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, Agreement]]:
         self._own.run(drafts)
         places = [

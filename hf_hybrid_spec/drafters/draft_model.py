@@ -8,6 +8,7 @@ from torch import Tensor
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.models.model_runner import ModelRunner
+from hf_hybrid_spec.models.prefix_cache import PrefixCache
 from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel
 from hf_hybrid_spec.models.ragged import FEED_TOKENS, feed
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
@@ -22,7 +23,13 @@ class ModelDrafter(BaseDrafter):
     forgotten: passes this narrow cost little more than one token, and no rollback is ever deep.
     """
 
-    def __init__(self, model: ProfiledModel, target_vocab_size: int, argument: str) -> None:
+    def __init__(
+        self,
+        model: ProfiledModel,
+        target_vocab_size: int,
+        argument: str,
+        prefixes: PrefixCache | None = None,
+    ) -> None:
         super().__init__()
         if model.verify_mode == NOTHING:
             raise ValueError(
@@ -32,7 +39,8 @@ class ModelDrafter(BaseDrafter):
             )
         self.trees, self.cost = model.trees, model.cost if model.measured else None
         self._model, self._vocab_size = model, target_vocab_size
-        self._runner = ModelRunner(model, exact=False)
+        self._runner = ModelRunner(model, prefixes, exact=False)
+        self._prefixes, self._recurring = prefixes, dict[Id, int]()
         self._cached: dict[Id, int] = {}  # how many of each sequence's tokens
 
     @property
@@ -41,6 +49,7 @@ class ModelDrafter(BaseDrafter):
 
     def remove(self, id: Id) -> None:
         super().remove(id)
+        self._recurring.pop(id, None)
         if self._cached.pop(id, None) is not None:
             self._runner.release(id)
 
@@ -49,11 +58,25 @@ class ModelDrafter(BaseDrafter):
         return max(self._model.position_limit - max(lengths) + 1, 0) if min(lengths) > 1 else 0
 
     def backlog(self) -> int:
-        return max(len(own) - self._cached.get(id, 0) for id, own in self._tokens().items())
+        tokens = self._tokens()
+        if self.cost is not None:
+            self.cost.select(len(tokens), sum(map(len, tokens.values())) / len(tokens))
+        return max(
+            len(own) - (self._cached.get(id) or self._reusable(id)) for id, own in tokens.items()
+        )
+
+    def _reusable(self, id: Id) -> int:
+        """What recurs in prompts is prefilled once for all, so it is not held against one."""
+        if id not in self._recurring:
+            prompt = self.sequences[id].request.tokens[: self.sequences[id].request.prompt_length]
+            self._recurring[id] = self._prefixes.recurring(prompt) if self._prefixes else 0
+        return self._recurring[id]
 
     def run(self, drafts: dict[Id, Draft]) -> None:
+        began = time.perf_counter()
         pending = self._pending()
         start = time.perf_counter()
+        self.prefill_seconds += start - began
         feeds = {}
         for id, tokens in pending.items():
             if tokens:

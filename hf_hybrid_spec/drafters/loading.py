@@ -17,6 +17,7 @@ from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.loading import load_model, loading
+from hf_hybrid_spec.models.prefix_cache import PrefixCache
 from hf_hybrid_spec.models.profile import ProfiledModel, Usage
 from hf_hybrid_spec.models.vocabulary import check_same_vocabulary
 
@@ -61,7 +62,12 @@ def check_drafter(model: Any, argument: str, target: Any, tokenizer: Any) -> Non
 
 
 def open_drafter(
-    model: Any, argument: str, target: CausalLM | None, usage: Usage, stack: ExitStack
+    model: Any,
+    argument: str,
+    target: CausalLM | None,
+    usage: Usage,
+    stack: ExitStack,
+    prefixes: PrefixCache | None = None,
 ) -> BaseDrafter:
     """For one call, until `stack` closes. `target` is None if it is out of sight."""
     if isinstance(model, Eagle3Head):
@@ -74,4 +80,4 @@ def open_drafter(
             copies[target.device] = copy.deepcopy(model).to(target.device)
         model = copies[target.device]
     own = ProfiledModel(model, usage, stack)
-    return ModelDrafter(own, (target or own).vocab_size, argument)
+    return ModelDrafter(own, (target or own).vocab_size, argument, prefixes)

@@ -21,6 +21,7 @@ class GenerationStats:
     pass_widths: list[int] = field(default_factory=list)  # tokens a row, after the prefill
     token_sources: list[list[str]] = field(default_factory=list)  # [row][new token]
     fallback_reason: str | None = None  # why the call ran as plain decoding
+    reused_tokens: int = 0  # of the prompts, that the target did not run again
 
     def __repr__(self) -> str:
         if self.fallback_reason is not None:
@@ -28,7 +29,9 @@ class GenerationStats:
         per_pass = self.new_tokens / max(self.target_passes, 1)
         lines = [
             f"{self.new_tokens} new tokens in {self.target_passes} target passes "
-            f"({per_pass:.2f} a pass)",
+            f"({per_pass:.2f} a pass)"
+            + f", {self.reused_tokens} reused"
+            * bool(self.reused_tokens),
             f"{'source':<10}{'drafted':>9}{'accepted':>10}",
             *(
                 f"{s:<10}{count:>9}{self.accepted[s]:>10}"

@@ -30,9 +30,10 @@ def _small_models(config: GeneratorConfig) -> dict[str, Any]:
 
 
 def open_drafters(
-    config: GeneratorConfig, target: CausalLM | None, usage: Usage, stack: ExitStack
+    setup: Setup, target: CausalLM | None, usage: Usage, stack: ExitStack
 ) -> list[BaseDrafter]:
     """Nothing, the drafter, or that and the companion. `target` is None if out of sight."""
+    config = setup.config
     if config.early_exit is not None and MODEL in config.policy.sources:
         if target is None:
             raise ValueError("`assistant_early_exit` needs the target: use generate(), unchanged.")
@@ -40,7 +41,10 @@ def open_drafters(
             config, assistant=early_exit(target.module, config.early_exit), early_exit=None
         )
     models = _small_models(config)
-    return [open_drafter(model, name, target, usage, stack) for name, model in models.items()]
+    return [
+        open_drafter(model, name, target, usage, stack, setup.prefixes)
+        for name, model in models.items()
+    ]
 
 
 def make_policy(
@@ -60,7 +64,7 @@ class Assembly:
 
     def __init__(self, module: Any, setup: Setup, usage: Usage, stack: ExitStack) -> None:
         self._setup = setup
-        self.drafters = open_drafters(setup.config, CausalLM(module), usage, stack)
+        self.drafters = open_drafters(setup, CausalLM(module), usage, stack)
         tap = self.drafters[0].tap if self.drafters else None
         self.target = ProfiledModel(module, replace(usage, tap=tap), stack)
 
@@ -96,6 +100,7 @@ class Assembly:
     def finish(self, recorder: Recorder) -> None:
         stats = recorder.stats
         stats.target_passes += self.target.passes
+        stats.reused_tokens += self.target.reused
         drafter, companion, *_ = *(each.passes for each in self.drafters), 0, 0
         stats.drafter_passes += drafter
         stats.companion_passes += companion

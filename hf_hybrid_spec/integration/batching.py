@@ -96,7 +96,7 @@ class Batcher:
             with torch.no_grad():
                 assembly = self._assemble(stack)
                 policy = assembly.policy(bool(self._merged.do_sample), self._tokenizer, False)
-                runner = ModelRunner(assembly.target, pads=False)
+                runner = ModelRunner(assembly.target, self._setup.prefixes, pads=False)
                 engine = assembly.engine(runner, policy, self.recorder, lockstep=False)
             while new or running:
                 results = []

@@ -1,17 +1,20 @@
 """A generator's arguments, checked."""
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any
 
 from hf_hybrid_spec.drafters.loading import resolve_drafter
 from hf_hybrid_spec.drafters.quantized import QUANTIZED, quantized
+from hf_hybrid_spec.models.prefix_cache import PrefixCache
 from hf_hybrid_spec.policy.context import PolicyConfig, check_count
 from hf_hybrid_spec.policy.draft import MODEL, SOURCES
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.policy.speculator import Speculator
 
 _ONE_DRAFTER = "Draft with `assistant_model` or with `assistant_early_exit`, not both."
@@ -79,10 +82,15 @@ class Setup:
 
     config: GeneratorConfig
     speculator: Speculator
+    prefixes: PrefixCache | None = None
     listeners: list[Listener] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if self.prefixes is not None and self.speculator.history is not None:
+            store_of(self.speculator.history).dependents.add(self.prefixes)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Setup, (self.config, self.speculator)
+        return Setup, (self.config, self.speculator, self.prefixes)
 
 
 def _kind(value: object) -> str:
@@ -108,6 +116,16 @@ def resolve_history(value: Any) -> History | None:
         f"`history` must be a History, or False for none, not {_kind(value)}. "
         "To start from texts, make a History and call its `warm`."
     )
+
+
+def resolve_prefix_cache(value: Any, has_history: bool) -> PrefixCache | None:
+    if value is None or value is True:
+        return PrefixCache() if value or has_history else None
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(
+            f"`prefix_cache` must be a number of bytes, False for none, or None; got {value!r}."
+        )
+    return PrefixCache(int(float(value))) if value else None
 
 
 def resolve_sources(value: Any, has_assistant: bool) -> frozenset[str]:

@@ -18,6 +18,7 @@ from hf_hybrid_spec.integration.generators import (
     end_call,
     is_driven_directly,
     setup_for_call,
+    setup_of,
 )
 from hf_hybrid_spec.models.causal_lm import CausalLM
 
@@ -147,6 +148,8 @@ class _Entry:
 
     def _fall_back(self, reason: str, start: int, plain: Callable[[], Any]) -> Any:
         fallback.announce(reason, self._recorder.stats)
+        if is_driven_directly(self._generator) and (kept := setup_of(self._generator).prefixes):
+            kept.shrink(0)  # this call's need is unknown, and it could not be repeated
         result = plain()
         fallback.count_output(result, start, self._config, self._recorder)
         self._recorder.lap("plain")

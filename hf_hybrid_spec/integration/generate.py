@@ -4,6 +4,7 @@ import dataclasses
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from hf_hybrid_spec.engine.sampler import KeyedNoise, Sampler, draw_seed
@@ -14,7 +15,9 @@ from hf_hybrid_spec.integration.columns import Columns, needs_whole_columns
 from hf_hybrid_spec.integration.config import Setup
 from hf_hybrid_spec.integration.external import ExternalPolicy
 from hf_hybrid_spec.integration.options import Prepared
-from hf_hybrid_spec.models.model_runner import ModelRunner, PreparedBatch
+from hf_hybrid_spec.models.causal_lm import PreparedBatch, positions_of
+from hf_hybrid_spec.models.chain_runner import holds_tokens
+from hf_hybrid_spec.models.model_runner import ModelRunner
 from hf_hybrid_spec.policy.protocols import Policy
 
 _OUTPUT_FIELDS = {field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput)}
@@ -32,8 +35,10 @@ class Call:
             setup.config,
             batch=len(mask) > 1 or not mask.all(),
             has_holes=bool((mask[:, :-1] > mask[:, 1:]).any()),
+            budget=prepared.stopping()[0],
             has_readers=prepared.runs_users_code,
         )
+        self._mask, self._usage = mask, usage
         self._assembly = Assembly(module, setup, usage, stack)
         self.obstacle = self._assembly.obstacle
 
@@ -41,9 +46,7 @@ class Call:
         """`external` is a generator that is to be asked through its two methods."""
         prepared, assembly, config = self._prepared, self._assembly, self._prepared.config
         cache = prepared.inputs[assembly.target.cache_keyword]
-        wants_cache = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
-        batch = PreparedBatch(prepared.ids, config, prepared.inputs, bool(wants_cache))
-        runner = ModelRunner(assembly.target, batch)
+        runner = ModelRunner(assembly.target, self._setup.prefixes, self._batch(cache))
         self._stack.callback(runner.close)
         budget, stopping = prepared.stopping()
         sequences = self._sequences(budget, dataclasses.replace(stopping, criteria=None))
@@ -73,6 +76,20 @@ class Call:
             columns.sequences(), columns.scores, columns.logits, **{_CACHE_FIELD: cache}
         )
 
+    def _batch(self, cache: Any) -> PreparedBatch:
+        prepared, config, mask = self._prepared, self._prepared.config, self._mask
+        positions = prepared.inputs.get("position_ids")
+        is_ordinary = (
+            not (self._usage.has_holes or config.prefill_chunk_size or holds_tokens(cache))
+            and mask.shape == prepared.ids.shape
+            and bool(mask[:, -1].all())
+            and (positions is None or _are_usual(positions.cpu(), mask))
+        )
+        wants_cache = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
+        return PreparedBatch(
+            prepared.ids, config, prepared.inputs, bool(wants_cache), not mask.all(), is_ordinary
+        )
+
     def _sequences(self, budget: int, stopping: Stopping) -> list[Sequence]:
         prepared, sequences = self._prepared, []
         keyed = prepared.config.do_sample and (len(prepared.ids) > 1 or self._assembly.drafters)
@@ -83,3 +100,9 @@ class Call:
             sampler = Sampler(request, prepared.ids[row : row + 1], prepared.sampling(row), noise)
             sequences.append(Sequence(request, sampler, stopping))
         return sequences
+
+
+def _are_usual(positions: Tensor, mask: Tensor) -> bool:
+    return positions.shape[1] == mask.shape[1] and bool(
+        (positions == positions_of(mask))[mask].all()
+    )

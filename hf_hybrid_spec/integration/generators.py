@@ -19,6 +19,7 @@ from hf_hybrid_spec.integration.config import (
     Setup,
     resolve_history,
     resolve_predictor,
+    resolve_prefix_cache,
     resolve_sources,
 )
 from hf_hybrid_spec.integration.standalone import Standalone
@@ -62,7 +63,9 @@ class HybridCandidateGenerator(CandidateGenerator):
         cost: Tokens in a pass to relative time, such as `{1: 1.0, 8: 1.7, 64: 9.0}`. By default it
             is measured. With a fixed one, the draft model counts as free and runs repeat exactly.
         max_draft_tokens: The most drafted tokens in one pass, for one row.
-        fast_linear: Whether to use the tuned matrix product on a CPU.
+        fast_linear: Whether to use our own kernels on a CPU.
+        prefix_cache: The most bytes of keys and values to keep for later prompts that begin the
+            same, or `False`. By default a tenth of the free memory, and none if `history=False`.
     """
 
     _chooses_sources = False  # whether the constructor fixes `sources` itself
@@ -82,6 +85,7 @@ class HybridCandidateGenerator(CandidateGenerator):
         cost: Mapping[int, float] | None = None,
         max_draft_tokens: int = 64,
         fast_linear: bool = True,
+        prefix_cache: int | bool | None = None,
     ) -> None:
         self._thread = _Thread()
         drafts = assistant_model is not None or assistant_early_exit is not None
@@ -94,8 +98,11 @@ class HybridCandidateGenerator(CandidateGenerator):
         )
         config = GeneratorConfig(choices, tokenizer, fast_linear, assistant_early_exit)
         speculator = Speculator(resolve_predictor(predictor), resolve_history(history))
+        prefixes = resolve_prefix_cache(prefix_cache, speculator.history is not None)
         # Last, so that a mistake in another argument is not reported after a download.
-        self._setup = Setup(config.with_models(assistant_model, companion_model), speculator)
+        self._setup = Setup(
+            config.with_models(assistant_model, companion_model), speculator, prefixes
+        )
 
     @classmethod
     def from_pretrained(cls, name_or_path: PathLike, **options: Any) -> Self:

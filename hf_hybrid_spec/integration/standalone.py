@@ -39,7 +39,7 @@ class Standalone:
         )
         target, state = self.known
         with ExitStack() as stack:  # nothing may stay on the models between the caller's calls
-            drafters = open_drafters(config, None, usage_of(config), stack)
+            drafters = open_drafters(replace(setup, prefixes=None), None, usage_of(config), stack)
         if drafters:
             target = replace(target, vocab_size=CausalLM(config.assistant).vocab_size)
         self._drafters = [config.assistant, config.companion][: len(drafters)]

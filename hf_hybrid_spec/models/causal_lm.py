@@ -29,6 +29,18 @@ class Prefilled:
     positions: list[int]
 
 
+@dataclass(frozen=True)
+class PreparedBatch:
+    """Prompts as generate() prepares them."""
+
+    ids: Tensor
+    config: Any
+    inputs: dict[str, Any]  # the model's other inputs
+    wants_cache: bool = False  # whether the caller gets to see the cache among them
+    is_padded: bool = False
+    is_ordinary: bool = True  # whether the prompts' tokens say all: no cache, positions or chunks
+
+
 def position_limit(config: Any) -> int:
     config = config.get_text_config(decoder=True)
     limits = (getattr(config, name, 0) for name in ("max_position_embeddings", "max_seq_len"))
@@ -59,7 +71,7 @@ class CausalLM:
         tap: HiddenStateTap | None = None,
     ) -> None:
         self.module, self.fast, self.measured, self.tap = module, fast, measured, tap
-        self.passes = 0
+        self.passes = self.reused = 0  # the second counts prompt tokens that were not run again
         self.config = module.config.get_text_config(decoder=True)
         parameters = inspect.signature(type(module).forward).parameters
         self.cache_keyword = next((k for k in CACHE_KEYWORDS if k in parameters), CACHE_KEYWORDS[0])
@@ -113,19 +125,20 @@ class CausalLM:
             forward.hidden = {id: states[rows.index(id), :n] for id, n in lengths.items()}
         return forward
 
+    def prepare(self, prompts: dict[Id, list[int]]) -> PreparedBatch:
+        ids, mask = left_padded(list(prompts.values()), self.device).values()
+        return PreparedBatch(ids, GenerationConfig(), self.inputs(mask, self.new_cache()))
+
     def prefill(self, prompts: dict[Id, list[int]]) -> tuple[Forward, Prefilled]:
         """In one pass, on a new cache."""
-        ids, mask = left_padded(list(prompts.values()), self.device).values()
-        inputs = self.inputs(mask, self.new_cache())
-        return self.prefill_prepared(list(prompts), ids, GenerationConfig(), inputs)
+        return self.prefill_prepared(list(prompts), self.prepare(prompts))
 
-    def prefill_prepared(
-        self, rows: list[Id], ids: Tensor, config: Any, inputs: dict[str, Any]
-    ) -> tuple[Forward, Prefilled]:
+    def prefill_prepared(self, rows: list[Id], batch: PreparedBatch) -> tuple[Forward, Prefilled]:
         """Transformers' own prefill, which knows about chunks and caches that hold a prefix."""
+        ids, inputs = batch.ids, batch.inputs
         self.passes += 1
         with self.tuned(), self.tap.listening() if self.tap else nullcontext():
-            logits = self.module._prefill(ids, config, inputs).logits
+            logits = self.module._prefill(ids, batch.config, inputs).logits
         forward = Forward(logits[:, -1].clone(), {id: row for row, id in enumerate(rows)})
         cache, mask = inputs[self.cache_keyword], inputs.get("attention_mask")
         if self.tap and (states := self.tap.take()) is not None:

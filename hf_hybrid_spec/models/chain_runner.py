@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled
+from hf_hybrid_spec.models.ragged import KV, PLAIN_LAYERS, fill_layer
 from hf_hybrid_spec.policy.draft import Draft, Id
 
 _MAX_OWED = 24
@@ -26,13 +27,8 @@ class ChainRunner:
     def __init__(self, model: CausalLM) -> None:
         self._model = model
 
-    def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
-        """These take the place of all earlier rows."""
-        forward, prefilled = self._model.prefill(prompts)
-        self.adopt(prefilled)
-        return forward
-
     def adopt(self, prefilled: Prefilled) -> None:
+        """These rows take the place of all earlier ones."""
         self._rows, self._cache, self._mask = prefilled.rows, prefilled.cache, prefilled.mask
         self._positions = torch.tensor(prefilled.positions)[:, None]
         self._length = max(prefilled.positions) if self._mask is None else self._mask.shape[1]
@@ -112,6 +108,28 @@ class ChainRunner:
         if self._mask is None:
             return None
         return torch.nn.functional.pad(self._mask.to(self._model.device), (0, count), value=1)
+
+
+def holds_tokens(cache: Any) -> bool:
+    return any(map(_holds_state, cache.layers))
+
+
+def export_row(cache: Any, length: int, start: int) -> KV:
+    """A cache of one row, from the token `start` on if it can be cut, and otherwise whole."""
+    if not all(type(layer) in PLAIN_LAYERS and layer.is_initialized for layer in cache.layers):
+        return KV(length, [], length, copy.deepcopy(cache.layers))
+    tensors = [states[0] for layer in cache.layers for states in (layer.keys, layer.values)]
+    return KV(length, [t[:, max(t.shape[1] - length + start, 0) :] for t in tensors], length)
+
+
+def load_row(cache: Any, kv: KV) -> None:
+    """Into an empty cache."""
+    if kv.layers is not None:
+        cache.layers = copy.deepcopy(kv.layers)
+    for index in range(len(kv.tensors) // 2):
+        fill_layer(
+            cache, index, kv.tensors[2 * index][None], kv.tensors[2 * index + 1][None], kv.length
+        )
 
 
 def _holds_state(layer: Any) -> bool:

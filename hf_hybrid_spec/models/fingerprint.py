@@ -1,5 +1,7 @@
 """What a belief about a model rests on. When this changes, the belief is dropped."""
 
+import hashlib
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +15,9 @@ from hf_hybrid_spec.models.hooks import global_hook_tables, hook_tables
 # Whose `forward` depends only on the module's weights and plain attributes.
 _LIBRARIES = {
     *("torch", "transformers", "transformers_modules", "accelerate", "peft"),
-    *("bitsandbytes", "optimum", "torchao", "hf_hybrid_spec"),
+    *("kernels", "bitsandbytes", "optimum", "torchao"),
 }
+_LANES = 1021  # a prime, so that moving a row or a column moves its numbers to other lanes
 _PLAIN = {bool, int, float, str, type(None)}
 _STOCK = {*vars(torch.nn.Module()), CALL, "forward"} - {"training"}
 
@@ -30,6 +33,9 @@ def structure_of(model: Any, watched: set[int]) -> Structure:
     key: list[Any] = [repr(vars(model.config.get_text_config(decoder=True)))]
     key += [hook for table in global_hook_tables() for hook in table if hook not in watched]
     is_foreign = False
+    kind = model.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        key.append(torch.get_autocast_dtype(kind))
     for module in model.modules():
         own = vars(module)
         forward = own.get("forward") or type(module).forward
@@ -38,7 +44,7 @@ def structure_of(model: Any, watched: set[int]) -> Structure:
         library = home.partition(".")[0]
         key += type(module), getattr(function, "__code__", None) or id(function)
         key += [hook for table in hook_tables(module) for hook in table if hook not in watched]
-        if library in ("torch", "transformers"):
+        if library in ("torch", "transformers", "kernels"):
             key += [value for value in own.values() if type(value) in (bool, int, float)]
         else:
             key += [_outline(value) for name, value in own.items() if name not in _STOCK]
@@ -47,6 +53,37 @@ def structure_of(model: Any, watched: set[int]) -> Structure:
             cells = getattr(function, "__closure__", None) or ()
             key += [_outline(cell.cell_contents) for cell in cells]
     return Structure(hash(tuple(key)), is_foreign)
+
+
+def checksum(model: Any) -> Hashable | None:
+    """Of all the weights, as writing to `.data` leaves no other trace. None if unreadable."""
+    tensors, sums = [*model.parameters(), *model.buffers()], defaultdict[Any, list[Tensor]](list)
+    for tensor in tensors:
+        if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight is made of plain tensors
+            tensors += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        elif tensor.is_meta or tensor.layout is not torch.strided or not _has_storage(tensor):
+            return None
+        elif tensor.numel():
+            with torch._C.DisableTorchFunctionSubclass():
+                sums[tensor.device] += _lane_sums(tensor.detach())
+    digest = hashlib.blake2b(repr([(t.dtype, t.shape, t.device) for t in tensors]).encode())
+    for parts in sums.values():
+        digest.update(torch.cat(parts).cpu().numpy().data)
+    return digest.digest()
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    return not tensor.numel() or tensor.untyped_storage().nbytes() > 0
+
+
+def _lane_sums(tensor: Tensor) -> list[Tensor]:
+    """Integer sums are exact, so they do not depend on the order of the additions."""
+    data = tensor.reshape(-1).contiguous().view(torch.uint8)
+    if data.storage_offset() % 8 or len(data) % 8:
+        data = torch.nn.functional.pad(data, (0, -len(data) % 8))
+    words = data.view(torch.int64)
+    whole = len(words) - len(words) % _LANES
+    return [words[:whole].view(-1, _LANES).sum(0), words[whole:]] if whole else [words]
 
 
 def _outline(value: Any, depth: int = 2) -> Hashable:

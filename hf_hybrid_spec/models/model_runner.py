@@ -1,26 +1,14 @@
 """The runner that the engine and the drafters use: it picks the way to run, and guards it."""
 
-from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
-
 from hf_hybrid_spec.engine.runner import Forward
-from hf_hybrid_spec.models.causal_lm import Prefilled
-from hf_hybrid_spec.models.chain_runner import ChainRunner
+from hf_hybrid_spec.models.causal_lm import Prefilled, PreparedBatch
+from hf_hybrid_spec.models.chain_runner import ChainRunner, export_row, load_row
+from hf_hybrid_spec.models.memory import is_out_of_memory
+from hf_hybrid_spec.models.prefix_cache import PrefixCache, give_back, make_room
+from hf_hybrid_spec.models.prefix_reuse import PrefixReuse
 from hf_hybrid_spec.models.profile import ProfiledModel
-from hf_hybrid_spec.models.tree_runner import TreeRunner
+from hf_hybrid_spec.models.ragged import RaggedRunner
 from hf_hybrid_spec.policy.draft import Draft, Id
-
-
-@dataclass(frozen=True)
-class PreparedBatch:
-    """The prompts as generate() has prepared them."""
-
-    ids: Tensor
-    config: Any
-    inputs: dict[str, Any]  # the model's other inputs
-    wants_cache: bool  # whether the caller gets to see the cache among them
 
 
 class ModelRunner:
@@ -32,15 +20,19 @@ class ModelRunner:
     def __init__(
         self,
         model: ProfiledModel,
+        prefixes: PrefixCache | None = None,
         batch: PreparedBatch | None = None,
         pads: bool = True,
         exact: bool = True,
     ) -> None:
-        """`exact` is False for a drafter, whose hooks cannot change the output."""
-        self._model, self._batch, self._watch = model, batch, model.watch
-        self._trees = None if model.windows is None else TreeRunner(model, model.windows, pads)
+        """`pads` is as in TreeRunner. A drafter need not be `exact`, whatever its hooks do."""
+        self._model, self._batch, self._watch, self._pads = model, batch, model.watch, pads
         self._exact, self._rehearses = exact, exact and model.watch.sees_activations
-        self._inner = ChainRunner(model) if self._rehearses else self._trees or ChainRunner(model)
+        self._inner = self._new_runner()
+        self._reuse: PrefixReuse | None = None
+        if prefixes is not None and model.is_repeatable and (batch is None or batch.is_ordinary):
+            self._reuse = PrefixReuse(prefixes, model, type(self._inner).__name__)
+        self._prompts: dict[Id, list[int]] = {}
         self._tokens: dict[Id, list[int]] = {}  # what each row has run after its prompt
         self._feeds: dict[Id, Draft] = {}
         self.last: Forward | None = None  # of the last pass over drafts
@@ -56,22 +48,38 @@ class ModelRunner:
         return 1 if self._is_plain else self._inner.room(id)
 
     def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
-        with self._watch.watching():
-            if (batch := self._batch) is None:
-                forward = self._inner.prefill(prompts)
-            else:
-                forward, prefilled = self._model.prefill_prepared(
-                    list(prompts), batch.ids, batch.config, batch.inputs
-                )
-                self._inner.adopt(prefilled)
-                self._given = prefilled if batch.wants_cache else None
+        model, batch = self._model, self._batch
+        make_room(model.device, model.bytes_needed(prompts))
+        can_repeat = not self._prompts and (batch is None or batch.is_ordinary)
+        reused = model.reused
+        try:
+            forward = self._prefill(prompts)
+            # A hook on the ids must get all of them, once it has shown that it changes them.
+            again = bool(self._exact and self._watch.reason and model.reused > reused)
+        except Exception as error:
+            if not (again := is_out_of_memory(error) and give_back() and can_repeat):
+                raise
+        if again and can_repeat:
+            self._inner, self._reuse, model.reused = self._new_runner(), None, reused
+            if batch is not None:
+                batch.inputs[model.cache_keyword].layers = model.new_cache().layers
+            forward = self._prefill(prompts)
+        self._prompts |= prompts
         self._tokens |= {id: [] for id in prompts}
+        if batch is not None and batch.wants_cache:
+            cache, mask = batch.inputs[model.cache_keyword], batch.inputs.get("attention_mask")
+            self._given = Prefilled(list(prompts), cache, mask, [])
         return forward
 
     def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
         self.last = None  # frees the last logits before the next are made
         with self._watch.watching():
-            self.last = forward = self._inner.forward(feeds, skip)
+            try:
+                self.last = self._inner.forward(feeds, skip)
+            except Exception as error:  # a pass over the model's own cache cannot be repeated
+                if not (is_out_of_memory(error) and give_back()) or self._inner.lockstep:
+                    raise
+            forward = self.last = self.last or self._inner.forward(feeds, skip)
         self._feeds, self._watch.compares, forward.void = feeds, False, self._is_plain
         return forward
 
@@ -79,35 +87,69 @@ class ModelRunner:
         self._inner.commit(paths)
         for id, path in paths.items():
             self._tokens[id] += [self._feeds[id].tokens[node] for node in path]
+            if self._reuse is not None and self.last is not None and id in self.last.hidden:
+                self._reuse.follow(id, self.last.hidden[id][path])
         if self._rehearses and self._watch.reason is None:
             self._rehearses = False
-            if self._trees is not None and isinstance(self._inner, ChainRunner):
-                prefilled = self._inner.settle()
-                self._inner = self._trees
-                self._trees.adopt(prefilled)
+            if self._model.trees and isinstance(self._inner, ChainRunner):
+                prefilled, self._inner = self._inner.settle(), self._new_runner()
+                self._inner.adopt(prefilled)
                 for id in set(prefilled.rows) - self._tokens.keys():
-                    self._trees.release(id)
+                    self._inner.release(id)
 
     def release(self, id: Id) -> None:
-        if self._given is None:
-            self._inner.release(id)
-            del self._tokens[id]
+        if self._given is not None or id not in self._tokens:
+            return
+        tokens = self._prompts.pop(id) + self._tokens.pop(id)
+        if self._reuse is not None:
+            if isinstance(self._inner, RaggedRunner):
+                self._reuse.write(id, tokens, self._inner.export)
+            self._reuse.release(id)
+        self._inner.release(id)
 
     def close(self, outputs: list[list[int]] | None = None) -> None:
         """Hand back the cache, if it is wanted. Without `outputs`, the call has failed."""
-        given, self._given = self._given, None
+        given, self._given, inner = self._given, None, self._inner
         if given is None:
             return
-        if isinstance(self._inner, ChainRunner):
-            self._inner.settle()
+        if isinstance(inner, ChainRunner):
+            inner.settle()
             return
         fed = [self._tokens[id] for id in given.rows]
         if outputs is None:
             wanted = [tokens[: min(map(len, fed))] for tokens in fed]
         else:
             wanted = [tokens[:-1] for tokens in outputs]
-        self._inner.restore(given, fed, wanted, self._model.dtype)
+            for id in given.rows if self._reuse else ():
+                self._reuse.write(id, self._prompts[id] + self._tokens[id], inner.export)  # type: ignore[union-attr]
+        self._reuse = None
+        inner.restore(given, fed, wanted, self._model.dtype)
 
     @property
     def _is_plain(self) -> bool:
         return self._rehearses or (self._exact and self._watch.reason is not None)
+
+    def _new_runner(self) -> RaggedRunner | ChainRunner:
+        ragged = None if self._rehearses else self._model.ragged_runner(self._pads)
+        return ragged or ChainRunner(self._model)
+
+    def _prefill(self, prompts: dict[Id, list[int]]) -> Forward:
+        model, inner, batch = self._model, self._inner, self._batch
+        # Rows in lockstep share one padded cache, so only a row on its own can resume a prefix.
+        can_reuse = isinstance(inner, RaggedRunner) or (
+            len(prompts) == 1 and not (batch and batch.is_padded)
+        )
+        reuse = self._reuse if can_reuse and self._reuse and self._reuse.begin(prompts) else None
+        with self._watch.watching():
+            if isinstance(inner, RaggedRunner) and (batch is None or batch.is_ordinary):
+                return inner.prefill(prompts) if reuse is None else reuse.prefill(inner, prompts)
+            batch = batch or model.prepare(prompts)
+            (id, prompt), cache = next(iter(prompts.items())), batch.inputs[model.cache_keyword]
+            if reuse is not None and (kv := reuse.read(id, prompt)):
+                load_row(cache, kv)
+            forward, prefilled = model.prefill_prepared(list(prompts), batch)
+        inner.adopt(prefilled)
+        if reuse is not None:
+            reuse.with_reused(forward)
+            reuse.write(id, prompt, lambda _, start: export_row(cache, len(prompt), start))
+        return forward

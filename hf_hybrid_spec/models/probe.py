@@ -128,6 +128,19 @@ def chain_trial(
     return logits
 
 
+def resume_trial(
+    model: CausalLM, prompts: dict[int, list[int]], start: Prefilled, tokens: list[int]
+) -> Tensor:
+    """A prefill must be causal, and give the same if it goes on from a cache."""
+    logits = []
+    for step in range(1, _STEPS + 1):
+        batch = model.prepare({row: prompt + tokens[:step] for row, prompt in prompts.items()})
+        if step == 2:
+            batch.inputs[model.cache_keyword] = start.cache
+        logits.append(model.prefill_prepared(list(prompts), batch)[0].logits)
+    return torch.stack(logits, 1)
+
+
 def _is_full_precision(model: CausalLM) -> bool:
     kind = model.device.type
     return (

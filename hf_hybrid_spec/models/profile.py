@@ -16,8 +16,10 @@ from hf_hybrid_spec.models.fingerprint import structure_of
 from hf_hybrid_spec.models.hidden_states import HiddenStateTap
 from hf_hybrid_spec.models.hooks import HookWatch
 from hf_hybrid_spec.models.probe import Trial, chain_trial, probe, tree_trial
-from hf_hybrid_spec.models.tree_runner import layer_windows
-from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
+from hf_hybrid_spec.models.ragged import RaggedRunner
+from hf_hybrid_spec.models.tree_runner import TreeRunner, layer_windows
+from hf_hybrid_spec.policy.draft import Id
+from hf_hybrid_spec.policy.scheduling.cost import CostByContext, MeasuredCost
 
 TREE, CHAIN, NOTHING = "tree", "chain", "nothing"
 CPU_KNEE, ACCELERATOR_KNEE = 14, 200  # first guesses at where compute overtakes memory traffic
@@ -35,13 +37,14 @@ class _Verdict:
 
 
 @dataclass
-class _Profile:
+class Profile:
     verdicts: dict[Hashable, _Verdict] = field(default_factory=dict)
-    costs: dict[Hashable, MeasuredCost] = field(default_factory=dict)
+    costs: dict[Hashable, dict[Hashable, MeasuredCost]] = field(default_factory=dict)
+    checksum_seconds: float = 0.0
     lock: threading.RLock = field(default_factory=threading.RLock)
 
 
-_profiles: WeakKeyDictionary[Any, _Profile] = WeakKeyDictionary()
+_profiles: WeakKeyDictionary[Any, Profile] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class Usage:
     batch: bool = False  # whether there are several rows, or padding
     has_holes: bool = False  # whether padding stands between a row's tokens
     has_readers: bool = False  # see HookWatch
+    budget: int = 256  # the most new tokens of a row
     tap: HiddenStateTap | None = None
 
 
@@ -61,7 +65,8 @@ class ProfiledModel(CausalLM):
 
     def __init__(self, module: Any, usage: Usage, stack: ExitStack) -> None:
         super().__init__(module, usage.fast, usage.measured, usage.tap)
-        self._usage, self._profile = usage, _profiles.setdefault(module, _Profile())
+        self._usage, self.profile = usage, _profiles.setdefault(module, Profile())
+        self.budget, self.fused = usage.budget, None
         self.watch = HookWatch(module, stack, usage.has_readers)
         self.structure = structure_of(module, self.watch.keys)
         if self.fast:
@@ -89,9 +94,37 @@ class ProfiledModel(CausalLM):
         return self.verify_mode == TREE
 
     @property
-    def cost(self) -> MeasuredCost:
-        key = self.device, self.dtype, self.fast, torch.get_num_threads()
-        return self._profile.costs.setdefault(key, first_guess(self.device))
+    def is_repeatable(self) -> bool:
+        """Whether keys and values depend only on the text, the weights and the structure."""
+        layers = self.new_cache().layers
+        return not (
+            self.module.training
+            or self.structure.is_foreign
+            or self.watch.sees_activations
+            or any(not type(layer).__module__.endswith(".cache_utils") for layer in layers)
+        )
+
+    @cached_property
+    def cost(self) -> CostByContext:
+        key = self.device, self.dtype, self.fast, self.fused is None, torch.get_num_threads()
+        knee = CPU_KNEE if self.device.type == "cpu" else ACCELERATOR_KNEE
+        # A layer has about 12 * width ** 2 weights, and attention 2 * width products for a token.
+        return CostByContext(self.profile.costs.setdefault(key, {}), knee, 6 * self._width)
+
+    @property
+    def _width(self) -> int:
+        return getattr(self.config, "hidden_size", 1024)
+
+    def bytes_needed(self, prompts: dict[Id, list[int]]) -> int:
+        """A generous guess at the cache and the activations of these rows."""
+        heads = getattr(self.config, "num_attention_heads", 1)
+        share = (getattr(self.config, "num_key_value_heads", None) or heads) / heads
+        widths = 4 * share * getattr(self.config, "num_hidden_layers", 32) + 24
+        tokens = len(prompts) * (max(map(len, prompts.values())) + min(self.budget, 4096))
+        return int(tokens * widths * self._width * self.dtype.itemsize)
+
+    def ragged_runner(self, pads: bool) -> RaggedRunner | None:
+        return None if self.windows is None else TreeRunner(self, self.windows, pads)
 
     @property
     def padding(self) -> float:
@@ -101,9 +134,9 @@ class ProfiledModel(CausalLM):
 
     def passes_probe(self, trial: Trial) -> bool:
         """A trial that raised is run again on the 2nd, 4th, 8th... call, as its cause may pass."""
-        batch, verdicts = self._usage.batch, self._profile.verdicts
+        batch, verdicts = self._usage.batch, self.profile.verdicts
         key = trial, batch, self.structure.key, self.device, self.dtype
-        with self._profile.lock:
+        with self.profile.lock:
             verdict = verdicts[key] = verdicts.pop(key, _Verdict())
             if len(verdicts) > _MAX_VERDICTS:
                 del verdicts[next(iter(verdicts))]

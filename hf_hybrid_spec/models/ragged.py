@@ -1,14 +1,17 @@
 """Rows that advance independently, and their way from and to a padded Transformers cache."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_hybrid_spec.engine.runner import Forward, Runner
 from hf_hybrid_spec.models.causal_lm import Prefilled
 from hf_hybrid_spec.policy.draft import Draft, Id
 
+PLAIN_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 FEED_TOKENS = 256  # the most tokens a row that one pass over known tokens takes
 
 
@@ -21,6 +24,7 @@ class KV:
     # all of them, unless a sliding window has dropped some or fewer were asked for.
     tensors: list[Tensor]
     position: int  # of the next token
+    layers: Any = None  # in place of the tensors, cache layers whose state cannot be cut back
 
 
 class RaggedRunner(Runner):
@@ -29,6 +33,10 @@ class RaggedRunner(Runner):
     @property
     def lockstep(self) -> bool:
         return False
+
+    def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, KV] | None = None) -> Forward:
+        """Add rows. `past` holds the keys and values of the first tokens of some."""
+        raise NotImplementedError
 
     def load(self, rows: dict[Id, KV]) -> None:
         """Add rows. This uses up their tensors."""
@@ -85,9 +93,31 @@ class RaggedRunner(Runner):
                 _padded([row.tensors[place] for row in rows], seen, dtype)
                 for place in (2 * index, 2 * index + 1)
             )
-            given.cache.update(keys, values, index)
-            if window:
-                layers[index].cumulative_length = masks.shape[1]
+            fill_layer(given.cache, index, keys, values, masks.shape[1])
+
+
+def fill_layer(cache: Any, index: int, keys: Tensor, values: Tensor, length: int) -> None:
+    """Give an empty layer the last columns of `length`. The others lie outside the window."""
+    if index >= len(cache.layers) or not cache.layers[index].is_sliding:
+        before = 0, 0, length - keys.shape[2], 0
+        keys, values = (
+            torch.nn.functional.pad(t, before) if before[2] else t for t in (keys, values)
+        )
+    cache.update(keys, values, index)
+    if cache.layers[index].is_sliding:
+        cache.layers[index].cumulative_length = length
+
+
+def joined(passes: list[Forward]) -> Forward:
+    """Prefills of different rows, as one."""
+    if len(passes) == 1:
+        return passes[0]
+    result, places = Forward(torch.cat([each.logits for each in passes]), {}), 0
+    for each in passes:
+        result.starts |= {id: places + start for id, start in each.starts.items()}
+        result.hidden |= each.hidden
+        places += len(each.logits)
+    return result
 
 
 def feed(runner: Runner, tokens: dict[Id, list[int]]) -> list[Forward]:
@@ -102,8 +132,10 @@ def feed(runner: Runner, tokens: dict[Id, list[int]]) -> list[Forward]:
 
 
 def common_length(left: list[int], right: list[int]) -> int:
+    if left[: len(right)] == right[: len(left)]:
+        return min(len(left), len(right))
     pairs = enumerate(zip(left, right, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(left), len(right)))
+    return next(index for index, (a, b) in pairs if a != b)
 
 
 def _real_columns(mask: Tensor | None, rows: int, columns: int) -> Tensor:

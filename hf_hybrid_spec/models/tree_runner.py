@@ -5,14 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer
 
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.kernels import linear
+from hf_hybrid_spec.models.attention import shared
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.kv_cache import RaggedKVCache, compacted
 from hf_hybrid_spec.models.masks import first_visible, tree_mask
-from hf_hybrid_spec.models.ragged import KV, RaggedRunner
+from hf_hybrid_spec.models.ragged import FEED_TOKENS, KV, PLAIN_LAYERS, RaggedRunner, feed, joined
 from hf_hybrid_spec.policy.draft import Draft, Id
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -27,36 +28,33 @@ def layer_windows(model: CausalLM) -> list[int | None] | None:
         and set(getattr(model.config, "layer_types", None) or ()) <= {_FULL, _SLIDING}
         and not getattr(model.config, "attention_chunk_size", None)
         and model.config._attn_implementation in ("eager", "sdpa")
-        and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        and all(type(layer) in PLAIN_LAYERS for layer in layers)
         and len(set(windows) - {None}) <= 1
     )
     return windows if known else None
-
-
-def joined(passes: list[Forward]) -> Forward:
-    """Prefills of different rows, as one."""
-    result, places = Forward(torch.cat([each.logits for each in passes]), {}), 0
-    for each in passes:
-        result.starts |= {id: places + start for id, start in each.starts.items()}
-        result.hidden |= each.hidden
-        places += len(each.logits)
-    return result
 
 
 class _StoredLayer(DynamicLayer):
     """Shows the model one layer of a RaggedKVCache."""
 
     def __init__(
-        self, store: RaggedKVCache, index: int, window: int | None, lengths: dict[Id, int]
+        self,
+        store: RaggedKVCache,
+        index: int,
+        window: int | None,
+        lengths: dict[Id, int],
+        heads: int,
     ) -> None:
         super().__init__()
         self.is_initialized, self.is_sliding = True, window is not None
         self._store, self._index, self._window, self._lengths = store, index, window, lengths
+        self._heads = heads  # of the queries
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         store, index = self._store, 2 * self._index
         start = first_visible(store.lengths, self._window)
-        return store.write(index, keys, start), store.write(index + 1, values, start)
+        keys, values = store.write(index, keys, start), store.write(index + 1, values, start)
+        return (shared(keys), shared(values)) if keys.shape[1] < self._heads else (keys, values)
 
     def get_seq_length(self) -> int:
         return max(self._lengths.values())
@@ -76,25 +74,48 @@ class TreeRunner(RaggedRunner):
         self._positions: dict[Id, int] = {}
         # Sliding layers may hold fewer of a row's columns, so they have a store of their own.
         self._stores = {window: RaggedKVCache() for window in windows}
+        heads = getattr(model.config, "num_attention_heads", 0)
         self._cache = model.new_cache()
         self._cache.layers = [
-            _StoredLayer(self._stores[window], windows[:index].count(window), window, self._lengths)
+            _StoredLayer(
+                self._stores[window], windows[:index].count(window), window, self._lengths, heads
+            )
             for index, window in enumerate(windows)
         ]
 
     def room(self, id: Id) -> int:
         return self._model.position_limit - self._positions[id]
 
-    def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
-        groups: dict[int, dict[Id, list[int]]] = defaultdict(dict)
+    def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, KV] | None = None) -> Forward:
+        past = past or {}
+        groups: dict[tuple[bool, int], dict[Id, list[int]]] = defaultdict(dict)
         for id, prompt in prompts.items():
-            groups[0 if self._pads else len(prompt)][id] = prompt
+            new = prompt[past[id].length :] if id in past else prompt
+            groups[id in past, 0 if self._pads else len(new)][id] = new
         passes = []
-        for group in groups.values():
-            forward, prefilled = self._model.prefill(group)
-            self.adopt(prefilled)
-            passes.append(forward)
+        for (resumes, _), group in groups.items():
+            if resumes:
+                passes.append(self._resume(group, past))
+            else:
+                forward, prefilled = self._model.prefill(group)
+                self.adopt(prefilled)
+                passes.append(forward)
         return joined(passes)
+
+    def _resume(self, tokens: dict[Id, list[int]], past: dict[Id, KV]) -> Forward:
+        """Apart from the rows that are running, which would go along as padding."""
+        own = TreeRunner(self._model, self._windows) if self._lengths else self
+        own.load({id: past[id] for id in tokens})
+        width = min(*map(len, tokens.values()), FEED_TOKENS)  # the last pass ends all rows at once
+        passes = feed(own, {id: new[:-width] for id, new in tokens.items()})
+        passes += feed(own, {id: new[-width:] for id, new in tokens.items()})
+        if own is not self:
+            self.load({id: own.export(id) for id in tokens})
+        last = passes[-1]
+        hidden = {
+            id: torch.cat([p.hidden[id] for p in passes if id in p.hidden]) for id in last.hidden
+        }
+        return Forward(last.logits, {id: last.starts[id] + width - 1 for id in tokens}, hidden)
 
     def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
         self._compact()

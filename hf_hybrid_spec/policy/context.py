@@ -63,6 +63,7 @@ class TargetState:
     tokenizer: str | None = None  # its fingerprint
     calibration: Calibration = field(default_factory=Calibration)
     drafter_gate: DrafterGate = field(default_factory=DrafterGate)
+    debts: dict[int, float] = field(default_factory=dict)  # the Throttle's, by the size of batch
     # None: the companion always runs.
     companion_gate: DrafterGate | None = field(
         default_factory=lambda: DrafterGate(COMPANION_PRIOR_GAIN)

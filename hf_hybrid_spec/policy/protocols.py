@@ -5,7 +5,7 @@ from typing import Protocol
 from hf_hybrid_spec.policy.draft import Draft, Id, Outcome, TopK
 from hf_hybrid_spec.policy.estimation.agreement import Agreement
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
+from hf_hybrid_spec.policy.scheduling.cost import Cost
 
 
 class Policy:
@@ -36,7 +36,11 @@ class SmallModel(Protocol):
     """A model with its own cache, which falls behind while it is not asked."""
 
     trees: bool  # whether one pass takes a tree, or only a chain
-    cost: MeasuredCost | None  # None: it counts as free, and always runs
+    cost: Cost | None  # None: it counts as free, and always runs
+
+    @property
+    def prefill_seconds(self) -> float:
+        """What it has spent on prompts so far."""
 
     def max_depth(self) -> int:
         """The deepest draft that its context has room for."""

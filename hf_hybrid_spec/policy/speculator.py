@@ -12,15 +12,20 @@ from hf_hybrid_spec.policy.estimation.companion_blend import CompanionBlend
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.protocols import Companion, Drafter, Policy
 from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.policy.scheduling.goodput import Goodput
 from hf_hybrid_spec.policy.scheduling.rules import OneSourceRule
+from hf_hybrid_spec.policy.scheduling.throttle import Throttle
 from hf_hybrid_spec.policy.sources.history import History, store_of
 
 PolicyFactory = Callable[[PolicyContext], Policy]
 
 
 def configured_policy(context: PolicyContext) -> Policy:
-    return (Goodput if context.config.policy == "goodput" else OneSourceRule)(context)
+    if context.config.policy != "goodput":
+        return OneSourceRule(context)
+    is_measured = not isinstance(context.target.cost, FixedCost)
+    return Throttle(Goodput(context), context) if is_measured else Goodput(context)
 
 
 @dataclass

@@ -6,8 +6,8 @@ import openpyxl
 import pyarrow.parquet
 import pytest
 
-from hf_hybrid_spec.data.prompts import RESPONSE_FIELDS, Prompt, read_prompts
 from hf_hybrid_spec.data import files, prompts
+from hf_hybrid_spec.data.prompts import RESPONSE_FIELDS, Prompt, read_prompts
 from tests import tiny
 
 TEXTS = ["caf\u00e9, please", 'say "hi"; then go']

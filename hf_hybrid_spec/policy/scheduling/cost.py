@@ -1,7 +1,7 @@
 """What a pass costs, by the number of tokens in it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from numbers import Integral, Real
 from typing import Any, Protocol
 
@@ -14,15 +14,24 @@ def charged(tokens: Any, slots: Any, padding: float) -> Any:
 
 
 class Cost(Protocol):
+    @property
+    def passes(self) -> int:
+        """How many it has measured."""
+
     def of(self, tokens: np.ndarray) -> np.ndarray:
         """The time of a pass over each of these numbers of tokens."""
 
     def observe(self, tokens: float, seconds: float) -> None:
         """Take note of a pass that ran."""
 
+    def select(self, rows: int, context: float) -> None:
+        """The coming passes are over this many rows, which hold this many tokens on average."""
+
 
 class FixedCost:
     """A curve that the user gives: linear between its points, keeping its last slope."""
+
+    passes = 0
 
     def __init__(self, points: Mapping[int, float]) -> None:
         if not (
@@ -47,6 +56,9 @@ class FixedCost:
     def observe(self, tokens: float, seconds: float) -> None:
         pass
 
+    def select(self, rows: int, context: float) -> None:
+        pass
+
 
 KNOTS = np.array([1, 2, 3, 4, 6, 9, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 2048, 8192])
 _LOG_KNOTS = np.log(KNOTS)
@@ -63,13 +75,19 @@ class MeasuredCost:
     flat up to about `knee` tokens. Threads may share one: the state is replaced whole.
     """
 
-    def __init__(self, knee: float) -> None:
+    def __init__(self, knee: float, attention: float = 0.0, rows: float = 1) -> None:
+        """`attention` is its share of a token's arithmetic, over that of the weights."""
         self.passes = 0
-        prior = 0.5 * np.log1p((KNOTS / knee) ** 2) + 0.04 * _LOG_KNOTS
+        # Reading a row's cache takes about as long as a few of its tokens' arithmetic.
+        roofline = np.hypot(1, KNOTS / knee) + attention * np.hypot(rows / 4, KNOTS / knee)
+        prior = np.log(roofline) + 0.04 * _LOG_KNOTS
         self._state = prior, 100.0 + 0.2**2 * _WALK, prior
 
     def of(self, tokens: np.ndarray) -> np.ndarray:
-        return np.interp(tokens, KNOTS, np.exp(self._state[2]))
+        return np.interp(tokens, KNOTS, np.exp(self._state[2])) * np.maximum(tokens / KNOTS[-1], 1)
+
+    def select(self, rows: int, context: float) -> None:
+        pass
 
     def observe(self, tokens: float, seconds: float) -> None:
         mean, covariance, _ = self._state
@@ -88,3 +106,32 @@ class MeasuredCost:
         hopeful = mean - _OPTIMISM * np.minimum(doubt, 0.15)
         self._state = mean, covariance, np.minimum.accumulate(hopeful[::-1])[::-1]
         self.passes += 1
+
+
+class CostByContext:
+    """One call's view of a model's `curves`, of which each range of contexts has its own.
+
+    At a context of `parity` tokens, attention takes as much arithmetic as the weights.
+    """
+
+    def __init__(self, curves: dict[Hashable, MeasuredCost], knee: float, parity: float) -> None:
+        self._curves, self._knee, self._parity = curves, knee, parity
+        self.select(1, 0)
+
+    @property
+    def passes(self) -> int:
+        return self._curve.passes
+
+    def select(self, rows: int, context: float) -> None:
+        level = round(1.5 * math.log2(1 + context / self._parity))
+        # Each row reads a cache of its own, so with long ones it matters whose the tokens are.
+        rows = 2 ** round(math.log2(rows)) if level else 1
+        if (level, rows) not in self._curves:
+            self._curves[level, rows] = MeasuredCost(self._knee, 2 ** (level / 1.5) - 1, rows)
+        self._curve = self._curves[level, rows]
+
+    def of(self, tokens: np.ndarray) -> np.ndarray:
+        return self._curve.of(tokens)
+
+    def observe(self, tokens: float, seconds: float) -> None:
+        self._curve.observe(tokens, seconds)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,13 +21,16 @@ class HistoryStore:
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens, self._lock = max_tokens, threading.Lock()
+        self.dependents = WeakSet[Any]()  # cleared with it
         self.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_lock", "dependents")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _lock=threading.Lock(), dependents=WeakSet())
 
     def load(self, contents: Contents) -> None:
         self.index = SuffixIndex().extended(contents.tokens.tolist())
@@ -45,6 +49,8 @@ class HistoryStore:
             self.recycled = RecycledTokens(self.max_tokens)
             self._tokenizers = frozenset[str]()  # fingerprints of those that wrote it
             self._loaded = False
+        for dependent in list(self.dependents):
+            dependent.clear()
 
     def add(self, texts: Iterable[list[int]]) -> None:
         tokens = [t for ids in texts if ids for t in (*ids[1 - self.max_tokens :], END)]

@@ -1,0 +1,132 @@
+"""One call's use of the prefix cache, for one model."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.models.fingerprint import checksum
+from hf_hybrid_spec.models.memory import is_out_of_memory
+from hf_hybrid_spec.models.prefix_cache import MIN_TOKENS, Owner, PrefixCache, give_back
+from hf_hybrid_spec.models.probe import resume_trial
+from hf_hybrid_spec.models.profile import ProfiledModel
+from hf_hybrid_spec.models.ragged import KV, RaggedRunner, common_length, joined
+from hf_hybrid_spec.policy.draft import Id
+
+MAX_OVERHEAD = 0.02  # of a call's time, for the checksum, if nothing shows that reuse will follow
+_MIN_SHARED = 32  # tokens for which a row waits until another has run them
+_ROUNDS = 3
+
+
+class PrefixReuse:
+    """Hidden states that a head reads are kept too, as one more tensor."""
+
+    def __init__(self, cache: PrefixCache, model: ProfiledModel, runner: str) -> None:
+        self._cache, self._model, self._epoch = cache, model, cache.epoch
+        self._setting = (
+            runner,
+            model.structure.key,
+            model.tap and model.tap.states,
+            *model.watch.keys,
+        )
+        self._owner: Owner | None = None
+        self._rows: dict[Id, list[Tensor]] = {}  # that began after the checksum: their states
+
+    @cached_property
+    def _windows(self) -> list[int | None]:
+        layers = () if self._model.fused else self._model.new_cache().layers  # that keeps all
+        return [getattr(layer, "sliding_window", None) for layer in layers for _ in "kv"]
+
+    def begin(self, prompts: dict[Id, list[int]]) -> bool:
+        """Whether to use the cache. That takes a checksum of the weights: one read of them all."""
+        model, profile = self._model, self._model.profile
+        seen = [self._cache.has_seen(prompt) for prompt in prompts.values()]
+        if self._owner is not None or max(map(len, prompts.values())) + model.budget <= MIN_TOKENS:
+            return self._owner is not None
+        if model.measured and model.cost.passes:
+            prefill, step = model.cost.of(np.array([sum(map(len, prompts.values())), len(prompts)]))
+            worth = MAX_OVERHEAD * (prefill + model.budget * step) + any(seen) * prefill / 2
+            if profile.checksum_seconds > worth:
+                profile.checksum_seconds *= 0.9  # one slow reading must not rule it out for good
+                return False
+        start = time.perf_counter()
+        if (weights := checksum(model.module)) is not None:
+            self._owner = self._cache.owner(model.module, weights, self._setting, self._epoch)
+        profile.checksum_seconds = time.perf_counter() - start
+        return self._owner is not None
+
+    def prefill(self, runner: RaggedRunner, prompts: dict[Id, list[int]]) -> Forward:
+        """Of rows that share much, one goes first."""
+        passes, waiting = list[Forward](), dict(sorted(prompts.items(), key=lambda item: item[1]))
+        while waiting:
+            now = self._leaders(waiting) if len(passes) + 1 < _ROUNDS else waiting
+            waiting = {id: prompt for id, prompt in waiting.items() if id not in now}
+            past = {id: kv for id, prompt in now.items() if (kv := self.read(id, prompt))}
+            passes.append(self.with_reused(runner.prefill(now, past)))
+            for id, prompt in now.items():
+                self.write(id, prompt, runner.export)
+        return joined(passes)
+
+    def read(self, id: Id, prompt: list[int]) -> KV | None:
+        """The last token must run, for its logits."""
+        assert self._owner is not None
+        self._rows[id] = []
+        kv, model = self._cache.read(self._owner, prompt[:-1], self._windows), self._model
+        # A prefill from the start needs no mask, which is worth more than a small saving.
+        if kv is None or not (
+            model.fused or (8 * kv.length > len(prompt) and model.passes_probe(resume_trial))
+        ):
+            return None
+        if model.tap is not None:
+            self._rows[id] = [kv.tensors.pop()[0]]
+        model.reused += kv.length
+        return kv
+
+    def with_reused(self, forward: Forward) -> Forward:
+        for id, hidden in forward.hidden.items():
+            self.follow(id, hidden)
+            forward.hidden[id] = torch.cat(self._rows[id])
+            self._rows[id] = [forward.hidden[id]]
+        return forward
+
+    def follow(self, id: Id, hidden: Tensor) -> None:
+        if id in self._rows:
+            self._rows[id].append(hidden)
+
+    def write(self, id: Id, tokens: list[int], export: Callable[[Id, int], KV]) -> None:
+        def with_hidden(start: int) -> KV:
+            kv = export(id, start)
+            if tap is not None:
+                kv.tensors.append(torch.cat(self._rows[id])[None, start:])
+            return kv
+
+        tap = self._model.tap
+        if self._owner is None or id not in self._rows or self._model.watch.reason:
+            return
+        if tap is not None and not tap.works:
+            return
+        try:
+            self._cache.write(self._owner, tokens, with_hidden, self._model.device)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            give_back()
+
+    def release(self, id: Id) -> None:
+        self._rows.pop(id, None)
+
+    def _leaders(self, prompts: dict[Id, list[int]]) -> dict[Id, list[int]]:
+        assert self._owner is not None
+        leaders, last = {}, list[int]()
+        for id, prompt in prompts.items():
+            shared = common_length(prompt, last)
+            if (
+                shared < _MIN_SHARED
+                or shared - self._cache.length(self._owner, prompt) < _MIN_SHARED
+            ):
+                leaders[id] = last = prompt
+        return leaders
