@@ -21,6 +21,7 @@ class GenerationStats:
     pass_widths: list[int] = field(default_factory=list)  # tokens a row, after the prefill
     token_sources: list[list[str]] = field(default_factory=list)  # [row][new token]
     fallback_reason: str | None = None  # why the call ran as plain decoding
+    runner: str | None = None  # how the target ran: "fused", "trees" or "chains"
     reused_tokens: int = 0  # of the prompts, that the target did not run again
 
     def __repr__(self) -> str:
@@ -32,6 +33,7 @@ class GenerationStats:
             f"({per_pass:.2f} a pass)"
             + f", {self.reused_tokens} reused"
             * bool(self.reused_tokens),
+            f"{'runner':<10}{self.runner or '':>9}",
             f"{'source':<10}{'drafted':>9}{'accepted':>10}",
             *(
                 f"{s:<10}{count:>9}{self.accepted[s]:>10}"

@@ -1,5 +1,6 @@
 """Putting together the models, the policy and the engine of one call."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -15,12 +16,20 @@ from hf_hybrid_spec.integration import fallback
 from hf_hybrid_spec.integration.config import GeneratorConfig, Setup
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.model_runner import ModelRunner
+from hf_hybrid_spec.models.probe import is_full_precision
 from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel, Usage
 from hf_hybrid_spec.models.vocabulary import find_tokenizer, shapes_of
 from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import MODEL
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.sources.history import fingerprint
+
+_REDUCED_PRECISION = (
+    "hf_hybrid_spec: this model computes in reduced precision, where a wider pass rounds otherwise "
+    "and can flip a near tie between two tokens, as a change of batch size does in plain decoding."
+)
+_told: list[bool] = []  # once in a process
+_logger = logging.getLogger(__name__)
 
 
 def _small_models(config: GeneratorConfig) -> dict[str, Any]:
@@ -91,14 +100,18 @@ class Assembly:
     def engine(
         self, runner: ModelRunner, policy: Policy, recorder: Recorder, lockstep: bool
     ) -> Engine:
+        if not (_told or self.target.fused or is_full_precision(self.target)):
+            _told.append(True)
+            _logger.warning(_REDUCED_PRECISION)
         return Engine(runner, policy, recorder, self.drafters, self._is_lockstep(lockstep))
 
     def report(self, finished: list[Sequence]) -> None:
         for listener in tuple(self._setup.listeners):
             listener(self.target.module.name_or_path, [(own.request, own.end) for own in finished])
 
-    def finish(self, recorder: Recorder) -> None:
+    def finish(self, runner: ModelRunner, recorder: Recorder) -> None:
         stats = recorder.stats
+        stats.runner = runner.name
         stats.target_passes += self.target.passes
         stats.reused_tokens += self.target.reused
         drafter, companion, *_ = *(each.passes for each in self.drafters), 0, 0

@@ -130,7 +130,7 @@ class Batcher:
                 if results:
                     yield results
                 new = list(islice(tasks, rows - len(running)))
-            assembly.finish(self.recorder)
+            assembly.finish(runner, self.recorder)
         del engine, runner, assembly, policy  # their memory may be what was lacking
         for task, _ in running.values():
             yield from self._continuously([task], iter(()), 1, on_tokens)

@@ -69,7 +69,7 @@ class Call:
             engine.remove(sequence)
             recorder.add_row(sequence.sources[: sequence.end])
         assembly.report(sequences)
-        assembly.finish(recorder)
+        assembly.finish(runner, recorder)
         if not config.return_dict_in_generate:
             return columns.sequences()
         return GenerateDecoderOnlyOutput(
@@ -79,8 +79,9 @@ class Call:
     def _batch(self, cache: Any) -> PreparedBatch:
         prepared, config, mask = self._prepared, self._prepared.config, self._mask
         positions = prepared.inputs.get("position_ids")
+        chunks = config.prefill_chunk_size and not self._assembly.target.fused  # that has its own
         is_ordinary = (
-            not (self._usage.has_holes or config.prefill_chunk_size or holds_tokens(cache))
+            not (self._usage.has_holes or chunks or holds_tokens(cache))
             and mask.shape == prepared.ids.shape
             and bool(mask[:, -1].all())
             and (positions is None or _are_usual(positions.cpu(), mask))

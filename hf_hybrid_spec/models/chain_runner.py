@@ -22,7 +22,7 @@ class ChainRunner:
     are then owed to the cache, and lead the next pass.
     """
 
-    lockstep = True
+    name, lockstep = "chains", True
 
     def __init__(self, model: CausalLM) -> None:
         self._model = model

@@ -31,7 +31,7 @@ class ModelRunner:
         self._inner = self._new_runner()
         self._reuse: PrefixReuse | None = None
         if prefixes is not None and model.is_repeatable and (batch is None or batch.is_ordinary):
-            self._reuse = PrefixReuse(prefixes, model, type(self._inner).__name__)
+            self._reuse = PrefixReuse(prefixes, model, self._inner.name)
         self._prompts: dict[Id, list[int]] = {}
         self._tokens: dict[Id, list[int]] = {}  # what each row has run after its prompt
         self._feeds: dict[Id, Draft] = {}
@@ -39,6 +39,10 @@ class ModelRunner:
         self._given: Prefilled | None = None  # the cache that is wanted back
         if batch is not None and batch.wants_cache:
             model.watch.cache = batch.inputs[model.cache_keyword]
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
 
     @property
     def lockstep(self) -> bool:

@@ -31,7 +31,7 @@ def probe(model: CausalLM, trial: Trial, batch: bool) -> bool | None:
 
     In a `batch`, a second row is padded.
     """
-    exact = _is_full_precision(model)
+    exact = is_full_precision(model)
     devices = [] if model.device.type == "cpu" else [model.device]
     with muted(), torch.random.fork_rng(devices, device_type=model.device.type):
         for text in range(1 if exact else _TEXTS):
@@ -141,7 +141,7 @@ def resume_trial(
     return torch.stack(logits, 1)
 
 
-def _is_full_precision(model: CausalLM) -> bool:
+def is_full_precision(model: CausalLM) -> bool:
     kind = model.device.type
     return (
         all(

@@ -1,10 +1,11 @@
 """What is known about a loaded model. It outlives calls and generators, but not the model."""
 
+import logging
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +14,8 @@ import torch
 from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.fingerprint import structure_of
+from hf_hybrid_spec.models.fused import FusedDecoder
+from hf_hybrid_spec.models.fused_runner import FusedRunner
 from hf_hybrid_spec.models.hidden_states import HiddenStateTap
 from hf_hybrid_spec.models.hooks import HookWatch
 from hf_hybrid_spec.models.probe import Trial, chain_trial, probe, tree_trial
@@ -24,6 +27,7 @@ from hf_hybrid_spec.policy.scheduling.cost import CostByContext, MeasuredCost
 TREE, CHAIN, NOTHING = "tree", "chain", "nothing"
 CPU_KNEE, ACCELERATOR_KNEE = 14, 200  # first guesses at where compute overtakes memory traffic
 _MAX_VERDICTS = 64  # for a model that goes to and fro between adapters, or training and eval
+_logger = logging.getLogger(__name__)
 
 
 def first_guess(device: torch.device) -> MeasuredCost:
@@ -66,26 +70,43 @@ class ProfiledModel(CausalLM):
     def __init__(self, module: Any, usage: Usage, stack: ExitStack) -> None:
         super().__init__(module, usage.fast, usage.measured, usage.tap)
         self._usage, self.profile = usage, _profiles.setdefault(module, Profile())
-        self.budget, self.fused = usage.budget, None
+        self.budget = usage.budget
         self.watch = HookWatch(module, stack, usage.has_readers)
         self.structure = structure_of(module, self.watch.keys)
         if self.fast:
             stack.enter_context(linear.attached(module))
 
     @cached_property
+    def fused(self) -> FusedDecoder | None:
+        if not self.fast or self.device.type != "cpu" or self._counts_padding:
+            return None
+        decoder = FusedDecoder.of(self.module)
+        if isinstance(decoder, str):
+            _logger.info("The fused CPU runner steps aside: %s.", decoder)
+            return None
+        return (
+            decoder
+            if self._verdict(FusedDecoder, lambda: decoder.matches(self.module) or None)
+            else None
+        )
+
+    @cached_property
     def windows(self) -> list[int | None] | None:
-        """Each layer's sliding window, if the model can take trees in this call."""
-        windows, usage = layer_windows(self), self._usage
-        # The runner of trees drops the padding, which a window and some models' positions count.
-        if windows is None or (usage.has_holes and any(windows)):
-            return None
-        if usage.batch and self.numbers_by_column:
-            return None
-        return windows if self.passes_probe(tree_trial) else None
+        """Each layer's sliding window, if the model's own forward can take trees in this call."""
+        windows = None if self._counts_padding else layer_windows(self)
+        return windows if windows is not None and self.passes_probe(tree_trial) else None
+
+    @cached_property
+    def _counts_padding(self) -> bool:
+        """Runners of trees drop the padding, which a window and some models' positions count."""
+        usage = self._usage
+        return (usage.has_holes and any(layer_windows(self) or [True])) or (
+            usage.batch and self.numbers_by_column
+        )
 
     @cached_property
     def verify_mode(self) -> str:
-        if self.windows is not None:
+        if self.fused is not None or self.windows is not None:
             return TREE
         return CHAIN if self.passes_probe(chain_trial) else NOTHING
 
@@ -124,25 +145,33 @@ class ProfiledModel(CausalLM):
         return int(tokens * widths * self._width * self.dtype.itemsize)
 
     def ragged_runner(self, pads: bool) -> RaggedRunner | None:
+        if self.fused is not None:
+            return FusedRunner(self, self.fused)
         return None if self.windows is None else TreeRunner(self, self.windows, pads)
 
     @property
     def padding(self) -> float:
         """What a slot of padding costs, over a token."""
+        if self.fused is not None:
+            return 0.0
         packs = self._usage.batch and self.fast and self.trees and linear.covers(self.module)
         return linear.PADDING if packs else 1.0
 
     def passes_probe(self, trial: Trial) -> bool:
-        """A trial that raised is run again on the 2nd, 4th, 8th... call, as its cause may pass."""
-        batch, verdicts = self._usage.batch, self.profile.verdicts
-        key = trial, batch, self.structure.key, self.device, self.dtype
+        batch, plain = self._usage.batch, partial(CausalLM, self.module, self.fast, self.measured)
+        return self._verdict((trial, batch), lambda: probe(plain(), trial, batch))
+
+    def _verdict(self, question: Hashable, test: Callable[[], bool | None]) -> bool:
+        """A test that gave None is run again on the 2nd, 4th, 8th... use: its cause may pass."""
+        key, verdicts = (
+            (question, self.structure.key, self.device, self.dtype),
+            self.profile.verdicts,
+        )
         with self.profile.lock:
             verdict = verdicts[key] = verdicts.pop(key, _Verdict())
             if len(verdicts) > _MAX_VERDICTS:
                 del verdicts[next(iter(verdicts))]
             if verdict.passed is None and (verdict.uses + 1).bit_count() == 1:
-                verdict.passed = probe(
-                    CausalLM(self.module, self.fast, self.measured), trial, batch
-                )
+                verdict.passed = test()
             verdict.uses += 1
             return bool(verdict.passed)

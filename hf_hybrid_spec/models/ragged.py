@@ -30,6 +30,8 @@ class KV:
 class RaggedRunner(Runner):
     """What the runners of trees have in common."""
 
+    name: str
+
     @property
     def lockstep(self) -> bool:
         return False

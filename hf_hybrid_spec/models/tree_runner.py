@@ -67,6 +67,8 @@ class _StoredLayer(DynamicLayer):
 class TreeRunner(RaggedRunner):
     """With `pads`, prompts of different lengths share a prefill, and otherwise none is padded."""
 
+    name = "trees"
+
     def __init__(self, model: CausalLM, windows: list[int | None], pads: bool = True) -> None:
         self._model, self._windows, self._pads = model, windows, pads
         self._rows: list[Id | None] = []  # None: released, and yet to be taken out of the stores
