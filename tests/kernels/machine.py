@@ -1,0 +1,27 @@
+"""Runs tests at each vector width that this processor has, and on several threads."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from hf_hybrid_spec.kernels import native
+
+_WIDEST_FIRST = [*native.CPUS.values(), "baseline"]
+
+
+@pytest.fixture(params=_WIDEST_FIRST)
+def each_width(request, monkeypatch):
+    if _WIDEST_FIRST.index(request.param) < _WIDEST_FIRST.index(native.host_cpu()):
+        pytest.skip(f"this processor cannot run {request.param}")
+    monkeypatch.setattr(native, "host_cpu", lambda: request.param)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
