@@ -1,0 +1,83 @@
+"""The time of the fused decoder's passes, beside this machine's limit measured in the same run.
+
+The limit is the larger of two times: reading every matmul weight once, and doing the matmuls at
+the rate of PyTorch's float32 matmul on large square matrices. Attention is not counted in it.
+
+    python benchmarks/pass_time.py --model HuggingFaceTB/SmolLM2-360M-Instruct
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from hf_hybrid_spec.models.fused import Feed, FusedDecoder, SequenceKV
+
+SIDE = 1536  # of the matrices that measure the arithmetic rate
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def read(weights: list[torch.Tensor]) -> None:
+    for weight in weights:
+        weight.view(torch.int32).max()
+
+
+def chain(cache: SequenceKV, count: int, skip: int = 0) -> Feed:
+    return Feed(cache, range(100, 100 + count), range(-1, count - 1), cache.length, skip)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--widths", type=int, nargs="*", default=[1, 2, 4, 8, 16, 32])
+    parser.add_argument("--prefills", type=int, nargs="*", default=[200, 1500])
+    parser.add_argument("--context", type=int, default=200, help="cached tokens before each pass")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
+    decoder = FusedDecoder.of(model)
+    if isinstance(decoder, str):
+        raise SystemExit(f"The fused decoder steps aside: {decoder}")
+    weights = [m.weight.data for m in model.modules() if isinstance(m, torch.nn.Linear)]
+    total, head = sum(weight.numel() for weight in weights), model.lm_head.weight.numel()
+    cache, square = decoder.new_cache(), torch.randn(SIDE, SIDE)
+    layers, kv_heads, head_size = cache.shape
+    cache.append([torch.randn(kv_heads, args.context, head_size)] * (2 * layers))
+
+    # Each case has a feed, and the number of weights that it multiplies by a token.
+    cases = {f"pass of {n}": (chain(cache, n), n * total) for n in args.widths}
+    for n in args.prefills:
+        cases[f"prefill of {n}"] = chain(decoder.new_cache(), n, n - 1), n * (total - head) + head
+    work = {
+        "read": partial(read, weights),
+        "matmul": partial(torch.mm, square, square, out=torch.empty_like(square)),
+        **{name: partial(decoder.forward, [feed]) for name, (feed, _) in cases.items()},
+    }
+    read(weights)  # maps the checkpoint's pages
+    # Every round runs everything, so that a slow spell of the machine affects all figures alike.
+    rounds = [{name: seconds(run) for name, run in work.items()} for _ in range(args.rounds)]
+    median = {name: statistics.median(times[name] for times in rounds) for name in work}
+
+    rate, size = 2 * SIDE**3 / median["matmul"], sum(weight.nbytes for weight in weights)
+    print(f"{args.model}, {args.dtype}, {torch.get_num_threads()} threads, context {args.context}")
+    print(f"reads {size / median['read'] / 1e9:.1f} GB/s, computes {rate / 1e9:.0f} GFLOP/s")
+    print("| | median ms | best ms | limit ms | median / limit |\n|---|---:|---:|---:|---:|")
+    for name, (_, products) in cases.items():
+        limit, best = max(median["read"], 2 * products / rate), min(t[name] for t in rounds)
+        figures = " | ".join(f"{1000 * value:.1f}" for value in (median[name], best, limit))
+        print(f"| {name} | {figures} | {median[name] / limit:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Whether skipping a module's forward is safe: it must be stock code that nothing observes."""
+
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+_STOCK = ("transformers.", "torch.", "kernels.")  # Transformers decorates with the last, if present
+
+
+class Unsupported(Exception):
+    """Why the fused decoder steps aside."""
+
+
+def check_modes() -> None:
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        raise Unsupported("global module hooks are registered")
+    if torch.is_autocast_enabled("cpu"):
+        raise Unsupported("autocast is on")
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        raise Unsupported("the call is being compiled or traced")
+
+
+def is_stock(function: Any) -> bool:
+    """Whether a function, and each decorator on it, was written in Transformers or PyTorch."""
+    while function is not None:
+        # `functools.wraps` copies a function's names, but not its globals.
+        if type(function) is not FunctionType:
+            return False
+        if not function.__globals__.get("__name__", "").startswith(_STOCK):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
+
+
+class Inspector:
+    """Checks the modules of one model, and each of their classes once."""
+
+    def __init__(self) -> None:
+        self._classes: set[type] = set()
+
+    def check(self, module: nn.Module) -> None:
+        state, kind = module.__dict__, type(module)
+        if state.get("_compiled_call_impl") is not None:
+            raise Unsupported(f"{kind.__name__} is compiled")
+        if "forward" in state and not _is_ours(state["forward"]):
+            if hasattr(state["forward"], "get_compiler_config"):
+                raise Unsupported(f"{kind.__name__} is compiled")
+            if "_hf_hook" in state:
+                raise Unsupported(f"{kind.__name__} is offloaded or dispatched by Accelerate")
+            raise Unsupported(f"the forward of a {kind.__name__} is replaced")
+        if kind not in self._classes:
+            if not is_stock(kind.forward):
+                raise Unsupported(f"the forward of class {kind.__name__} is custom or replaced")
+            self._classes.add(kind)
+        if state["training"]:
+            raise Unsupported("the model is in training mode")
+        hooks = state["_forward_hooks"]
+        if state["_forward_pre_hooks"] or (hooks and not all(map(_is_idle, list(hooks.values())))):
+            raise Unsupported(f"a {kind.__name__} has a forward hook")
+
+    def child(self, parent: nn.Module, name: str, *kinds: type) -> Any:
+        """The checked submodule, which must be exactly of one of these classes."""
+        module = parent._modules.get(name)
+        if module is None or type(module) not in kinds:
+            found = f"{type(module).__module__}.{type(module).__name__}"
+            raise Unsupported(f"{name} is a {found}: an adapter, quantized or unknown")
+        self.check(module)
+        return module
+
+
+def _is_ours(forward: Any) -> bool:
+    """Another call may have routed the linear layers through this package's matmuls."""
+    function = forward.func if isinstance(forward, partial) else None
+    return getattr(function, "__module__", "").startswith("hf_hybrid_spec.")
+
+
+def _is_idle(hook: Any) -> bool:
+    """Transformers leaves its hooks for `output_hidden_states` in place after the first use."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook" and is_stock(hook)
