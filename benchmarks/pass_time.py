@@ -28,7 +28,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def read(weights: list[torch.Tensor]) -> None:
     for weight in weights:
-        weight.view(torch.int32).max()
+        weight.view(torch.float32).sum()
 
 
 def chain(cache: SequenceKV, count: int, skip: int = 0) -> Feed:

@@ -11,11 +11,10 @@ typedef struct {
 
 static void run_linear(Thread thread, void *argument) {
     const LinearCall *call = argument;
-    const i64 columns = call->layer->columns;
-    FOR_SHARE(t, thread, call->tokens)
-        pack(call->packed + t * packed_size(columns), call->x + t * columns, columns);
+    const Input input = input_of(call->layer, 1, call->packed, call->tokens);
+    FOR_SHARE(t, thread, input.tokens) pack(input, t, call->x + t * input.columns);
     barrier(thread);
-    matmul(thread, call->layer, call->packed, call->tokens, call->out, call->layer);
+    matmul(thread, call->layer, input, call->out, call->layer);
 }
 
 // `packed` has room for [tokens, packed_size(columns)].
@@ -76,15 +75,18 @@ static void rms_norm(const Model *m, Norm norm, float *to, const float *from, i6
     }
 }
 
-// Packs the normalized rows of x as the input of the next matmuls.
-static void normalize(Thread thread, State *s, Norm norm, const float *x, i64 tokens) {
+// The normalized rows of x, as the input of `count` consecutive layers.
+static Input normalize(Thread thread, State *s, Norm norm, const float *x, i64 tokens,
+                       const Linear *layers, i64 count) {
     const Model *m = s->pass->model;
+    const Input input = input_of(layers, count, s->packed, tokens);
     FOR_SHARE(t, thread, tokens) {
-        float *packed = s->packed + t * packed_size(m->hidden_size);
-        rms_norm(m, norm, packed, x + t * m->hidden_size, m->hidden_size);
-        pack(packed, packed, m->hidden_size);
+        float *normed = s->update + t * m->hidden_size;
+        rms_norm(m, norm, normed, x + t * m->hidden_size, m->hidden_size);
+        pack(input, t, normed);
     }
     barrier(thread);
+    return input;
 }
 
 // x += update. No barrier follows: `normalize` and `tap` give each thread the same rows.
@@ -118,11 +120,11 @@ static void project(Thread thread, State *s, i64 index, const Batch *batch, floa
     const Model *m = p->model;
     const Layer *layer = m->layers + index;
     const i64 size = m->head_size, tokens = batch->tokens;
-    normalize(thread, s, layer->before_attention, x, tokens);
-    if (parts & QUERIES) matmul(thread, &layer->query, s->packed, tokens, s->queries, &layer->key);
+    const Input input = normalize(thread, s, layer->before_attention, x, tokens, &layer->query, 3);
+    if (parts & QUERIES) matmul(thread, &layer->query, input, s->queries, &layer->key);
     if (parts & KEYS_AND_VALUES) {
-        matmul(thread, &layer->key, s->packed, tokens, s->keys, &layer->value);
-        matmul(thread, &layer->value, s->packed, tokens, s->values, &layer->output);
+        matmul(thread, &layer->key, input, s->keys, &layer->value);
+        matmul(thread, &layer->value, input, s->values, &layer->output);
     }
     barrier(thread);
     const Segment *segment = batch->segments;
@@ -147,8 +149,7 @@ static void project(Thread thread, State *s, i64 index, const Batch *batch, floa
 
 // gate = activation(gate) * up, on the columns that this thread has just computed.
 static void activate(Thread thread, State *s, const Layer *layer, i64 tokens) {
-    const i64 first = first_row(&layer->gate, thread.index, thread.count);
-    const i64 last = first_row(&layer->gate, thread.index + 1, thread.count);
+    const i64 first = share_of(thread, &layer->gate).first, last = share_of(thread, &layer->gate).last;
     for (i64 t = 0; t < tokens; t++)
         for (i64 i = first, at = t * layer->gate.rows + i; i < last; i += LANES, at += LANES) {
             vec x = load(s->gate + at, last - i);
@@ -162,10 +163,10 @@ static void activate(Thread thread, State *s, const Layer *layer, i64 tokens) {
 static void project_back(Thread thread, State *s, const Linear *layer, const float *x, i64 tokens,
                          const Linear *next) {
     barrier(thread);
-    FOR_SHARE(t, thread, tokens)
-        pack(s->packed + t * packed_size(layer->columns), x + t * layer->columns, layer->columns);
+    const Input input = input_of(layer, 1, s->packed, tokens);
+    FOR_SHARE(t, thread, tokens) pack(input, t, x + t * layer->columns);
     barrier(thread);
-    matmul(thread, layer, s->packed, tokens, s->update, next);
+    matmul(thread, layer, input, s->update, next);
     barrier(thread);
 }
 
@@ -180,9 +181,9 @@ static void finish_layer(Thread thread, State *s, i64 index, const Batch *batch,
     project_back(thread, s, &layer->output, s->attended, tokens, &layer->gate);
     add_update(thread, s, layer->after_attention, x, tokens);
 
-    normalize(thread, s, layer->before_mlp, x, tokens);
-    matmul(thread, &layer->gate, s->packed, tokens, s->gate, &layer->up);
-    matmul(thread, &layer->up, s->packed, tokens, s->up, &layer->down);
+    const Input input = normalize(thread, s, layer->before_mlp, x, tokens, &layer->gate, 2);
+    matmul(thread, &layer->gate, input, s->gate, &layer->up);
+    matmul(thread, &layer->up, input, s->up, &layer->down);
     activate(thread, s, layer, tokens);
     project_back(thread, s, &layer->down, s->gate, tokens, next);
     add_update(thread, s, layer->after_mlp, x, tokens);
@@ -248,8 +249,8 @@ static void run_pass(Thread thread, void *argument) {
         project(thread, s, whole_layers, &p->wanted, s->selected, QUERIES);
         finish_layer(thread, s, whole_layers, &p->wanted, s->selected);
     }
-    normalize(thread, s, m->norm, s->selected, p->wanted.tokens);
-    matmul(thread, &m->head, s->packed, p->wanted.tokens, p->logits, &m->layers->query);
+    const Input input = normalize(thread, s, m->norm, s->selected, p->wanted.tokens, &m->head, 1);
+    matmul(thread, &m->head, input, p->logits, &m->layers->query);
 }
 
 i64 workspace_floats(const Pass *pass) {

@@ -25,3 +25,9 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def misaligned(tensor, offset):
+    """A copy that starts `offset` elements into a cache line, as in a checkpoint, between NaNs."""
+    memory = tensor.new_full((tensor.numel() + 64,), torch.nan)
+    return memory[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)

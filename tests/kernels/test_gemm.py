@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from hf_hybrid_spec.kernels import gemm, native
-from tests.kernels.machine import each_width, threads  # noqa: F401
+from tests.kernels.machine import each_width, misaligned, threads  # noqa: F401
 
 
 def operands(tokens, rows, columns, dtype=torch.float32):
@@ -30,6 +30,7 @@ def test_random_shapes_agree_with_float64(dtype):
         shapes.append((pick.randint(1, 30), pick.randint(1, 150), columns))
     for index, shape in enumerate(shapes):
         x, weight, bias = operands(*shape, dtype)
+        weight = misaligned(weight, pick.randrange(32))
         assert gemm.supports(weight)
         with threads(1 + index % 3):
             out = gemm.linear(x, weight, bias)
@@ -47,7 +48,8 @@ def test_every_16_bit_number_widens_exactly(dtype):
 
 @pytest.mark.usefixtures("each_width")
 def test_a_token_gets_the_same_bits_in_any_batch_and_on_any_threads():
-    x, weight, _ = operands(110, 70, 2100, torch.bfloat16)
+    x, weight, _ = operands(110, 70, 2144, torch.bfloat16)
+    weight = misaligned(weight, 4)
     alone = torch.cat([gemm.linear(token[None], weight, None) for token in x])
     for count in (2, 5, 8, 13, 110):
         with threads(1 + count % 3):

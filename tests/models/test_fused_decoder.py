@@ -1,5 +1,6 @@
 import copy
 import functools
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ from transformers.models.llama import modeling_llama
 
 from hf_hybrid_spec.kernels import native
 from hf_hybrid_spec.models.fused import Feed, FusedDecoder, feed
-from tests.kernels.machine import each_width, threads  # noqa: F401
+from tests.kernels.machine import each_width, misaligned, threads  # noqa: F401
 
 VOCAB = 101
 SIZES = {
@@ -131,6 +132,14 @@ def test_ragged_trees_give_the_float32_models_logits(family, dtype):
 def test_each_vector_width(dtype):
     with threads(2):
         check_ragged_trees(build("gemma3_text", dtype, head_dim=24))
+
+
+@pytest.mark.parametrize("offsets", [[12], [4, 4, 20]])
+def test_weights_may_start_anywhere_in_a_cache_line(offsets):
+    model = build("qwen3", torch.bfloat16, hidden_size=64, intermediate_size=96)
+    for parameter, offset in zip(model.parameters(), itertools.cycle(offsets)):
+        parameter.data = misaligned(parameter.data, offset)
+    check_ragged_trees(model)
 
 
 @pytest.mark.usefixtures("each_width")
