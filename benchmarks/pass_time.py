@@ -1,7 +1,7 @@
 """The time of the fused decoder's passes, beside this machine's limit measured in the same run.
 
-The limit is the larger of two times: reading every matmul weight once, and doing the matmuls at
-the rate of PyTorch's float32 matmul on large square matrices. Attention is not counted in it.
+The limit is the larger of two times: one sweep through as many bytes as the matmuls' weights, and
+the matmuls at PyTorch's float32 rate on large square matrices. Attention is not counted in it.
 
     python benchmarks/pass_time.py --model HuggingFaceTB/SmolLM2-360M-Instruct
 """
@@ -26,11 +26,6 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def read(weights: list[torch.Tensor]) -> None:
-    for weight in weights:
-        weight.view(torch.float32).sum()
-
-
 def chain(cache: SequenceKV, count: int, skip: int = 0) -> Feed:
     return Feed(cache, range(100, 100 + count), range(-1, count - 1), cache.length, skip)
 
@@ -51,6 +46,7 @@ def main() -> None:
         raise SystemExit(f"The fused decoder steps aside: {decoder}")
     weights = [m.weight.data for m in model.modules() if isinstance(m, torch.nn.Linear)]
     total, head = sum(weight.numel() for weight in weights), model.lm_head.weight.numel()
+    size = sum(weight.nbytes for weight in weights)
     cache, square = decoder.new_cache(), torch.randn(SIDE, SIDE)
     layers, kv_heads, head_size = cache.shape
     cache.append([torch.randn(kv_heads, args.context, head_size)] * (2 * layers))
@@ -60,16 +56,16 @@ def main() -> None:
     for n in args.prefills:
         cases[f"prefill of {n}"] = chain(decoder.new_cache(), n, n - 1), n * (total - head) + head
     work = {
-        "read": partial(read, weights),
+        "read": partial(torch.dot, *torch.ones(2, size // 8)),
         "matmul": partial(torch.mm, square, square, out=torch.empty_like(square)),
         **{name: partial(decoder.forward, [feed]) for name, (feed, _) in cases.items()},
     }
-    read(weights)  # maps the checkpoint's pages
+    decoder.forward([chain(cache, 1)])  # maps the checkpoint's pages
     # Every round runs everything, so that a slow spell of the machine affects all figures alike.
     rounds = [{name: seconds(run) for name, run in work.items()} for _ in range(args.rounds)]
     median = {name: statistics.median(times[name] for times in rounds) for name in work}
 
-    rate, size = 2 * SIDE**3 / median["matmul"], sum(weight.nbytes for weight in weights)
+    rate = 2 * SIDE**3 / median["matmul"]
     print(f"{args.model}, {args.dtype}, {torch.get_num_threads()} threads, context {args.context}")
     print(f"reads {size / median['read'] / 1e9:.1f} GB/s, computes {rate / 1e9:.0f} GFLOP/s")
     print("| | median ms | best ms | limit ms | median / limit |\n|---|---:|---:|---:|---:|")

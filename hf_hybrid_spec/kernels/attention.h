@@ -52,20 +52,29 @@ typedef struct {
     i64 start, stop;             // no query sees a slot outside these
 } Group;
 
-// out[i] (+)= sum over k of scalars[i * i_stride + k * k_stride] * lanes[k], for i < KEY_TILE.
-// It prefetches `KEY_TILE * count` floats from `ahead`: as many as it reads.
-INLINE void multiply_lanes(Lanes *out, bool add, const float *scalars, i64 i_stride, i64 k_stride,
+// With `transposed`, out[i] += sum over k of scalars[k][i] * lanes[k]; without, out[i] = sum over
+// k of scalars[i][k] * lanes[k]; for i < KEY_TILE. It prefetches as many floats as it reads.
+INLINE void multiply_lanes(Lanes *out, const float *scalars, i64 stride, const bool transposed,
                            const Lanes *lanes, i64 count, const float *ahead, const int vectors) {
     const int height = KEY_TILE * vectors < REGISTERS ? KEY_TILE : KEY_TILE / 2;
+    const int turn = transposed ? 1 : 4;  // values of k between two updates of the pointers
     for (int base = 0; base < KEY_TILE; base += height) {
         vec sums[KEY_TILE][QUERY_VECTORS];
-        UNROLL for (int i = 0; i < height; i++)
-            UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = add ? out[base + i][v] : 0;
-        for (i64 k = 0; k < count; k++) {
-            __builtin_prefetch(ahead + k * KEY_TILE, 0, 2);
+        const float *rows[KEY_TILE];
+        UNROLL for (int i = 0; i < height; i++) {
+            rows[i] = scalars + (base + i) * (transposed ? 1 : stride);
+            UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = transposed ? out[base + i][v] : 0;
+        }
+        for (i64 k = 0; k < count; k += turn) {
+            UNROLL for (int u = 0; u < turn; u++) {
+                if (u % 2 == 0) __builtin_prefetch(ahead + (k + u) * KEY_TILE, 0, 2);
+                UNROLL for (int i = 0; i < height; i++)
+                    UNROLL for (int v = 0; v < vectors; v++)
+                        sums[i][v] += rows[i][u] * lanes[k + u][v];
+            }
             UNROLL for (int i = 0; i < height; i++) {
-                float scalar = scalars[(base + i) * i_stride + k * k_stride];
-                UNROLL for (int v = 0; v < vectors; v++) sums[i][v] += scalar * lanes[k][v];
+                rows[i] += transposed ? stride : turn;
+                if (!transposed) OPAQUE(rows[i]);
             }
         }
         UNROLL for (int i = 0; i < height; i++)
@@ -120,7 +129,8 @@ static void softmax_block(const Group *g, i64 span, i64 slot, i64 count, Lanes *
             total += scores[j][v];
         }
         sums->top[v] = top, sums->total[v] = total;
-        for (i64 d = 0; d < g->head_size; d++) sums->values[d][v] *= scale;
+        if (__builtin_reduce_or(scale != 1))
+            for (i64 d = 0; d < g->head_size; d++) sums->values[d][v] *= scale;
     }
 }
 
@@ -130,11 +140,11 @@ INLINE void attend_block(const Group *g, i64 span, i64 slot, i64 count, Sums *su
     Lanes scores[KEY_BLOCK];
     // The last tile may read unused slots, whose scores nothing looks at.
     for (i64 j = 0; j < count; j += KEY_TILE)
-        multiply_lanes(scores + j, false, keys + j * size, size, 1, g->queries, size,
+        multiply_lanes(scores + j, keys + j * size, size, false, g->queries, size,
                        keys + (KEY_BLOCK + j) * size, vectors);
     softmax_block(g, span, slot, count, scores, sums);
     for (i64 d = 0; d < size; d += KEY_TILE)
-        multiply_lanes(sums->values + d, true, values + d, 1, size, scores, count,
+        multiply_lanes(sums->values + d, values + d, size, true, scores, count,
                        values + KEY_BLOCK * (size + d), vectors);
 }
 

@@ -7,14 +7,15 @@ typedef struct {
     const float *x;
     float *packed, *out;
     i64 tokens;
+    Counter blocks;
 } LinearCall;
 
 static void run_linear(Thread thread, void *argument) {
-    const LinearCall *call = argument;
+    LinearCall *call = argument;
     const Input input = input_of(call->layer, 1, call->packed, call->tokens);
     FOR_SHARE(t, thread, input.tokens) pack(input, t, call->x + t * input.columns);
     barrier(thread);
-    matmul(thread, call->layer, input, call->out, call->layer);
+    matmul(thread, call->layer, input, call->out, call->layer, &call->blocks);
 }
 
 // `packed` has room for [tokens, packed_size(columns)].
@@ -24,12 +25,15 @@ void linear(const OpenMP *openmp, i64 threads, const weight *weights, i64 rows, 
     parallel(openmp, threads, run_linear, &(LinearCall){&layer, x, packed, out, tokens});
 }
 
+// The steps in which threads claim jobs.
+enum { QUERY, KEY, VALUE, ATTEND, OUTPUT, GATE, UP, DOWN, HEAD, COUNTERS };
+
 // The activations of a pass. Each has a row for every token.
 typedef struct {
     const Pass *pass;
     float *residual, *selected, *update, *packed, *queries, *keys, *values, *attended, *gate, *up;
     float *scratch, *partials;
-    i64 claimed;
+    Counter jobs[COUNTERS];
 } State;
 
 static float *take(const Pass *pass, i64 *used, i64 floats) {
@@ -49,9 +53,9 @@ static i64 lay_out(const Pass *p, State *s) {
     s->update = take(p, &used, tokens * m->hidden_size);
     s->packed = take(p, &used, tokens * packed_size(max(max(m->hidden_size, m->mlp_size), width)));
     // Attention is over before the MLP starts, so they share memory.
-    i64 mlp = used;
-    s->gate = take(p, &mlp, tokens * m->mlp_size);
-    s->up = take(p, &mlp, tokens * m->mlp_size);
+    i64 shared = used;
+    s->gate = take(p, &shared, tokens * m->mlp_size);
+    s->up = take(p, &shared, tokens * m->mlp_size);
     s->queries = take(p, &used, tokens * width);
     s->attended = take(p, &used, tokens * width);
     s->keys = take(p, &used, tokens * m->kv_heads * m->head_size);
@@ -59,7 +63,7 @@ static i64 lay_out(const Pass *p, State *s) {
     s->scratch = take(p, &used, p->threads * 3 * sums_floats(m->head_size));
     s->partials = take(p, &used, max(partials_floats(m, &p->all, p->threads),
                                      partials_floats(m, &p->wanted, p->threads)));
-    return max(used, mlp);
+    return max(used, shared);
 }
 
 static void rms_norm(const Model *m, Norm norm, float *to, const float *from, i64 size) {
@@ -85,13 +89,17 @@ static Input normalize(Thread thread, State *s, Norm norm, const float *x, i64 t
         rms_norm(m, norm, normed, x + t * m->hidden_size, m->hidden_size);
         pack(input, t, normed);
     }
+    // No thread is claiming now, and no counter is used twice before the next norm.
+    FOR_SHARE(i, thread, COUNTERS) s->jobs[i].taken = 0;
     barrier(thread);
     return input;
 }
 
-// x += update. No barrier follows: `normalize` and `tap` give each thread the same rows.
+// x += update, once it is complete. No barrier follows: `normalize` and `tap` give each thread the
+// same rows.
 static void add_update(Thread thread, State *s, Norm norm, float *x, i64 tokens) {
     const i64 size = s->pass->model->hidden_size;
+    barrier(thread);
     FOR_SHARE(t, thread, tokens) {
         float *update = s->update + t * size, *row = x + t * size;
         if (norm.weights) rms_norm(s->pass->model, norm, update, update, size);
@@ -121,10 +129,11 @@ static void project(Thread thread, State *s, i64 index, const Batch *batch, floa
     const Layer *layer = m->layers + index;
     const i64 size = m->head_size, tokens = batch->tokens;
     const Input input = normalize(thread, s, layer->before_attention, x, tokens, &layer->query, 3);
-    if (parts & QUERIES) matmul(thread, &layer->query, input, s->queries, &layer->key);
+    if (parts & QUERIES)
+        matmul(thread, &layer->query, input, s->queries, &layer->key, s->jobs + QUERY);
     if (parts & KEYS_AND_VALUES) {
-        matmul(thread, &layer->key, input, s->keys, &layer->value);
-        matmul(thread, &layer->value, input, s->values, &layer->output);
+        matmul(thread, &layer->key, input, s->keys, &layer->value, s->jobs + KEY);
+        matmul(thread, &layer->value, input, s->values, &layer->output, s->jobs + VALUE);
     }
     barrier(thread);
     const Segment *segment = batch->segments;
@@ -143,49 +152,48 @@ static void project(Thread thread, State *s, i64 index, const Batch *batch, floa
             copy(cache_head(m, segment, index, true, h) + to, s->values + from, size);
         }
     }
-    if (thread.index == 0) s->claimed = 0;
     barrier(thread);
 }
 
-// gate = activation(gate) * up, on the columns that this thread has just computed.
-static void activate(Thread thread, State *s, const Layer *layer, i64 tokens) {
-    const i64 first = share_of(thread, &layer->gate).first, last = share_of(thread, &layer->gate).last;
-    for (i64 t = 0; t < tokens; t++)
-        for (i64 i = first, at = t * layer->gate.rows + i; i < last; i += LANES, at += LANES) {
-            vec x = load(s->gate + at, last - i);
-            // (1 + tanh(y)) / 2 = sigmoid(2 y)
-            vec y = layer->gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
-            store(s->gate + at, x * sigmoid(y) * load(s->up + at, last - i), last - i);
-        }
+// gate = activation(gate) * up, for one token.
+static void activate(const Layer *layer, float *gate, const float *up) {
+    for (i64 i = 0, size = layer->gate.rows; i < size; i += LANES) {
+        vec x = load(gate + i, size - i);
+        // (1 + tanh(y)) / 2 = sigmoid(2 y)
+        vec y = layer->gelu ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
+        store(gate + i, x * sigmoid(y) * load(up + i, size - i), size - i);
+    }
 }
 
-// update = x @ layer.T, once every thread has written its part of x.
-static void project_back(Thread thread, State *s, const Linear *layer, const float *x, i64 tokens,
-                         const Linear *next) {
+// The rest of a layer's attention block, after `project`.
+static void attend(Thread thread, State *s, i64 index, const Batch *batch, float *x) {
+    const Model *m = s->pass->model;
+    const Layer *layer = m->layers + index;
+    const Input input = input_of(&layer->output, 1, s->packed, batch->tokens);
+    Attention a = {m, batch, index, s->queries, s->attended, s->scratch, s->partials};
+    attention(thread, &a, s->pass->threads, s->jobs + ATTEND);
     barrier(thread);
-    const Input input = input_of(layer, 1, s->packed, tokens);
-    FOR_SHARE(t, thread, tokens) pack(input, t, x + t * layer->columns);
+    FOR_SHARE(t, thread, input.tokens) pack(input, t, s->attended + t * input.columns);
     barrier(thread);
-    matmul(thread, layer, input, s->update, next);
-    barrier(thread);
+    matmul(thread, &layer->output, input, s->update, &layer->gate, s->jobs + OUTPUT);
+    add_update(thread, s, layer->after_attention, x, batch->tokens);
 }
 
-// The rest of a layer, after `project`.
-static void finish_layer(Thread thread, State *s, i64 index, const Batch *batch, float *x) {
+static void mlp(Thread thread, State *s, i64 index, float *x, i64 tokens) {
     const Model *m = s->pass->model;
     const Layer *layer = m->layers + index;
     const Linear *next = index + 1 < m->layer_count ? &layer[1].query : &m->head;
-    const i64 tokens = batch->tokens;
-    Attention a = {m, batch, index, s->queries, s->attended, s->scratch, s->partials, &s->claimed};
-    attention(thread, &a, s->pass->threads);
-    project_back(thread, s, &layer->output, s->attended, tokens, &layer->gate);
-    add_update(thread, s, layer->after_attention, x, tokens);
-
-    const Input input = normalize(thread, s, layer->before_mlp, x, tokens, &layer->gate, 2);
-    matmul(thread, &layer->gate, input, s->gate, &layer->up);
-    matmul(thread, &layer->up, input, s->up, &layer->down);
-    activate(thread, s, layer, tokens);
-    project_back(thread, s, &layer->down, s->gate, tokens, next);
+    Input input = normalize(thread, s, layer->before_mlp, x, tokens, &layer->gate, 2);
+    matmul(thread, &layer->gate, input, s->gate, &layer->up, s->jobs + GATE);
+    matmul(thread, &layer->up, input, s->up, &layer->down, s->jobs + UP);
+    barrier(thread);
+    input = input_of(&layer->down, 1, s->packed, tokens);
+    FOR_SHARE(t, thread, tokens) {
+        activate(layer, s->gate + t * m->mlp_size, s->up + t * m->mlp_size);
+        pack(input, t, s->gate + t * m->mlp_size);
+    }
+    barrier(thread);
+    matmul(thread, &layer->down, input, s->update, next, s->jobs + DOWN);
     add_update(thread, s, layer->after_mlp, x, tokens);
 }
 
@@ -239,7 +247,8 @@ static void run_pass(Thread thread, void *argument) {
     tap(thread, s, 0);
     for (i64 index = 0; index < whole_layers; index++) {
         project(thread, s, index, &p->all, s->residual, QUERIES | KEYS_AND_VALUES);
-        finish_layer(thread, s, index, &p->all, s->residual);
+        attend(thread, s, index, &p->all, s->residual);
+        mlp(thread, s, index, s->residual, p->all.tokens);
         tap(thread, s, index + 1);
     }
     if (shortcut) project(thread, s, whole_layers, &p->all, s->residual, KEYS_AND_VALUES);
@@ -247,10 +256,11 @@ static void run_pass(Thread thread, void *argument) {
     select_wanted(thread, s);
     if (shortcut) {
         project(thread, s, whole_layers, &p->wanted, s->selected, QUERIES);
-        finish_layer(thread, s, whole_layers, &p->wanted, s->selected);
+        attend(thread, s, whole_layers, &p->wanted, s->selected);
+        mlp(thread, s, whole_layers, s->selected, p->wanted.tokens);
     }
     const Input input = normalize(thread, s, m->norm, s->selected, p->wanted.tokens, &m->head, 1);
-    matmul(thread, &m->head, input, p->logits, &m->layers->query);
+    matmul(thread, &m->head, input, p->logits, &m->layers->query, s->jobs + HEAD);
 }
 
 i64 workspace_floats(const Pass *pass) {

@@ -11,6 +11,7 @@
 enum {
     MAX_CHUNK = 1024,                    // columns at a time: a tile's inputs stay in L1
     BLOCK_ROWS = 32,                     // rows that each tile of tokens meets in turn
+    MIN_BLOCKS = 4,                      // for each thread, if they are to claim some
     MAX_SWEEP_TILES = 96 / TILE_TOKENS,  // of tokens, in one sweep through the weights
     MAX_PANEL_FLOATS = 96 * 1024,        // inputs that stay in L2 during a sweep
 };
@@ -76,7 +77,7 @@ static void multiply_panel(const Panel *p) {
         for (i64 t = 0, fetched = 0; t < p->tiles; t++) {
             const i64 token = p->tokens[t], tokens = p->tokens[t + 1] - token;
             // The tiles share out the next block's rows to prefetch, so that memory stays busy.
-            const i64 ahead_rows = p->tiles == 1 ? 4 : p->tiles - t + fetched < 4 ? 2 : 1;
+            const i64 ahead_rows = ceil_div(max(1, TILE_ROWS - fetched), p->tiles - t);
             const weight *ahead = fetched < TILE_ROWS ? next + fetched * stride : block;
             fetched += ahead_rows;
             for (i64 column = p->first_column, end; column < p->last_column; column = end) {
@@ -134,13 +135,31 @@ static void multiply_rows(const Linear *layer, Rows rows, Input x, float *out,
         }
 }
 
-INLINE Rows share_of(Thread thread, const Linear *layer) {
-    const i64 tiles = ceil_div(layer->rows, TILE_ROWS);
-    return (Rows){min(tiles * thread.index / thread.count * TILE_ROWS, layer->rows),
-                  min(tiles * (thread.index + 1) / thread.count * TILE_ROWS, layer->rows)};
+// Cores differ in speed, so each thread gets a fixed share of only the first rows, and the threads
+// claim the rest a block at a time. That needs enough blocks, and inputs that stay in L2.
+INLINE i64 fixed_rows(Thread thread, const Linear *layer, i64 tokens) {
+    const i64 blocks = layer->rows / (BLOCK_ROWS * thread.count);
+    if (thread.count == 1 || blocks < MIN_BLOCKS || tokens * layer->columns > MAX_PANEL_FLOATS)
+        return layer->rows;
+    return blocks / 2 * BLOCK_ROWS * thread.count;
 }
 
-// This thread's rows of out [tokens, rows]. It starts to prefetch its rows of `next`.
-static void matmul(Thread thread, const Linear *layer, Input x, float *out, const Linear *next) {
-    multiply_rows(layer, share_of(thread, layer), x, out, row_of(next, share_of(thread, next).first));
+INLINE Rows share_of(Thread thread, i64 rows) {
+    const i64 tiles = ceil_div(rows, TILE_ROWS);
+    return (Rows){min(tiles * thread.index / thread.count * TILE_ROWS, rows),
+                  min(tiles * (thread.index + 1) / thread.count * TILE_ROWS, rows)};
+}
+
+// This thread's part of out [tokens, rows]. It starts to prefetch its part of `next`.
+// `blocks` is shared by the threads, and zero at the start.
+static void matmul(Thread thread, const Linear *layer, Input x, float *out, const Linear *next,
+                   Counter *blocks) {
+    const i64 fixed = fixed_rows(thread, layer, x.tokens);
+    const weight *after = row_of(next, share_of(thread, fixed_rows(thread, next, x.tokens)).first);
+    for (Rows rows = share_of(thread, fixed); rows.first < layer->rows;) {
+        // Claiming a block ahead tells what to prefetch.
+        i64 coming = fixed + BLOCK_ROWS * claim(blocks);
+        multiply_rows(layer, rows, x, out, coming < layer->rows ? row_of(layer, coming) : after);
+        rows = (Rows){coming, min(coming + BLOCK_ROWS, layer->rows)};
+    }
 }

@@ -14,6 +14,8 @@ SOURCE = Path(__file__).with_name("library.c")
 DTYPES = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
 # Compiler targets with 16 and 8 lanes, by PyTorch's name. Any other processor gets 4 lanes.
 CPUS = {"AVX512": "x86_64_v4", "AVX2": "x86_64_v3"}
+# The source does these by hand, and leaving them to the compiler doubles its time.
+_FLAGS = ("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops")
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 
@@ -43,7 +45,7 @@ def library(dtype: torch.dtype) -> ctypes.CDLL | None:
 
 @functools.cache
 def _library(dtype: torch.dtype, cpu: str) -> ctypes.CDLL | None:
-    compiled = toolchain.load(SOURCE, cpu, (f"-D{DTYPES[dtype]}",))
+    compiled = toolchain.load(SOURCE, cpu, (f"-D{DTYPES[dtype]}", *_FLAGS))
     if compiled is not None:
         pointer, size = c_void_p, c_int64
         compiled.linear.argtypes = (

@@ -16,7 +16,6 @@ typedef struct {
     float *out;       // the same
     float *scratch;   // [threads, 3] Sums
     float *partials;  // [tasks, spans] Sums, when split
-    i64 *claimed;     // jobs that the threads have taken; zero at the start
 } Attention;
 
 typedef struct {
@@ -105,15 +104,14 @@ static void scatter_results(const Attention *a, Task task, Sums *sums) {
 }
 
 // `threads` is the number that the partials were sized for; the runtime may have given fewer.
-static void attention(Thread thread, const Attention *a, i64 threads) {
+static void attention(Thread thread, const Attention *a, i64 threads, Counter *jobs) {
     const i64 size = a->model->head_size, floats = sums_floats(size);
     const i64 tasks = count_tasks(a->model, a->batch);
     const i64 parts = count_parts(a->model, a->batch, threads);
     float *scratch = a->scratch + thread.index * 3 * floats;
     Sums *sums = (Sums *)(scratch + floats), *more = (Sums *)(scratch + 2 * floats);
     Group g;
-    for (i64 job, gathered = -1;
-         (job = __atomic_fetch_add(a->claimed, 1, __ATOMIC_RELAXED)) < tasks * parts;) {
+    for (i64 job, gathered = -1; (job = claim(jobs)) < tasks * parts;) {
         Task task = find_task(a, job / parts);
         if (gathered != job / parts) g = gather_queries(a, task, (Lanes *)scratch);
         gathered = job / parts;

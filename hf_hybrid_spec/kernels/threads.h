@@ -37,6 +37,13 @@ INLINE void barrier(Thread thread) {
     if (thread.count > 1) thread.openmp->barrier();
 }
 
+// Jobs that the threads have taken. It has a cache line to itself.
+typedef struct {
+    _Alignas(64) i64 taken;
+} Counter;
+
+INLINE i64 claim(Counter *jobs) { return __atomic_fetch_add(&jobs->taken, 1, __ATOMIC_RELAXED); }
+
 // This thread's equal share of range(total).
 #define FOR_SHARE(i, thread, total)                              \
     for (i64 i = (total) * (thread).index / (thread).count,      \

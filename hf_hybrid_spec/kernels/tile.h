@@ -2,11 +2,12 @@
 #pragma once
 #include "vector.h"
 
+// The sums of a tile and their operands fill the registers.
+#define TILE_ROWS (REGISTERS / 8)
 enum {
-    TILE_ROWS = 4,
-    TILE_TOKENS = REGISTERS == 32 ? 6 : 3,  // the sums and their operands fill the registers
-    STEP = 32,                              // columns in one turn of the inner loop
-    LINE = 64,                              // bytes in a cache line
+    TILE_TOKENS = 6,
+    STEP = 32,  // columns in one turn of the inner loop
+    LINE = 64,  // bytes in a cache line
 };
 
 // A pair of vectors holds 2 * LANES columns. With bfloat16 the first has the even columns and the
@@ -49,15 +50,22 @@ INLINE vec add_pairs(vec a, vec b) {
     return even + __builtin_shufflevector(a, b, GROUPS(1, 3));
 }
 
-// The sum of each of four vectors' lanes.
-INLINE quad sum_rows(const vec sums[TILE_ROWS]) {
-    vec x = add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3]));
+typedef float Totals __attribute__((ext_vector_type(TILE_ROWS), aligned(4)));
+
+// The sum of each vector's lanes.
+INLINE Totals sum_rows(const vec sums[TILE_ROWS]) {
+    vec x = add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[TILE_ROWS - 2], sums[TILE_ROWS - 1]));
 #if LANES == 16
-    return (x.lo + x.hi).lo + (x.lo + x.hi).hi;
+    quad four = (x.lo + x.hi).lo + (x.lo + x.hi).hi;
 #elif LANES == 8
-    return x.lo + x.hi;
+    quad four = x.lo + x.hi;
 #else
-    return x;
+    quad four = x;
+#endif
+#if TILE_ROWS == 4
+    return four;
+#else
+    return four.lo;
 #endif
 }
 
@@ -72,20 +80,17 @@ typedef struct {
     bool add;               // to what `out` holds
 } Strip;
 
-// Hides a pointer's origin, so that it gets a register and a plain address: x86 splits an
-// instruction with an indexed address in two.
-#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
-
 INLINE void multiply_step(vec sums[][TILE_ROWS], const weight *const w[TILE_ROWS], const float *x,
                           const int tokens) {
     UNROLL for (int part = 0; part < STEP / LANES; part++) {
         // Without this fence the compiler loads later parts early, and spills the sums.
         __asm__ volatile("" ::: "memory");
-        UNROLL for (int r = 0; r < TILE_ROWS; r++) {
-            vec weights = load_half(w[r] + part / 2 * 2 * LANES, part % 2);
-            UNROLL for (int t = 0; t < tokens; t++)
-                sums[t][r] += weights * *(const vec *)(x + t * STEP + part * LANES);
-        }
+        vec weights[TILE_ROWS];
+        UNROLL for (int r = 0; r < TILE_ROWS; r++)
+            weights[r] = load_half(w[r] + part / 2 * 2 * LANES, part % 2);
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int r = 0; r < TILE_ROWS; r++)
+                sums[t][r] += weights[r] * *(const vec *)(x + t * STEP + part * LANES);
     }
 }
 
@@ -116,19 +121,20 @@ INLINE void multiply_strip(Strip s, const int tokens, const int ahead_rows) {
     for (i64 row = 0; row < s.rows; row += TILE_ROWS) {
         vec sums[TILE_TOKENS][TILE_ROWS] = {0};
         _Alignas(LINE) weight first[TILE_ROWS][STEP];
-        const weight *w[TILE_ROWS];
+        const weight *w[TILE_ROWS], *start[TILE_ROWS];
         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
             w[r] = s.weights + (row + r) * s.weight_stride;
             unwrap(first[r], w[r], &s);
+            start[r] = first[r];
         }
-        multiply_step(sums, (const weight *[]){first[0], first[1], first[2], first[3]}, s.x, tokens);
+        multiply_step(sums, start, s.x, tokens);
         advance(w, distance, ahead_rows);
         for (const float *x = s.x + tokens * STEP; x != s.x + tokens * s.columns; x += tokens * STEP) {
             multiply_step(sums, w, x, tokens);
             advance(w, distance, ahead_rows);
         }
         UNROLL for (int t = 0; t < tokens; t++) {
-            quad *out = (quad *)(s.out + t * s.out_stride + row), total = sum_rows(sums[t]);
+            Totals *out = (Totals *)(s.out + t * s.out_stride + row), total = sum_rows(sums[t]);
             *out = s.add ? *out + total : total;
         }
     }
@@ -139,9 +145,9 @@ INLINE void multiply_strip(Strip s, const int tokens, const int ahead_rows) {
 static __attribute__((noinline)) void run_strip(const Strip *strip, i64 tokens, i64 ahead_rows) {
     UNROLL for (int count = 1; count <= TILE_TOKENS; count++) {
         if (tokens != count) continue;
-        if (2 * count > TILE_TOKENS && ahead_rows == 1) multiply_strip(*strip, count, 1);
-        else if (2 * count >= TILE_TOKENS && ahead_rows == 2) multiply_strip(*strip, count, 2);
-        else multiply_strip(*strip, count, TILE_ROWS);
+        if (count < TILE_TOKENS / 2 || ahead_rows == TILE_ROWS) multiply_strip(*strip, count, TILE_ROWS);
+        else if (TILE_ROWS > 2 && ahead_rows == 2) multiply_strip(*strip, count, 2);
+        else multiply_strip(*strip, count, 1);
     }
 }
 

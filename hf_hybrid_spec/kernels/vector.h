@@ -23,6 +23,10 @@
 #define INLINE static inline __attribute__((always_inline, min_vector_width(LANES * 32)))
 #define UNROLL _Pragma("clang loop unroll(full)")
 
+// Hides a pointer's origin, so that it gets a register and a plain address: x86 splits an
+// instruction with an indexed address in two.
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
+
 typedef int64_t i64;
 typedef float vec __attribute__((ext_vector_type(LANES), aligned(4)));
 typedef int32_t ivec __attribute__((ext_vector_type(LANES), aligned(4)));

@@ -131,7 +131,7 @@ def test_ragged_trees_give_the_float32_models_logits(family, dtype):
 @pytest.mark.parametrize("dtype", native.DTYPES)
 def test_each_vector_width(dtype):
     with threads(2):
-        check_ragged_trees(build("gemma3_text", dtype, head_dim=24))
+        check_ragged_trees(build("gemma3_text", dtype, head_dim=24, intermediate_size=300))
 
 
 @pytest.mark.parametrize("offsets", [[12], [4, 4, 20]])
