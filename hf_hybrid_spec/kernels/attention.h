@@ -105,7 +105,8 @@ static void merge_sums(Sums *sums, const Sums *more, i64 head_size, i64 vectors)
 }
 
 // Turns the scores of `count` keys from `slot` on into weights, and rescales the sums to match.
-static void softmax_block(const Group *g, i64 span, i64 slot, i64 count, Lanes *scores, Sums *sums) {
+static void softmax_block(const Group *g, i64 span, i64 slot, i64 count, Lanes *scores,
+                          Sums *sums) {
     const Segment *segment = g->segment;
     for (i64 v = 0; v < g->vectors; v++) {
         vec top = MASKED;

@@ -10,7 +10,6 @@
 
 enum {
     MAX_CHUNK = 1024,                    // columns at a time: a tile's inputs stay in L1
-    BLOCK_ROWS = 32,                     // rows that each tile of tokens meets in turn
     MIN_BLOCKS = 4,                      // for each thread, if they are to claim some
     MAX_SWEEP_TILES = 96 / TILE_TOKENS,  // of tokens, in one sweep through the weights
     MAX_PANEL_FLOATS = 96 * 1024,        // inputs that stay in L2 during a sweep
@@ -76,10 +75,11 @@ static void multiply_panel(const Panel *p) {
         if (row + rows == p->last_row) next = p->following - p->first_column;
         for (i64 t = 0, fetched = 0; t < p->tiles; t++) {
             const i64 token = p->tokens[t], tokens = p->tokens[t + 1] - token;
-            // The tiles share out the next block's rows to prefetch, so that memory stays busy.
-            const i64 ahead_rows = ceil_div(max(1, TILE_ROWS - fetched), p->tiles - t);
-            const weight *ahead = fetched < TILE_ROWS ? next + fetched * stride : block;
-            fetched += ahead_rows;
+            // The tiles share out the next block's streams to prefetch, so that memory stays busy.
+            const i64 streams = ceil_div(max(1, TILE_ROWS - fetched), p->tiles - t);
+            const weight *ahead = next + fetched * STREAM_ROWS * stride;
+            if (fetched >= TILE_ROWS) ahead = block;
+            fetched += streams;
             for (i64 column = p->first_column, end; column < p->last_column; column = end) {
                 end = min(column + p->chunk, column < whole_steps ? whole_steps : stride);
                 const i64 whole_rows = column < whole_steps ? rows / TILE_ROWS * TILE_ROWS : 0;
@@ -90,7 +90,7 @@ static void multiply_panel(const Panel *p) {
                     .rows = whole_rows, .columns = end - column,
                     .wrapped = column ? 0 : p->x.shift, .add = column > 0,
                 };
-                run_strip(&strip, tokens, ahead_rows);
+                run_strip(&strip, tokens, streams);
                 strip.rows = rows;
                 if (whole_rows < rows) run_edge(&strip, tokens, whole_rows);
             }

@@ -6,6 +6,10 @@
 #define TILE_ROWS (REGISTERS / 8)
 enum {
     TILE_TOKENS = 6,
+    BLOCK_ROWS = 32,  // rows that each tile of tokens meets in turn
+    // The next block is prefetched as TILE_ROWS streams of this many rows. Streams that share a
+    // page would defeat the processor's own prefetcher.
+    STREAM_ROWS = BLOCK_ROWS / TILE_ROWS,
     STEP = 32,  // columns in one turn of the inner loop
     LINE = 64,  // bytes in a cache line
 };
@@ -54,7 +58,8 @@ typedef float Totals __attribute__((ext_vector_type(TILE_ROWS), aligned(4)));
 
 // The sum of each vector's lanes.
 INLINE Totals sum_rows(const vec sums[TILE_ROWS]) {
-    vec x = add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[TILE_ROWS - 2], sums[TILE_ROWS - 1]));
+    vec pairs = add_pairs(sums[0], sums[1]);
+    vec x = add_pairs(pairs, add_pairs(sums[TILE_ROWS - 2], sums[TILE_ROWS - 1]));
 #if LANES == 16
     quad four = (x.lo + x.hi).lo + (x.lo + x.hi).hi;
 #elif LANES == 8
@@ -69,11 +74,11 @@ INLINE Totals sum_rows(const vec sums[TILE_ROWS]) {
 #endif
 }
 
-// One tile of tokens against some rows, over a chunk of the columns.
+// One tile of tokens against a block of rows, over a chunk of the columns.
 typedef struct {
     const float *x;         // [steps, tokens, STEP]
     const weight *weights;  // [rows, columns]
-    const weight *ahead;    // the same shape; the first few rows of each tile are prefetched
+    const weight *ahead;    // the first stream to prefetch
     float *out;             // [tokens, rows]
     i64 rows, columns, weight_stride, out_stride;
     i64 wrapped;            // this many of each row's first columns lie one stride further on
@@ -94,11 +99,12 @@ INLINE void multiply_step(vec sums[][TILE_ROWS], const weight *const w[TILE_ROWS
     }
 }
 
-// Prefetches the step `distance` bytes further on, and moves to the next.
-INLINE void advance(const weight *w[TILE_ROWS], uintptr_t distance, const int ahead_rows) {
-    UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+// Prefetches a step of some streams, `distance` bytes from each row, and moves to the next step.
+INLINE void advance(const weight *w[TILE_ROWS], const uintptr_t *distance, const int streams) {
+    UNROLL for (int r = 0; r < streams; r++)
         UNROLL for (size_t byte = 0; byte < STEP * sizeof(weight); byte += LINE)
-            if (r < ahead_rows) __builtin_prefetch((void *)((uintptr_t)w[r] + distance + byte), 0, 2);
+            __builtin_prefetch((void *)((uintptr_t)w[r] + distance[r] + byte), 0, 2);
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) {
         w[r] += STEP;
         OPAQUE(w[r]);
     }
@@ -112,26 +118,30 @@ INLINE void unwrap(weight *to, const weight *row, const Strip *s) {
     UNROLL for (int v = 0; v < STEP * sizeof(weight) / sizeof(vec); v++) {
         vec bits = ((const vec *)row)[v];
         ivec is_wrapped = byte + v * (int)sizeof(vec) < (int)(s->wrapped * sizeof(weight));
-        ((vec *)to)[v] = v * sizeof(vec) < LINE ? choose(is_wrapped, ((const vec *)end)[v], bits) : bits;
+        if (v * sizeof(vec) < LINE) bits = choose(is_wrapped, ((const vec *)end)[v], bits);
+        ((vec *)to)[v] = bits;
     }
 }
 
-INLINE void multiply_strip(Strip s, const int tokens, const int ahead_rows) {
-    const uintptr_t distance = (uintptr_t)s.ahead - (uintptr_t)s.weights;
+INLINE void multiply_strip(Strip s, const int tokens, const int streams) {
     for (i64 row = 0; row < s.rows; row += TILE_ROWS) {
         vec sums[TILE_TOKENS][TILE_ROWS] = {0};
         _Alignas(LINE) weight first[TILE_ROWS][STEP];
         const weight *w[TILE_ROWS], *start[TILE_ROWS];
+        uintptr_t distance[TILE_ROWS];
         UNROLL for (int r = 0; r < TILE_ROWS; r++) {
             w[r] = s.weights + (row + r) * s.weight_stride;
             unwrap(first[r], w[r], &s);
             start[r] = first[r];
+            const weight *ahead = s.ahead + (r * STREAM_ROWS + row / TILE_ROWS) * s.weight_stride;
+            distance[r] = (uintptr_t)ahead - (uintptr_t)w[r];
         }
         multiply_step(sums, start, s.x, tokens);
-        advance(w, distance, ahead_rows);
-        for (const float *x = s.x + tokens * STEP; x != s.x + tokens * s.columns; x += tokens * STEP) {
+        advance(w, distance, streams);
+        const float *end = s.x + tokens * s.columns;
+        for (const float *x = s.x + tokens * STEP; x != end; x += tokens * STEP) {
             multiply_step(sums, w, x, tokens);
-            advance(w, distance, ahead_rows);
+            advance(w, distance, streams);
         }
         UNROLL for (int t = 0; t < tokens; t++) {
             Totals *out = (Totals *)(s.out + t * s.out_stride + row), total = sum_rows(sums[t]);
@@ -141,12 +151,13 @@ INLINE void multiply_strip(Strip s, const int tokens, const int ahead_rows) {
 }
 
 // Whole tiles of rows and whole steps only. Tiles of tokens that are under half full come alone,
-// and so prefetch every row.
-static __attribute__((noinline)) void run_strip(const Strip *strip, i64 tokens, i64 ahead_rows) {
+// and so prefetch every stream.
+static __attribute__((noinline)) void run_strip(const Strip *strip, i64 tokens, i64 streams) {
     UNROLL for (int count = 1; count <= TILE_TOKENS; count++) {
         if (tokens != count) continue;
-        if (count < TILE_TOKENS / 2 || ahead_rows == TILE_ROWS) multiply_strip(*strip, count, TILE_ROWS);
-        else if (TILE_ROWS > 2 && ahead_rows == 2) multiply_strip(*strip, count, 2);
+        if (count < TILE_TOKENS / 2 || streams == TILE_ROWS)
+            multiply_strip(*strip, count, TILE_ROWS);
+        else if (TILE_ROWS > 2 && streams == 2) multiply_strip(*strip, count, 2);
         else multiply_strip(*strip, count, 1);
     }
 }

@@ -24,7 +24,14 @@ def operands(tokens, rows, columns, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", native.DTYPES)
 def test_random_shapes_agree_with_float64(dtype):
     pick = random.Random(0)
-    shapes = [(1, 1, 1), (200, 70, 2200), (97, 8, 4096), (5, 260, 1025), (9, 1001, 64), (20, 777, 1056)]
+    shapes = [
+        (1, 1, 1),
+        (200, 70, 2200),
+        (97, 8, 4096),
+        (5, 260, 1025),
+        (9, 1001, 64),
+        (20, 777, 1056),
+    ]
     for _ in range(40):
         columns = pick.choice([pick.randint(1, 200), 32 * pick.randint(1, 70)])
         shapes.append((pick.randint(1, 30), pick.randint(1, 150), columns))

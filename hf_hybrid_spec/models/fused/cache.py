@@ -32,11 +32,12 @@ class SequenceKV:
         for parent, node in zip([-1, *path], path, strict=False):
             if not 0 <= node < len(self._parents) or self._parents[node] != parent:
                 raise ValueError("path must lead down from a root of the last forward's tree")
-        start = self._length
-        if path and path[-1] != len(path) - 1:
+        start, end = self._length, self._length + len(path)
+        moved = [start + node for depth, node in enumerate(path) if node != depth]  # a tail
+        if moved:
             slots = self._store.numpy()
-            slots[:, :, start : start + len(path)] = slots[:, :, [start + node for node in path]]
-        self._length, self._parents = start + len(path), []
+            slots[:, :, end - len(moved) : end] = slots[:, :, moved]
+        self._length, self._parents = end, []
 
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens, if there are more."""
