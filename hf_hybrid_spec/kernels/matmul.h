@@ -9,7 +9,8 @@
 #include "tile.h"
 
 enum {
-    MAX_CHUNK = 1024,                    // columns at a time: a tile's inputs stay in L1
+    // Columns at a time, so that a tile's inputs stay in L1 while the weights pass through.
+    MAX_CHUNK = sizeof(weight) == 2 ? 1024 : 640,
     MIN_BLOCKS = 4,                      // for each thread, if they are to claim some
     MAX_SWEEP_TILES = 96 / TILE_TOKENS,  // of tokens, in one sweep through the weights
     MAX_PANEL_FLOATS = 96 * 1024,        // inputs that stay in L2 during a sweep
@@ -68,6 +69,8 @@ typedef struct {
 
 static void multiply_panel(const Panel *p) {
     const i64 stride = p->layer->columns, whole_steps = stride / STEP * STEP;
+    // Where the panel has whole rows, a stream is prefetched in address order, not by chunk.
+    const bool in_order = p->last_column - p->first_column == stride;
     for (i64 row = p->first_row; row < p->last_row; row += BLOCK_ROWS) {
         const i64 rows = min(BLOCK_ROWS, p->last_row - row);
         const weight *block = p->layer->weights + row * stride - p->x.shift;
@@ -85,7 +88,9 @@ static void multiply_panel(const Panel *p) {
                 const i64 whole_rows = column < whole_steps ? rows / TILE_ROWS * TILE_ROWS : 0;
                 Strip strip = {
                     .x = p->x.floats + token * packed_size(stride) + column * tokens,
-                    .weights = block + column, .ahead = ahead + column, .weight_stride = stride,
+                    .weights = block + column, .weight_stride = stride,
+                    .ahead = ahead + (in_order ? column * STREAM_ROWS : column),
+                    .ahead_stride = in_order ? end - column : stride,
                     .out = p->out + token * p->layer->rows + row, .out_stride = p->layer->rows,
                     .rows = whole_rows, .columns = end - column,
                     .wrapped = column ? 0 : p->x.shift, .add = column > 0,

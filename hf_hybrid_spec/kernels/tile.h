@@ -81,6 +81,7 @@ typedef struct {
     const weight *ahead;    // the first stream to prefetch
     float *out;             // [tokens, rows]
     i64 rows, columns, weight_stride, out_stride;
+    i64 ahead_stride;       // from one tile's part of a stream to the next's
     i64 wrapped;            // this many of each row's first columns lie one stride further on
     bool add;               // to what `out` holds
 } Strip;
@@ -133,8 +134,8 @@ INLINE void multiply_strip(Strip s, const int tokens, const int streams) {
             w[r] = s.weights + (row + r) * s.weight_stride;
             unwrap(first[r], w[r], &s);
             start[r] = first[r];
-            const weight *ahead = s.ahead + (r * STREAM_ROWS + row / TILE_ROWS) * s.weight_stride;
-            distance[r] = (uintptr_t)ahead - (uintptr_t)w[r];
+            const weight *stream = s.ahead + r * STREAM_ROWS * s.weight_stride;
+            distance[r] = (uintptr_t)(stream + row / TILE_ROWS * s.ahead_stride) - (uintptr_t)w[r];
         }
         multiply_step(sums, start, s.x, tokens);
         advance(w, distance, streams);
