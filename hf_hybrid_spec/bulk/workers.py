@@ -1,18 +1,22 @@
-"""Running one function over batches: here, or on Ray Data, which schedules and retries."""
+"""Running one function over many items: here, or on Ray Data, which schedules and retries."""
 
 import importlib.util
 import logging
 import pickle
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from hf_hybrid_spec.bulk.cluster import connected
 
-Work = Callable[[Any], Any]
+Work = Callable[[Iterable[Any]], Iterator[list[Any]]]  # from items to results, as they end
 RETRIES = 3  # for a batch whose worker dies
+_MAX_TURNS = 4  # a batch has up to this many items a row, so that rows are refilled
 _QUEUED_BYTES = 32 * 2**20  # how far reading may run ahead of the workers
 
 
@@ -28,14 +32,17 @@ class Workers:
         if self.count is not None and importlib.util.find_spec("ray") is None:
             raise ValueError("--workers needs Ray: install the `ray` extra.")
 
-    def map(self, start: Callable[[], Work], read: Callable[[], Iterable[Any]]) -> Iterator[Any]:
-        """Each batch's result, as it ends. A worker calls `start` once; `read` runs here."""
+    def map(
+        self, start: Callable[[], Work], read: Callable[[], Iterable[Any]], total: int, rows: int
+    ) -> Iterator[list[Any]]:
+        """Results as they end. A worker calls `start` once; `read` runs here, for `total` items."""
         if self.count is None:
-            yield from map(start(), read())
+            yield from start()(read())
             return
+        size = rows * min(max(total // (2 * self.count * rows), 1), _MAX_TURNS)
         with connected(self.address) as ray:
             try:
-                yield from self._map_on_ray(ray, self.count, start, read)
+                yield from self._map_on_ray(ray, self.count, start, partial(_batches, read, size))
             except ray.exceptions.RayError as error:
                 raise ValueError(f"The job failed on Ray: {_cause(error)}") from error
 
@@ -53,28 +60,32 @@ class Workers:
     def _map_on_ray(
         self, ray: Any, count: int, start: Callable[[], Work], read: Callable[[], Iterable[Any]]
     ) -> Iterator[Any]:
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         context.target_max_block_size = 1  # a block for each batch, so none waits for another
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=_QUEUED_BYTES)
         context.execution_options.resource_limits = limits
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        attempts = ray.remote(num_cpus=0, label_selector=here)(_Attempts).remote()
         batches = ray.data.from_items([0]).map_batches(
-            _reading, fn_args=[read], batch_size=None, num_cpus=0, scheduling_strategy=here
+            _reading, fn_args=[read], batch_size=None, num_cpus=0, label_selector=here
         )
         results = batches.map_batches(
             _Actor,
-            fn_constructor_args=[start],
-            batch_size=None,
+            fn_constructor_args=[start, attempts],
+            batch_size=1,  # a row is one of our batches
             compute=ray.data.ActorPoolStrategy(size=count, max_tasks_in_flight_per_actor=1),
-            max_task_retries=RETRIES,
             **self._resources(ray, count),
         )
         for block in results.iter_batches(batch_size=None, prefetch_batches=0):
             yield from map(pickle.loads, block["item"])
+
+
+def _batches(read: Callable[[], Iterable[Any]], size: int) -> Iterator[list[Any]]:
+    items = iter(read())
+    while batch := list(islice(items, size)):
+        yield batch
 
 
 def _column(items: Iterable[Any]) -> dict[str, np.ndarray]:
@@ -83,16 +94,34 @@ def _column(items: Iterable[Any]) -> dict[str, np.ndarray]:
 
 
 def _reading(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np.ndarray]]:
-    for batch in read():
-        yield _column([batch])
+    for numbered in enumerate(read()):
+        yield _column([numbered])
+
+
+class _Attempts:
+    """Ray Data would retry for ever a batch that kills its worker."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[int]()
+
+    def add(self, number: int) -> int:
+        self._counts[number] += 1
+        return self._counts[number]
 
 
 class _Actor:
-    def __init__(self, start: Callable[[], Work]) -> None:
-        self._work = start()
+    def __init__(self, start: Callable[[], Work], attempts: Any) -> None:
+        self._work, self._attempts = start(), attempts
 
     def __call__(self, block: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        return _column(self._work(pickle.loads(item)) for item in block["item"])
+        import ray
+
+        number, batch = pickle.loads(block["item"].item())
+        if ray.get(self._attempts.add.remote(number)) > 1 + RETRIES:
+            raise ValueError(
+                f"{1 + RETRIES} workers died on one batch. If memory ran out, lower --batch-size."
+            )
+        return _column([[result for results in self._work(batch) for result in results]])
 
 
 def _cause(error: Exception) -> str:

@@ -1,1 +1,1 @@
-"""Matmul and decoder kernels for the CPU, written in C and compiled on first use."""
+"""Compiled code for the CPU, and how linear layers reach it."""

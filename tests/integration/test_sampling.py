@@ -1,8 +1,10 @@
+import random
+
 import pytest
 import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.decoding.chooser import Chooser
+from hf_hybrid_spec.engine.sampler import Sampler
 from tests import exact, tiny
 
 
@@ -45,10 +47,10 @@ def test_a_drafter_equal_to_the_target_is_accepted(model, batch, temperature):
     assert trees.last_stats.accepted["model"] >= 0.75 * trees.last_stats.new_tokens
 
 
-def p_value(drafter, calls, rows, in_step=False):
+def p_value(drafter, calls, rows, lockstep=False):
     assistant = tiny.imitator(exact.model(), 0.08) if drafter else None
     generator = HybridCandidateGenerator(assistant, cost=tiny.FLAT, max_draft_tokens=4)
-    options = {"logits_processor": [lambda ids, scores: scores] if in_step else None}
+    options = {"logits_processor": [lambda ids, scores: scores] if lockstep else None}
     return exact.p_value(exact.sample(generator, calls, rows, **options))
 
 
@@ -60,14 +62,11 @@ def test_the_targets_distribution_is_kept(case):
 
 
 def test_a_biased_sampler_fails_that_test(monkeypatch):
-    choose, walk = Chooser.choose, {}
+    draw, rng = Sampler.draw, random.Random(0)
 
-    def lenient(self, verdict, nodes):
+    def lenient(self, scores):
         """Now and then takes the likeliest token, as a too-forgiving acceptance rule would."""
-        tokens = choose(self, verdict, nodes)
-        flips = torch.rand(len(nodes), generator=walk.setdefault("rng", torch.Generator())) < 0.15
-        pairs = zip(nodes.items(), tokens, flips, strict=True)
-        return [verdict.best(*place) if flip else token for place, token, flip in pairs]
+        return scores.argmax() if rng.random() < 0.15 else draw(self, scores)
 
-    monkeypatch.setattr(Chooser, "choose", lenient)
+    monkeypatch.setattr(Sampler, "draw", lenient)
     assert p_value(True, 30, 64) < 1e-4

@@ -12,7 +12,7 @@ OTHER = Path(__file__).with_name("version_1") / "generator"
 
 
 def weights(predictor):
-    return predictor._files("")["model.safetensors"]
+    return predictor._parts.files("")["model.safetensors"]
 
 
 def test_a_pushed_predictor_loads_by_name(hub, model, inputs):
@@ -24,7 +24,7 @@ def test_a_pushed_predictor_loads_by_name(hub, model, inputs):
     assert card.data.library_name == "hf-hybrid-spec"
     assert f'predictor="{NAME}"' in card.text
     generator = tiny.primed(model.generate(**inputs, max_new_tokens=30), predictor=NAME)
-    assert weights(generator._settings.predictor) == weights(predictor)
+    assert weights(generator._setup.speculator.predictor) == weights(predictor)
     tiny.assert_same(model, inputs, generator)
 
 
@@ -95,7 +95,36 @@ def test_a_head_loads_by_name_and_then_from_the_cache(hub):
     api.create_repo("team/head")
     added = [CommitOperationAdd(path.name, path.read_bytes()) for path in folder.iterdir()]
     api.create_commit("team/head", added, commit_message="Add a head")
-    assert HybridCandidateGenerator("team/head")._settings.assistant.d2t.tolist() == [1, 2]
+    assert HybridCandidateGenerator("team/head")._setup.config.assistant.d2t.tolist() == [1, 2]
     hub.requests.clear()
     assert Eagle3Head.from_pretrained("team/head", local_files_only=True).d2t.tolist() == [1, 2]
     assert not hub.requests
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("request_kind", ["revision", "resolve"])
+def test_a_guard_that_cannot_check_refuses(hub, monkeypatch, request_kind, status):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    for _ in range(2):  # the second push leaves our own config in the cache
+        PayoffPredictor.default().push_to_hub(NAME, token=hub.token)
+    hub.repositories[NAME].commit("main", {"config.json": b"{}", "model.safetensors": b"LLM"})
+    hub.failing = {request_kind: status}
+    with pytest.raises(OSError, match="Cannot check"):
+        PayoffPredictor.default().push_to_hub(NAME, token=hub.token)
+    assert hub.repositories[NAME].files()["model.safetensors"] == b"LLM"
+
+
+def test_weights_without_a_config_are_left_alone_and_get_no_branch(hub):
+    HfApi(token=hub.token).create_repo(NAME)
+    hub.repositories[NAME].commit("main", {"model.safetensors": b"LLM"})
+    with pytest.raises(ValueError, match="not a predictor"):
+        PayoffPredictor.default().push_to_hub(NAME, token=hub.token, revision="new")
+    assert list(hub.repositories[NAME].branches) == ["main"]
+
+
+def test_a_private_push_never_lands_in_a_public_repository(hub):
+    HfApi(token=hub.token).create_repo(NAME)
+    options = {"token": hub.token, "private": True, "include_history": True}
+    with pytest.raises(ValueError, match="is public"):
+        HybridCandidateGenerator().push_to_hub(NAME, **options)
+    assert hub.repositories[NAME].files() == {}

@@ -1,0 +1,101 @@
+"""The draft-model source: a small language model with its own KV cache."""
+
+import time
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.engine.logits import top_k
+from hf_hybrid_spec.models.model_runner import ModelRunner
+from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel
+from hf_hybrid_spec.models.ragged import FEED_TOKENS, feed
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
+
+TOP = 6
+
+
+class ModelDrafter(BaseDrafter):
+    """Its cache holds emitted tokens only, and falls behind while other sources draft.
+
+    A pass catches up on those tokens and looks at the drafted nodes at once. The nodes are then
+    forgotten: passes this narrow cost little more than one token, and no rollback is ever deep.
+    """
+
+    def __init__(self, model: ProfiledModel, target_vocab_size: int, argument: str) -> None:
+        super().__init__()
+        if model.verify_mode == NOTHING:
+            raise ValueError(
+                f"`{argument}` ({type(model.module).__name__}) cannot take several tokens in one "
+                "pass and then undo them. Choose another model, put this one in eval() mode if it "
+                f"has dropout, or leave `{argument}` out."
+            )
+        self.trees, self.cost = model.trees, model.cost if model.measured else None
+        self._model, self._vocab_size = model, target_vocab_size
+        self._runner = ModelRunner(model, exact=False)
+        self._cached: dict[Id, int] = {}  # how many of each sequence's tokens
+
+    @property
+    def passes(self) -> int:
+        return self._model.passes
+
+    def remove(self, id: Id) -> None:
+        super().remove(id)
+        if self._cached.pop(id, None) is not None:
+            self._runner.release(id)
+
+    def max_depth(self) -> int:
+        lengths = list(map(len, self._tokens().values()))
+        return max(self._model.position_limit - max(lengths) + 1, 0) if min(lengths) > 1 else 0
+
+    def backlog(self) -> int:
+        return max(len(own) - self._cached.get(id, 0) for id, own in self._tokens().items())
+
+    def run(self, drafts: dict[Id, Draft]) -> None:
+        pending = self._pending()
+        start = time.perf_counter()
+        feeds = {}
+        for id, tokens in pending.items():
+            if tokens:
+                self.known[id] = {}
+            if tree := drafts.get(id, Draft()).after(tokens):
+                feeds[id] = Draft(self._in_vocabulary(tree.tokens), tree.parents, tree.sources)
+        if not feeds:
+            return
+        forward = self._runner.forward(feeds, max(min(len(pending[id]) for id in feeds) - 1, 0))
+        self._runner.commit({id: list(range(len(pending[id]))) for id in feeds})
+        places = {
+            (id, path): forward.starts[id] + len(pending[id]) + node
+            for id in feeds
+            for node, path in enumerate(drafts.get(id, Draft()).paths(), ROOT)
+            if path not in self.known[id]
+        }
+        if places:
+            scores = forward.logits[list(places.values())]
+            if extra := self._vocab_size - scores.shape[1]:  # a negative pad cuts
+                scores = torch.nn.functional.pad(scores, (0, extra), value=-torch.inf)
+            self.note(scores, list(places))
+        if self.cost is not None:
+            size = len(pending) * max(map(len, feeds.values()))
+            self.cost.observe(size, time.perf_counter() - start)
+
+    def top_k(self, scores: Tensor) -> list[TopK]:
+        return top_k(scores, TOP)[1]
+
+    def _tokens(self) -> dict[Id, list[int]]:
+        return {id: own.request.tokens for id, own in self.sequences.items() if not own.finished}
+
+    def _pending(self) -> dict[Id, list[int]]:
+        """The tokens to catch up on, of which any excess over one pass is fed here."""
+        tokens = self._tokens()
+        if new := {id: own[:-1] for id, own in tokens.items() if id not in self._cached}:
+            self._runner.prefill({id: self._in_vocabulary(own) for id, own in new.items()})
+            self._cached |= {id: len(own) for id, own in new.items()}
+        pending = {id: own[self._cached[id] :] for id, own in tokens.items()}
+        self._cached |= {id: len(own) for id, own in tokens.items()}
+        excess = {id: self._in_vocabulary(own[:-FEED_TOKENS]) for id, own in pending.items()}
+        feed(self._runner, excess)
+        return {id: own[-FEED_TOKENS:] for id, own in pending.items()}
+
+    def _in_vocabulary(self, tokens: list[int]) -> list[int]:
+        return [token if token < self._model.vocab_size else 0 for token in tokens]

@@ -1,0 +1,74 @@
+"""Walking verified drafts token by token, and emitting what plain decoding would."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.engine.logits import TargetLogits
+from hf_hybrid_spec.engine.sampler import NO_TOKEN
+from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Outcome
+
+
+class Batch(Protocol):
+    """What ties together the rows of one generate() call."""
+
+    def process(self, logits: dict[Id, Tensor]) -> Tensor | None:
+        """The scores [rows, vocab] of these rows, or None if each is to work out its own."""
+
+    def advance(self) -> None:
+        """Each row that was processed has a new token. This may stop sequences."""
+
+    @property
+    def is_argmax(self) -> bool:
+        """Whether `process` has nothing to do."""
+
+
+def accept(
+    sequences: dict[Id, Sequence],
+    drafts: dict[Id, Draft],
+    logits: TargetLogits,
+    lockstep: bool = False,
+    batch: Batch | None = None,
+) -> dict[Id, Outcome]:
+    """Emit the target's token, and go on for as long as the draft holds that token."""
+    outcomes = {
+        id: Outcome(draft, [], [], logits.tops(id, len(draft))) for id, draft in drafts.items()
+    }
+    nodes = dict.fromkeys(outcomes, ROOT)
+    while nodes:
+        following = {}
+        for id, chosen in zip(nodes, _choose(sequences, nodes, logits, batch), strict=True):
+            token = sequences[id].append(chosen)
+            outcomes[id].tokens.append(token)
+            if (child := drafts[id].child(nodes[id], token)) is not None:
+                following[id] = child
+        if batch is not None:
+            batch.advance()
+        writing = {id: node for id, node in following.items() if not sequences[id].finished}
+        if lockstep and not (writing and len(following) == len(nodes)):
+            break
+        nodes = following if lockstep else writing
+        for id, node in nodes.items():
+            outcomes[id].path.append(node)
+            sequences[id].sources[-1] = drafts[id].sources[node]
+    return outcomes
+
+
+def _choose(
+    sequences: dict[Id, Sequence], nodes: dict[Id, int], logits: TargetLogits, batch: Batch | None
+) -> list[int]:
+    """The token after each row's node."""
+    samplers = [sequences[id].sampler for id in nodes]
+    if all(sampler.is_argmax for sampler in samplers) and (batch is None or batch.is_argmax):
+        return [logits.best(id, node) for id, node in nodes.items()]
+    rows = {id: logits.at(id, node) for id, node in nodes.items()}
+    together = None if batch is None else batch.process(rows)
+    drawn = [
+        sampler.draw(sampler.process(own) if together is None else together[index])
+        for index, (sampler, own) in enumerate(zip(samplers, rows.values(), strict=True))
+    ]
+    if NO_TOKEN in (tokens := torch.stack(drawn).tolist()):
+        raise RuntimeError("Cannot sample: the scores hold `nan` or `inf`, or allow no token.")
+    return tokens

@@ -1,0 +1,56 @@
+"""The contracts between the engine and the models, each of which owns its KV cache."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.policy.draft import Draft, Id
+
+
+@dataclass
+class Forward:
+    """What a pass gives. After a prefill, node 0 is a prompt's last token."""
+
+    logits: Tensor  # [places, vocab]
+    starts: dict[Id, int]  # node n of a row is at the place `starts[id] + n`
+    hidden: dict[Id, Tensor] = field(default_factory=dict)  # [tokens run, states * width]
+    void: bool = False  # whether only a pass without drafts can be trusted here
+
+    def at(self, id: Id, node: int) -> Tensor:
+        return self.logits[self.starts[id] + node]
+
+
+class Runner(Protocol):
+    """Runs drafts on top of a cache, and keeps the part of them that turned out right."""
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether all rows must keep equally many tokens, and join only when none is left."""
+
+    def room(self, id: Id) -> int:
+        """The most tokens that a row's next pass can take on one path."""
+
+    def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
+        """Add rows."""
+
+    def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
+        """Run a tree on each of these rows. The first `skip` nodes need no logits."""
+
+    def commit(self, paths: dict[Id, list[int]]) -> None:
+        """Keep these nodes of the last pass, and forget the others."""
+
+    def release(self, id: Id) -> None:
+        """The row will not be fed again."""
+
+
+class Follower(Protocol):
+    """The engine's view of a drafter: it is told what the target has run."""
+
+    def add(self, sequence: Sequence) -> None: ...
+
+    def follow(self, id: Id, hidden: Tensor) -> None:
+        """The target's hidden states for the tokens that it has just kept, if asked for."""
+
+    def remove(self, id: Id) -> None: ...

@@ -1,0 +1,50 @@
+"""One request in the engine: its tokens, how the next is chosen, and when it ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hf_hybrid_spec.engine.sampler import Sampler
+from hf_hybrid_spec.policy.draft import TARGET
+from hf_hybrid_spec.policy.request import Request
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """What ends a sequence before its budget does, and what it emits if it must go on."""
+
+    eos: frozenset[int] = frozenset()
+    criteria: Callable[[Tensor, tuple[Tensor, ...] | None], Tensor] | None = None
+    pad: int = 0
+
+
+class Sequence:
+    def __init__(self, request: Request, sampler: Sampler, stopping: Stopping) -> None:
+        self.id, self.request, self.sampler, self.stopping = request.id, request, sampler, stopping
+        self.end = request.budget  # how many new tokens are its own; the rest is padding
+        self.sources: list[str] = []  # who drafted each new token
+
+    @property
+    def finished(self) -> bool:
+        return self.request.generated >= self.end
+
+    @property
+    def output(self) -> list[int]:
+        return self.request.output[: self.end]
+
+    def append(self, token: int) -> int:
+        """Returns what is emitted: `token`, or padding once the sequence is finished."""
+        stopping, finished = self.stopping, self.finished
+        self.request.tokens.append(stopping.pad if finished else token)
+        self.sources.append(TARGET)
+        if not finished and (
+            token in stopping.eos
+            or (stopping.criteria and stopping.criteria(self.sampler.ids(), None).item())
+        ):
+            self.stop(self.request.generated)
+        return self.request.tokens[-1]
+
+    def stop(self, length: int) -> None:
+        """Whatever it wrote beyond `length` new tokens is thrown away."""
+        self.end = min(self.end, length)

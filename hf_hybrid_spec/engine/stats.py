@@ -1,0 +1,67 @@
+"""What one call did, and where its time went."""
+
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from hf_hybrid_spec.policy.draft import TARGET, Draft, Id
+
+
+@dataclass(repr=False)
+class GenerationStats:
+    """The record of one call. It prints as a small table."""
+
+    new_tokens: int = 0  # over all rows, without padding
+    target_passes: int = 0  # the prefill counts as one
+    drafter_passes: int = 0
+    companion_passes: int = 0
+    drafted: Counter[str] = field(default_factory=Counter)  # verified tokens, by source
+    accepted: Counter[str] = field(default_factory=Counter)
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by phase
+    pass_widths: list[int] = field(default_factory=list)  # tokens a row, after the prefill
+    token_sources: list[list[str]] = field(default_factory=list)  # [row][new token]
+    fallback_reason: str | None = None  # why the call ran as plain decoding
+
+    def __repr__(self) -> str:
+        if self.fallback_reason is not None:
+            return f"plain decoding: {self.fallback_reason}"
+        per_pass = self.new_tokens / max(self.target_passes, 1)
+        lines = [
+            f"{self.new_tokens} new tokens in {self.target_passes} target passes "
+            f"({per_pass:.2f} a pass)",
+            f"{'source':<10}{'drafted':>9}{'accepted':>10}",
+            *(
+                f"{s:<10}{count:>9}{self.accepted[s]:>10}"
+                for s, count in self.drafted.most_common()
+            ),
+            f"{'phase':<10}{'seconds':>9}",
+            *(f"{phase:<10}{seconds:>9.3f}" for phase, seconds in self.seconds.items()),
+        ]
+        return "\n".join(lines)
+
+
+class Recorder:
+    """Fills in a call's statistics as it goes."""
+
+    def __init__(self) -> None:
+        self.stats = GenerationStats()
+        self._mark = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        """Put the time since the last lap down to `phase`."""
+        now = time.perf_counter()
+        self.stats.seconds[phase] += now - self._mark
+        self._mark = now
+
+    def count(self, drafts: dict[Id, Draft]) -> None:
+        self.stats.pass_widths.append(1 + max(map(len, drafts.values())))
+        for draft in drafts.values():
+            if draft:
+                self.stats.drafted.update(draft.sources)
+
+    def add_row(self, sources: list[str], keep: bool = True) -> None:
+        """Who drafted each of a finished row's tokens. An endless job cannot `keep` them all."""
+        if keep:
+            self.stats.token_sources.append(sources)
+        self.stats.new_tokens += len(sources)
+        self.stats.accepted.update(source for source in sources if source != TARGET)

@@ -1,0 +1,124 @@
+"""Putting together the models, the policy and the engine of one call."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.drafters.companion import ModelCompanion
+from hf_hybrid_spec.drafters.early_exit import early_exit
+from hf_hybrid_spec.drafters.loading import check_drafter, open_drafter
+from hf_hybrid_spec.engine.engine import Engine
+from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.engine.stats import Recorder
+from hf_hybrid_spec.integration import fallback
+from hf_hybrid_spec.integration.config import GeneratorConfig, Setup
+from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.models.model_runner import ModelRunner
+from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel, Usage
+from hf_hybrid_spec.models.vocabulary import find_tokenizer, shapes_of
+from hf_hybrid_spec.policy.context import TargetInfo, TargetState
+from hf_hybrid_spec.policy.draft import MODEL
+from hf_hybrid_spec.policy.protocols import Policy
+from hf_hybrid_spec.policy.sources.history import fingerprint
+
+
+def _small_models(config: GeneratorConfig) -> dict[str, Any]:
+    models = {"assistant_model": config.assistant, "companion_model": config.companion}
+    drafts = MODEL in config.policy.sources
+    return {argument: model for argument, model in models.items() if drafts and model is not None}
+
+
+def open_drafters(
+    config: GeneratorConfig, target: CausalLM | None, usage: Usage, stack: ExitStack
+) -> list[BaseDrafter]:
+    """Nothing, the drafter, or that and the companion. `target` is None if out of sight."""
+    if config.early_exit is not None and MODEL in config.policy.sources:
+        if target is None:
+            raise ValueError("`assistant_early_exit` needs the target: use generate(), unchanged.")
+        config = replace(
+            config, assistant=early_exit(target.module, config.early_exit), early_exit=None
+        )
+    models = _small_models(config)
+    return [open_drafter(model, name, target, usage, stack) for name, model in models.items()]
+
+
+def make_policy(
+    setup: Setup, target: TargetInfo, state: TargetState, drafters: list[BaseDrafter], sample: bool
+) -> Policy:
+    drafter = drafters[0] if drafters else None
+    companion = ModelCompanion(*drafters) if drafters[1:] else None
+    return setup.speculator.policy(setup.config.policy, target, state, drafter, companion, sample)
+
+
+def usage_of(config: GeneratorConfig, **call: Any) -> Usage:
+    return Usage(fast=config.fast_linear, measured=config.policy.cost is None, **call)
+
+
+class Assembly:
+    """The target and the drafters, ready to run until `stack` closes."""
+
+    def __init__(self, module: Any, setup: Setup, usage: Usage, stack: ExitStack) -> None:
+        self._setup = setup
+        self.drafters = open_drafters(setup.config, CausalLM(module), usage, stack)
+        tap = self.drafters[0].tap if self.drafters else None
+        self.target = ProfiledModel(module, replace(usage, tap=tap), stack)
+
+    def obstacle(self) -> str | None:
+        """Why the target must run as plain decoding, if it must."""
+        module = self.target.module
+        try:
+            if self.target.verify_mode != NOTHING:
+                return None
+        except Exception as error:  # if the fault is real, plain decoding will raise it
+            return f"{type(module).__name__} could not be probed ({error!r})"
+        hint = "; it is in training mode, so try eval()" if module.training else ""
+        return (
+            f"{type(module).__name__} gives other logits for several tokens in one pass than one "
+            f"by one{hint}"
+        )
+
+    def policy(self, sample: bool, tokenizer: Any, lockstep: bool) -> Policy:
+        target = self.target
+        lockstep = self._is_lockstep(lockstep)
+        info = TargetInfo(target.cost, target.vocab_size, target.trees, lockstep, target.padding)
+        return make_policy(self._setup, info, self._state(sample, tokenizer), self.drafters, sample)
+
+    def engine(
+        self, runner: ModelRunner, policy: Policy, recorder: Recorder, lockstep: bool
+    ) -> Engine:
+        return Engine(runner, policy, recorder, self.drafters, self._is_lockstep(lockstep))
+
+    def report(self, finished: list[Sequence]) -> None:
+        for listener in tuple(self._setup.listeners):
+            listener(self.target.module.name_or_path, [(own.request, own.end) for own in finished])
+
+    def finish(self, recorder: Recorder) -> None:
+        stats = recorder.stats
+        stats.target_passes += self.target.passes
+        drafter, companion, *_ = *(each.passes for each in self.drafters), 0, 0
+        stats.drafter_passes += drafter
+        stats.companion_passes += companion
+        recorder.lap("emit")
+        if (reason := self.target.watch.reason) is not None:
+            fallback.announce(reason, stats)
+
+    def _is_lockstep(self, needed: bool) -> bool:
+        return needed or not (self.target.trees and all(each.trees for each in self.drafters))
+
+    def _state(self, sample: bool, tokenizer: Any) -> TargetState:
+        """What the generator knows about the target. On first sight, its drafters are checked."""
+        config, states, module = (
+            self._setup.config,
+            self._setup.speculator.states,
+            self.target.module,
+        )
+        if sample not in states.get(module, {}):
+            tokenizer = tokenizer if config.tokenizer is None else config.tokenizer
+            if not hasattr(tokenizer, "convert_ids_to_tokens"):
+                tokenizer = find_tokenizer(module.name_or_path)
+            for argument, model in _small_models(config).items():
+                check_drafter(model, argument, module, tokenizer)
+            state = TargetState(shapes_of(tokenizer), fingerprint(tokenizer))
+            states.setdefault(module, {}).setdefault(sample, state)
+        return states[module][sample]

@@ -1,0 +1,121 @@
+"""A generator's arguments, checked."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hf_hybrid_spec.drafters.loading import resolve_drafter
+from hf_hybrid_spec.drafters.quantized import QUANTIZED, quantized
+from hf_hybrid_spec.policy.context import PolicyConfig, check_count
+from hf_hybrid_spec.policy.draft import MODEL, SOURCES
+from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
+from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.speculator import Speculator
+
+_ONE_DRAFTER = "Draft with `assistant_model` or with `assistant_early_exit`, not both."
+
+# It is told the target's name, and finished requests with the lengths of their outputs.
+Listener = Callable[[str, list[tuple[Request, int]]], None]
+
+
+@dataclass(frozen=True)
+class GeneratorConfig:
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    tokenizer: Any = None
+    fast_linear: bool = True
+    early_exit: int | None = None  # the target's layers that draft, if there is no assistant
+    assistant: Any = None
+    companion: Any = None
+
+    def __post_init__(self) -> None:
+        layers = self.early_exit
+        if layers is not None and (type(layers) is not int or layers < 1):
+            raise ValueError(f"`assistant_early_exit` must be a number of layers, not {layers!r}.")
+        if layers is not None and self.assistant is not None:
+            raise ValueError(_ONE_DRAFTER)
+        if not isinstance(self.fast_linear, bool):
+            raise TypeError(f"`fast_linear` must be True or False, not {self.fast_linear!r}.")
+        if self.tokenizer is not None and not hasattr(self.tokenizer, "convert_ids_to_tokens"):
+            raise TypeError(
+                f"`tokenizer` must be a Transformers tokenizer, not {_kind(self.tokenizer)}. "
+                "Load one with AutoTokenizer.from_pretrained, or leave it out."
+            )
+
+    def with_models(self, assistant: Any, companion: Any) -> "GeneratorConfig":
+        if assistant is not None and self.early_exit is not None:
+            raise ValueError(_ONE_DRAFTER)
+        policy = self.policy
+        if companion is not None and (MODEL not in policy.sources or policy.policy != "goodput"):
+            raise ValueError(
+                "`companion_model` judges a draft model's tokens, so it needs `assistant_model`, "
+                '"model" among the `sources`, and the policy "goodput".'
+            )
+        copies = isinstance(companion, str) and companion == QUANTIZED
+        if copies and assistant is None:
+            raise ValueError('`companion_model` "quantized" needs an `assistant_model` to copy.')
+        assistant = resolve_drafter(assistant, "assistant_model")
+        companion = resolve_drafter(
+            quantized(assistant) if copies else companion, "companion_model"
+        )
+        return replace(self, assistant=assistant, companion=companion)
+
+    def for_call(self, early_exit: int | None, max_draft_tokens: int | None) -> "GeneratorConfig":
+        """With what generate() was given as `assistant_early_exit` and `num_assistant_tokens`."""
+        policy = self.policy
+        if max_draft_tokens is not None:
+            check_count("num_assistant_tokens", max_draft_tokens)
+            policy = replace(policy, max_draft_tokens=max_draft_tokens)
+        if early_exit is None:
+            return replace(self, policy=policy)
+        policy = replace(policy, sources=policy.sources | {MODEL})
+        return replace(self, policy=policy, early_exit=early_exit)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a generator holds."""
+
+    config: GeneratorConfig
+    speculator: Speculator
+    listeners: list[Listener] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Setup, (self.config, self.speculator)
+
+
+def _kind(value: object) -> str:
+    return f"a {type(value).__name__}"
+
+
+def resolve_predictor(value: Any) -> PayoffPredictor:
+    if value is None:
+        return PayoffPredictor.default()
+    if isinstance(value, str | os.PathLike):
+        return PayoffPredictor.from_pretrained(value)
+    if isinstance(value, PayoffPredictor):
+        return value
+    raise TypeError(f"`predictor` must be a PayoffPredictor, Hub id or folder, not {_kind(value)}.")
+
+
+def resolve_history(value: Any) -> History | None:
+    if value is None or value is True:
+        return History()
+    if value is False or isinstance(value, History):
+        return value or None
+    raise TypeError(
+        f"`history` must be a History, or False for none, not {_kind(value)}. "
+        "To start from texts, make a History and call its `warm`."
+    )
+
+
+def resolve_sources(value: Any, has_assistant: bool) -> frozenset[str]:
+    if value is None:
+        return frozenset(SOURCES) if has_assistant else frozenset(SOURCES) - {MODEL}
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not names or any(name not in SOURCES for name in names):
+        raise ValueError(f"`sources` must be one or more of {SOURCES}, or None; got {value!r}.")
+    if MODEL in names and not has_assistant:
+        raise ValueError('`sources` has "model", so pass a draft model as `assistant_model`.')
+    return frozenset(names)

@@ -1,0 +1,1 @@
+"""What to draft: sources, estimators and schedulers. It cannot affect the output."""
