@@ -67,8 +67,8 @@ class GenerateActor:
         rows = [dict(zip(read, cells, strict=True)) for cells in zip(*read.values(), strict=True)]
         parsed = [self._parse(row) for row in rows]
         ended = self._answerer(each for each in parsed if isinstance(each, Prompt))
-        done = {id(prompt): answer for pairs in ended for prompt, answer in pairs}
-        answers = [done[id(each)] if isinstance(each, Prompt) else each for each in parsed]
+        done = (answer for pairs in ended for _, answer in pairs)
+        answers = [next(done) if isinstance(each, Prompt) else each for each in parsed]
         columns = {
             field.name: np.array(
                 [getattr(answer, field.name) for answer in answers],

@@ -45,24 +45,20 @@ class Answerer:
     def __call__(
         self, prompts: Iterable[Prompt], rows: int | None = None
     ) -> Iterator[list[tuple[Prompt, Answer]]]:
-        """Answers as they end."""
-        refused: list[tuple[Prompt, Answer]] = []
+        """Answers in the prompts' order."""
+        for results in self._batcher.run(map(self._task, prompts), rows):
+            yield [(result.task.key, self._answer(result)) for result in results]
 
-        def tasks() -> Iterator[Task]:
-            for prompt in prompts:
-                try:
-                    yield Task(*Job.of(prompt, self._tokenizer, self._cap, self._limit))
-                except ValueError as error:
-                    refused.append((prompt, Answer(error=str(error))))
-
-        for results in self._batcher.run(tasks(), rows):
-            yield [*refused, *((result.task.key, self._answer(result)) for result in results)]
-            refused.clear()
-        if refused:
-            yield refused
+    def _task(self, prompt: Prompt) -> Task:
+        try:
+            return Task(*Job.of(prompt, self._tokenizer, self._cap, self._limit))
+        except ValueError as error:
+            return Task(prompt, [], error=error)
 
     def _answer(self, result: Result) -> Answer:
         output, length = result.tokens, len(result.task.ids)
+        if result.task.error is not None:
+            return Answer(error=str(result.error))
         if result.error is not None:
             return Answer(prompt_tokens=length, error=f"{result.error!r:.500}")
         stopped = output[-1] in self._eos

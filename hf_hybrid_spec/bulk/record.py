@@ -1,6 +1,7 @@
 """Making traces: from a model's greedy outputs, or from logged responses."""
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from transformers import GenerationConfig
@@ -8,7 +9,7 @@ from transformers import GenerationConfig
 from hf_hybrid_spec.data.batches import Job
 from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.data.traces import Trace, top_columns
-from hf_hybrid_spec.integration.batching import Batcher, Task
+from hf_hybrid_spec.integration.batching import Batcher, Result, Task
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
 
 
@@ -34,22 +35,17 @@ class TraceRecorder:
         )
 
     def __call__(self, jobs: Iterable[Job]) -> Iterator[list[Trace]]:
-        """Traces as they end."""
-        for results in self._batcher.run((Task(*job) for job in jobs), self._rows):
-            yield [
-                Trace(
-                    prompt.id,
-                    prompt.workload,
-                    self._name,
-                    budget or 0,
-                    ids,
-                    own.tokens,
-                    *top_columns(own.tops, len(own.tokens)),
-                )
-                for own in results
-                if own.error is None
-                for prompt, ids, budget in [own.task]
-            ]
-            for own in results:
-                if own.error is not None:
-                    raise own.error
+        """Traces in the jobs' order. The first job that fails ends the work."""
+        for results in self._batcher.run(
+            (Task(job, job.ids, job.budget) for job in jobs), self._rows
+        ):
+            sound = list(takewhile(lambda result: result.error is None, results))
+            yield list(map(self._trace, sound))
+            for result in results:
+                if result.error is not None:
+                    raise result.error
+
+    def _trace(self, result: Result) -> Trace:
+        (prompt, ids, budget), output = result.task.key, result.tokens
+        tops = top_columns(result.tops, len(output))
+        return Trace(prompt.id, prompt.workload, self._name, budget, ids, output, *tops)

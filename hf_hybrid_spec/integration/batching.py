@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,8 @@ class Task(NamedTuple):
     key: Any  # the caller's
     ids: list[int]
     budget: int | None = None  # None: what the generation config says
+    error: Exception | None = None  # why it cannot run
+    place: int = 0  # among the tasks, which `run` fills in
 
 
 @dataclass
@@ -70,15 +72,30 @@ class Batcher:
         rows: int | None = None,
         on_tokens: Callable[[Task, int], None] | None = None,
     ) -> Iterator[list[Result]]:
-        """Results as they end. `on_tokens` is told how many tokens a task has just got."""
-        tasks, self.recorder = iter(tasks), begin_call(self._generator)
+        """Results in the tasks' order, each as soon as those before it have ended.
+
+        `on_tokens` is told how many tokens a task has just got.
+        """
+        self.recorder = begin_call(self._generator)
         rows = rows or (CPU_ROWS if self._model.device.type == "cpu" else ACCELERATOR_ROWS)
-        while first := list(islice(tasks, rows)):
+        numbered = (task._replace(place=place) for place, task in enumerate(tasks))
+        ended, given = dict[int, Result](), 0
+        while first := list(islice(numbered, rows)):
             if self._reason is None:
-                yield from self._continuously(first, tasks, rows, on_tokens)
+                groups: Iterable[list[Result]] = self._continuously(
+                    first, numbered, rows, on_tokens
+                )
             else:
                 fallback.announce(self._reason, self.recorder.stats)
-                yield self._plainly(first)
+                refused = [Result(task, error=task.error) for task in first if task.error]
+                groups = [refused + self._plainly([task for task in first if not task.error])]
+            for results in groups:
+                ended |= {result.task.place: result for result in results}
+                if ready := [
+                    ended.pop(place) for place in takewhile(ended.__contains__, count(given))
+                ]:
+                    given += len(ready)
+                    yield ready
 
     def _assemble(self, stack: ExitStack) -> Assembly:
         return Assembly(self._model, self._setup, usage_of(self._setup.config, batch=True), stack)
@@ -112,8 +129,7 @@ class Batcher:
                 except Exception as error:  # such as running out of memory, which one row may not
                     if len(running) == 1:
                         results.append(Result(running.popitem()[1][0], error=error))
-                    if results:
-                        yield results
+                    yield results
                     break
                 for id, outcome in outcomes.items() if on_tokens else ():
                     on_tokens(running[id][0], len(outcome.tokens))  # type: ignore[misc]
@@ -127,8 +143,7 @@ class Batcher:
                     )
                     self.recorder.add_row(sources, keep=False)
                     results.append(Result(task, sequence.output, sources, tops))
-                if results:
-                    yield results
+                yield results
                 new = list(islice(tasks, rows - len(running)))
             assembly.finish(runner, self.recorder)
         del engine, runner, assembly, policy  # their memory may be what was lacking
@@ -159,6 +174,8 @@ class Batcher:
                 input_ids, logits_processor, stopping_criteria, generation_config, inputs
             )
 
+        if task.error is not None:
+            return Result(task, error=task.error)
         try:
             prepared = self._generate([task.ids], task.budget, custom_generate=capture)
         except Exception as error:
@@ -176,6 +193,8 @@ class Batcher:
     def _plainly(self, tasks: list[Task]) -> list[Result]:
         """By Transformers' own loop, in one padded batch."""
         steps: list[list[TopK]] = []
+        if not tasks:
+            return []
 
         def note(_: Tensor, scores: Tensor) -> Tensor:
             steps.append(top_k(scores)[1])

@@ -65,7 +65,7 @@ def generate_batch(
                 count, own = len(result.tokens), times[output.request_id]
                 stamps = own[len(own) - count :] if len(own) >= count else [now] * count
                 output.generated_tokens, output.status = result.tokens, RequestStatus.FINISHED
-                output.lifespan = (stamps or [now])[0], now
+                output.lifespan = (stamps or [now])[0], (stamps or [now])[-1]
                 output.timestamps = stamps if record_timestamps else None
                 if result.error is not None:
                     output.error, output.status = repr(result.error), RequestStatus.FAILED

@@ -11,6 +11,7 @@ from torch import Tensor
 from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled, left_padded
 from hf_hybrid_spec.models.chain_runner import ChainRunner
 from hf_hybrid_spec.models.hooks import muted
+from hf_hybrid_spec.models.ragged import KV
 from hf_hybrid_spec.models.tree_runner import TreeRunner, layer_windows
 from hf_hybrid_spec.policy.draft import ROOT, Draft
 
@@ -32,9 +33,10 @@ def probe(model: CausalLM, trial: Trial, batch: bool) -> bool | None:
     In a `batch`, a second row is padded.
     """
     exact = is_full_precision(model)
+    routes = any("expert" in name for name in vars(model.config))
     devices = [] if model.device.type == "cpu" else [model.device]
     with muted(), torch.random.fork_rng(devices, device_type=model.device.type):
-        for text in range(1 if exact else _TEXTS):
+        for text in range(_TEXTS if routes and not exact else 1):
             size = min(model.vocab_size, 4000)
             tokens = [(101 + 263 * index + 617 * text) % size for index in range(_PROMPT + 6)]
             prompts = dict(enumerate([tokens[:_PROMPT], tokens[_PADDING:_PROMPT]][: 1 + batch]))
@@ -71,18 +73,18 @@ def _plain_steps(
 class _WithGap(TreeRunner):
     """A long masked gap shows, even in low precision, if anything is counted in slots (ALiBi)."""
 
-    def load(self, rows: Any) -> None:
+    def load(self, rows: dict[int, KV]) -> None:
+        self._gaps = [kv.length for kv in rows.values()]
         for kv in rows.values():
-            gaps = [t.new_zeros(len(t), _GAP, t.shape[2]) for t in kv.tensors]
-            pairs = zip(kv.tensors, gaps, strict=True)
-            kv.tensors = [torch.cat([t[:, :1], gap, t[:, 1:]], 1) for t, gap in pairs]
+            kv.tensors = [torch.nn.functional.pad(t, (0, 0, 0, _GAP)) for t in kv.tensors]
             kv.length += _GAP
         super().load(rows)
 
     def masks(self, trees: list[Draft]) -> Tensor:
         mask = super().masks(trees)
         assert isinstance(mask, Tensor)
-        mask[..., 1 : 1 + _GAP] = torch.finfo(mask.dtype).min
+        for own, start in zip(mask, self._gaps, strict=True):
+            own[..., start : start + _GAP] = torch.finfo(mask.dtype).min
         return mask
 
 

@@ -105,6 +105,6 @@ def test_a_running_cluster_serves_record_and_a_users_own_dataset(model, model_fo
 
 
 def test_a_batch_that_kills_every_worker_ends_the_job():
-    results = Workers(1, None, "cpu").map(lambda: lambda _: os._exit(1), lambda: ["batch"])
+    results = Workers(1, None, "cpu").map(lambda: lambda _: os._exit(1), lambda: ["batch"], 1, 1)
     with pytest.raises(ValueError, match="4 workers died on one batch"):
         list(results)

@@ -147,7 +147,9 @@ def test_a_saved_history_is_drafted_from(generate, prompt_file, model):
 
 @pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.csv"])
 def test_memory_does_not_grow_with_the_file(generate, monkeypatch, name):
-    monkeypatch.setattr(Answerer, "__call__", lambda _, batch: [Answer("a", "stop")] * len(batch))
+    monkeypatch.setattr(
+        Answerer, "__call__", lambda _, prompts, rows: ([(p, Answer("a", "stop"))] for p in prompts)
+    )
     monkeypatch.setattr(OutputFile, "append", lambda *_: None)
     texts = ["word " * 10_000] * 600
     content = {"in.jsonl": "\n".join(map(json.dumps, texts)), "in.json": json.dumps(texts)}

@@ -52,7 +52,7 @@ def test_record_then_train(run, recording, model, model_folder, prompt_file, inp
 
 
 def test_an_interrupted_recording_resumes(recording, prompt_file, monkeypatch):
-    arguments = "--prompts", prompt_file("mine", *TEXTS), "--batch-size", 2
+    arguments = "--prompts", prompt_file("mine", *TEXTS), "--batch-size", 1
     append = TraceFile.append
 
     def killed(file, batch):
@@ -64,7 +64,7 @@ def test_an_interrupted_recording_resumes(recording, prompt_file, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(TraceFile, "append", killed)
         recording(*arguments, status=130)
-    assert "Wrote 3 traces" in recording(*arguments).out
+    assert "Wrote 4 traces" in recording(*arguments).out
     assert "Wrote 0 traces" in recording(*arguments).out
     assert sorted(trace.id for trace in traces()) == list("12345")
     assert "--max-new-tokens" in recording(*arguments, "--max-new-tokens", 5, status=1).err

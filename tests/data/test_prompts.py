@@ -128,7 +128,6 @@ def test_a_bad_json_row_is_named_by_file_and_line(read, line):
         ("a.parquet", b"PAR1", "as a Parquet file"),
         ("a.tsv", 'id\tprompt\n1\t"To be\n2\tWho?\n3\tIn cm: 12"\n', "line 2: quotes join"),
         ("a.jsonl", '{"instruction": "a", "history": ["b"]}', "pairs"),
-        ("a.jsonl", '{"prompt": "a", "max_tokens": "many"}', '"max_tokens" must'),
         ("a.txt", "", "no rows"),
     ],
 )
@@ -261,3 +260,9 @@ def test_an_endless_file_is_refused_before_its_end(tmp_path, name, head, unit, m
     (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(head) + body + b"damaged end")
     with pytest.raises(ValueError, match=message):
         list(prompts.stream_prompts(path))
+
+
+def test_a_max_tokens_that_is_no_number_sets_no_limit_and_says_so(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": "a", "max_tokens": "many"}')
+    with pytest.warns(UserWarning, match='"max_tokens" is no limit'):
+        assert prompts.read_prompts([path])[0].max_new_tokens is None

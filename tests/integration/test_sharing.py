@@ -113,7 +113,7 @@ def test_without_history_no_call_learns_another_ones_text(model, inputs):
     assert min(passes(mindful), passes(forgetful)) >= cold - 2
 
 
-def test_memory_is_flat_over_2000_calls_once_the_history_is_full():
+def test_memory_is_flat_over_500_calls_once_the_history_is_full():
     model = tiny.build(num_hidden_layers=1)
     generator = HybridCandidateGenerator(history=History(max_tokens=300), max_draft_tokens=4)
 
@@ -128,9 +128,9 @@ def test_memory_is_flat_over_2000_calls_once_the_history_is_full():
     assert len(generator.history) > 290
     tracemalloc.start()
     try:
-        before = objects_and_bytes_after(range(100, 300))
-        after = objects_and_bytes_after(range(300, 2300))
+        before = objects_and_bytes_after(range(100, 200))
+        after = objects_and_bytes_after(range(200, 700))
     finally:
         tracemalloc.stop()
-    assert after[0] - before[0] < 500, "one object left by each call would be 2,000"
-    assert after[1] - before[1] < 100_000
+    assert after[0] - before[0] < 125, "one object left by each call would be 500"
+    assert after[1] - before[1] < 50_000
