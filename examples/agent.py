@@ -1,4 +1,4 @@
-"""A tool-calling agent that keeps its KV cache between turns.
+"""A tool-calling agent that passes the whole chat at each turn. Only what is new is run.
 
 Run: python examples/agent.py [TARGET]
 """
@@ -6,13 +6,12 @@ Run: python examples/agent.py [TARGET]
 import re
 import sys
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_hybrid_spec import HybridCandidateGenerator
 
 STOCK = {"lamp": 4, "chair": 0, "desk": 12}
-# Small models need to be shown the tool. The turn markers below are SmolLM2's.
+# Small models need to be shown the tool.
 OPENING = [
     {"role": "system", "content": "You answer questions on a warehouse by calling count_stock."},
     {"role": "user", "content": "Check the stock of the item lamp."},
@@ -20,28 +19,23 @@ OPENING = [
     {"role": "user", "content": "Tool result for lamp: 4"},
     {"role": "assistant", "content": "The warehouse has 4 units of the item lamp."},
 ]
-TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 
 def main(name: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    generator, cache = HybridCandidateGenerator(), DynamicCache(config=model.config)
-    ids = tokenizer.apply_chat_template(OPENING)["input_ids"]
+    generator, chat = HybridCandidateGenerator(), list(OPENING)
 
     def say(text: str) -> str:
-        """Only the new turn is prefilled: the cache holds all before it."""
-        ids.extend(tokenizer.encode(TURN.format(text), add_special_tokens=False))
-        output = model.generate(
-            torch.tensor([ids]),
-            attention_mask=torch.ones(1, len(ids), dtype=torch.long),
-            past_key_values=cache,
-            max_new_tokens=32,
-            candidate_generator=generator,
+        chat.append({"role": "user", "content": text})
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
         )
-        new = output[0, len(ids) :].tolist()
-        ids.extend(new + tokenizer.encode("\n", add_special_tokens=False))
-        reply = tokenizer.decode(new, skip_special_tokens=True)
+        output = model.generate(**inputs, max_new_tokens=32, candidate_generator=generator)
+        reply = tokenizer.decode(
+            output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+        )
+        chat.append({"role": "assistant", "content": reply})
         print(f"> {text}\n{reply}\n{generator.last_stats}\n")
         return reply
 

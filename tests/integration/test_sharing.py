@@ -133,4 +133,4 @@ def test_memory_is_flat_over_500_calls_once_the_history_is_full():
     finally:
         tracemalloc.stop()
     assert after[0] - before[0] < 125, "one object left by each call would be 500"
-    assert after[1] - before[1] < 50_000
+    assert after[1] - before[1] < 25_000

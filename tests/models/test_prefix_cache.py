@@ -88,7 +88,7 @@ def test_what_a_window_or_a_recurrence_has_left_behind_is_not_reused(name):
 
 @both_runners
 def test_rows_of_a_batch_share_a_prefix_and_copies_share_all(model, fast):
-    rows = [TEXT[:50] + [row + 2] + TEXT[100 : 103 + 5 * row] for row in range(3)]
+    rows = [[*TEXT[:50], row + 2, *TEXT[100 : 103 + 5 * row]] for row in range(3)]
     assert reused(model, new(fast_linear=fast), *rows, TEXT[150:170]) == 2 * 50
     generator = new(fast_linear=fast)
     options = {"do_sample": True, "top_k": 1, "num_return_sequences": 4}
