@@ -1,8 +1,8 @@
 """Getting from a call of generate() into the engine, or back to plain decoding."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -35,7 +35,20 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         generator = HybridCandidateGenerator()
     if wrapper.is_installed():
         return model.generate(*args, **kwargs, candidate_generator=generator)
-    return dispatch(model.generate, model, generator, args, kwargs)
+    with ending_streamer(args, kwargs):
+        return dispatch(model.generate, model, generator, args, kwargs)
+
+
+@contextmanager
+def ending_streamer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    """After an error, since a reader in another thread would wait for ever."""
+    try:
+        yield
+    except BaseException:
+        streamer: Any = (dict(zip(_PARAMETERS, args, strict=False)) | kwargs).get("streamer")
+        if hasattr(streamer, "end"):
+            streamer.end()
+        raise
 
 
 def take_generator(

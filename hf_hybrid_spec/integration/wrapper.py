@@ -7,6 +7,7 @@ builds the generator. Transformers takes seconds to import, so this module waits
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -92,21 +93,21 @@ def _wrap(owner: type, name: str, route: Method) -> None:
         offer = _offer.get()
         if not (_enabled and (offer or _may_carry_generator(args, kwargs))):
             return original(self, *args, **kwargs)
-        from hf_hybrid_spec.integration.entry import take_generator
+        from hf_hybrid_spec.integration.entry import ending_streamer, take_generator
 
-        streamer, token = kwargs.get("streamer"), _offer.set(None)
+        token = _offer.set(None)
         try:
-            generator, args, kwargs = take_generator(args, kwargs)
-            if generator is None and offer is not None:
-                generator, offer.taken = offer.generator, True
-            plain = functools.partial(original, self)
-            if generator is None:
-                return plain(*args, **kwargs)
-            return route(plain, self, generator, args, kwargs)
-        except BaseException:
-            if streamer is not None and offer is None:  # its reader would wait for ever
-                streamer.end()
-            raise
+            with ending_streamer(args, kwargs) if offer is None else nullcontext():
+                generator, args, kwargs = take_generator(args, kwargs)
+                if offer is not None:
+                    generator, offer.taken = (
+                        offer.generator if generator is None else generator,
+                        True,
+                    )
+                plain = functools.partial(original, self)
+                if generator is None:
+                    return plain(*args, **kwargs)
+                return route(plain, self, generator, args, kwargs)
         finally:
             _offer.reset(token)
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +52,8 @@ def structure_of(model: Any, watched: set[int]) -> Structure:
         if library not in _LIBRARIES:
             is_foreign = True
             cells = getattr(function, "__closure__", None) or ()
-            key += [_outline(cell.cell_contents) for cell in cells]
+            with suppress(ValueError):  # a variable that is not yet assigned
+                key += [_outline(cell.cell_contents) for cell in cells]
     return Structure(hash(tuple(key)), is_foreign)
 
 

@@ -54,6 +54,9 @@ class FusedRunner(RaggedRunner):
         self._caches[id].truncate(self._caches[id].length - count)
         self._positions[id] -= count
 
+    def clear(self) -> None:
+        self._caches.clear()
+
     def _run(self, trees: dict[Id, Draft], skips: dict[Id, int]) -> Forward:
         feeds = [
             Feed(self._caches[id], tree.tokens, tree.parents, self._positions[id], skips[id])

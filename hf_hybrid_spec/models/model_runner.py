@@ -126,7 +126,7 @@ class ModelRunner:
             wanted = [tokens[:-1] for tokens in outputs]
             for id in given.rows if self._reuse else ():
                 self._reuse.write(id, self._prompts[id] + self._tokens[id], inner.export)  # type: ignore[union-attr]
-        self._reuse = None
+        self._tokens = {}
         inner.restore(given, fed, wanted, self._model.dtype)
 
     @property

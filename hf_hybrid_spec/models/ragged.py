@@ -52,6 +52,10 @@ class RaggedRunner(Runner):
         """Forget a row's last `count` tokens."""
         raise NotImplementedError
 
+    def clear(self) -> None:
+        """Let go of all memory. The runner is not used again."""
+        raise NotImplementedError
+
     def adopt(self, prefilled: Prefilled) -> None:
         """Take the rows out of a Transformers cache."""
         length, batches = prefilled.cache.get_seq_length(), list[Tensor]()
@@ -84,6 +88,7 @@ class RaggedRunner(Runner):
             missing[id] = want[same:]
         feed(self, missing)
         rows = [self.export(id) for id in given.rows]
+        self.clear()
         prompt = rows[0].length - len(wanted[0]) if given.mask is None else given.mask.shape[1]
         masks = _real_columns(given.mask, len(rows), prompt)
         masks = torch.nn.functional.pad(masks, (0, len(wanted[0])), value=True)
@@ -95,6 +100,8 @@ class RaggedRunner(Runner):
                 _padded([row.tensors[place] for row in rows], seen, dtype)
                 for place in (2 * index, 2 * index + 1)
             )
+            for row in rows:  # frees our copy as the caller's grows
+                row.tensors[2 * index : 2 * index + 2] = [torch.empty(0)] * 2
             fill_layer(given.cache, index, keys, values, masks.shape[1])
 
 

@@ -192,6 +192,10 @@ class TreeRunner(RaggedRunner):
         self._lengths[id] -= count
         self._positions[id] -= count
 
+    def clear(self) -> None:
+        self._stores.clear()
+        self._cache.layers.clear()
+
     def _compact(self) -> None:
         if len(self._lengths) < len(self._rows):
             kept = compacted([id is not None for id in self._rows])

@@ -40,16 +40,20 @@ def test_a_generator_on_the_generation_config(model, inputs):
 @pytest.mark.parametrize("keyword", ["candidate_generator", "assistant_model"])
 def test_a_model_with_a_generate_of_its_own(inputs, keyword):
     class Own(transformers.LlamaForCausalLM):
-        def generate(self, input_ids, attention_mask, loops=False):
+        def generate(self, input_ids, attention_mask, loops=False, **kwargs):
             if loops:
                 return input_ids.flip(1)
-            return super().generate(input_ids, attention_mask=attention_mask, max_new_tokens=30)
+            return super().generate(
+                input_ids, attention_mask=attention_mask, max_new_tokens=30, **kwargs
+            )
 
     model = Own(tiny.shared().config).eval()
     plain = model.generate(**inputs)
     given = {keyword: (generator := tiny.primed(plain))}
     assert model.generate(**inputs, **given).equal(plain)
     tiny.assert_speculated(generator, 30)
+    config = transformers.GenerationConfig(candidate_generator=generator)
+    assert model.generate(**inputs, generation_config=config).equal(plain)
     with pytest.warns(FallbackWarning, match="Own has a decoding loop of its own"):
         assert model.generate(**inputs, loops=True, **given).equal(inputs["input_ids"].flip(1))
 
