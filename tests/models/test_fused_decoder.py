@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 from transformers.models.llama import modeling_llama
 
-from hf_hybrid_spec.kernels import native
+from hf_hybrid_spec.kernels import linear, native
 from hf_hybrid_spec.models.fused import Feed, FusedDecoder, feed
 from tests.kernels.machine import each_width, misaligned, threads  # noqa: F401
 
@@ -368,6 +368,13 @@ def test_it_steps_aside_once_the_model_is_changed(reason, change, monkeypatch):
     fuse(model)
     change(model, monkeypatch)
     assert reason in FusedDecoder.of(model)
+
+
+def test_another_calls_routing_of_linear_layers_is_no_obstacle():
+    model = build(dtype=torch.bfloat16, intermediate_size=400)
+    assert linear.covers(model)
+    with torch.no_grad(), linear.attached(model), linear.active():
+        assert fuse(model).matches(model)
 
 
 def test_it_steps_aside_for_other_models():

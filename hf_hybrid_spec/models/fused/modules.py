@@ -1,12 +1,13 @@
 """Whether skipping a module's forward is safe: it must be stock code that nothing observes."""
 
-from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+
+from hf_hybrid_spec.kernels.patches import CALL, unpatched
 
 _STOCK = ("transformers.", "torch.", "kernels.")  # Transformers decorates with the last, if present
 
@@ -44,9 +45,9 @@ class Inspector:
 
     def check(self, module: nn.Module) -> None:
         state, kind = module.__dict__, type(module)
-        if state.get("_compiled_call_impl") is not None:
+        if CALL in state and unpatched(state[CALL]) is not None:  # another call may have a patch
             raise Unsupported(f"{kind.__name__} is compiled")
-        if "forward" in state and not _is_ours(state["forward"]):
+        if "forward" in state:
             if hasattr(state["forward"], "get_compiler_config"):
                 raise Unsupported(f"{kind.__name__} is compiled")
             if "_hf_hook" in state:
@@ -72,12 +73,7 @@ class Inspector:
         return module
 
 
-def _is_ours(forward: Any) -> bool:
-    """Another call may have routed the linear layers through this package's matmuls."""
-    function = forward.func if isinstance(forward, partial) else None
-    return getattr(function, "__module__", "").startswith("hf_hybrid_spec.")
-
-
 def _is_idle(hook: Any) -> bool:
     """Transformers leaves its hooks for `output_hidden_states` in place after the first use."""
+    hook = unpatched(hook)
     return getattr(hook, "__name__", "") == "output_capturing_hook" and is_stock(hook)
