@@ -42,7 +42,8 @@ _tuners: dict[tuple[Any, ...], Autotuner] = {}
 def _call(layer: nn.Linear, _: None, *args: Any, **kwargs: Any) -> Tensor:
     if not (_thread.active and len(args) == 1 and not kwargs and _takes(layer, args[0])):
         return layer._call_impl(*args, **kwargs)
-    x, weight = args[0], layer.weight
+    # The alias holds the storage, even if another thread replaces the weight's `.data`.
+    x, weight = args[0], layer.weight.detach()
     if _thread.packing is None or x.shape[:-1] != _thread.packing[0]:
         return _matmul(x, weight, layer.bias)
     (rows, width), real, copied = _thread.packing
@@ -80,7 +81,7 @@ def _is_plain(layer: nn.Module) -> bool:
         and type(layer.weight) is nn.Parameter
         and layer.weight.is_cpu
         and layer.weight.layout is torch.strided
-        and layer.weight.dtype in (torch.float32, torch.bfloat16)
+        and layer.weight.dtype in (torch.float32, torch.bfloat16, torch.float16)
         and layer.weight.numel() >= SMALLEST
         and "forward" not in vars(layer)
         and not is_compiled(layer)

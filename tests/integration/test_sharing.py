@@ -12,7 +12,7 @@ from transformers import DynamicCache
 from hf_hybrid_spec import History, HybridCandidateGenerator
 from tests import tiny
 
-WIDE = {"hidden_size": 128, "intermediate_size": 256}  # wide enough for the tuned product
+WIDE = {"hidden_size": 128, "intermediate_size": 256}  # wide enough for our CPU code
 
 
 def test_eight_threads_with_plain_calls_between():

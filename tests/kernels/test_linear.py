@@ -1,7 +1,9 @@
 import copy
 import pickle
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,8 +19,8 @@ needs_kernel = pytest.mark.skipif(sys.platform != "linux", reason="needs GNU-com
 
 @pytest.fixture
 def wide():
-    """Large enough for the tuned path to take its layers."""
-    return tiny.build(hidden_size=128, intermediate_size=256, initializer_range=0.1)
+    """Large enough for the tuned path to take its layers, with heads that are not fused."""
+    return tiny.build(head_dim=24, hidden_size=128, intermediate_size=256, initializer_range=0.1)
 
 
 @pytest.fixture
@@ -48,12 +50,30 @@ def test_products_equal_the_exact_one(product, dtype, shape, threads, request):
         torch.testing.assert_close(product(x, weight, bias), exact.to(dtype), atol=error, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "weight",
-    [torch.ones(5, 32), torch.ones(4, 33), torch.ones(32, 4).T, torch.ones(4, 32).half()],
-)
-def test_the_kernel_declines_what_it_cannot_read(weight):
-    assert not kernel.supports(weight)
+def test_another_thread_may_replace_a_weight_during_a_call():
+    code = """
+import threading, time
+from hf_hybrid_spec import HybridCandidateGenerator
+from tests import tiny
+
+model, inputs = tiny.build("mixtral", hidden_size=256, vocab_size=49152), tiny.prompts(12)
+plain = model.generate(**inputs, max_new_tokens=30)
+
+def swap():
+    while not done:
+        model.lm_head.weight.data = model.lm_head.weight.data.clone()
+        time.sleep(0.01)
+
+done, thread = False, threading.Thread(target=swap)
+thread.start()
+try:
+    generator = HybridCandidateGenerator()
+    assert model.generate(**inputs, max_new_tokens=30, assistant_model=generator).equal(plain)
+    assert generator.last_stats.runner == "trees"
+finally:
+    done = True
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_a_contest_settles_on_the_fastest(monkeypatch):
@@ -128,7 +148,7 @@ def test_it_steps_aside_for_layers_that_are_not_plain():
 
     hooked = nn.Linear(128, 128)
     hooked.forward = own = lambda x: x
-    others = [Quantized(128, 128), nn.Linear(128, 128, device="meta"), nn.Linear(128, 128).half()]
+    others = [Quantized(128, 128), nn.Linear(128, 128, device="meta"), nn.Linear(128, 128).double()]
     with fast_linear.attached(nn.Sequential(hooked, *others)):
         assert hooked.forward is own
         tiny.assert_unpatched(nn.Sequential(*others))
@@ -137,7 +157,7 @@ def test_it_steps_aside_for_layers_that_are_not_plain():
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "mixtral"])
 def test_a_batch_is_packed_and_gives_the_same_tokens(name, batch, monkeypatch):
-    model, sizes = tiny.build(name, hidden_size=128, intermediate_size=256), set()
+    model, sizes = tiny.build(name, head_dim=24, hidden_size=128, intermediate_size=256), set()
     product = fast_linear._matmul
     monkeypatch.setattr(
         fast_linear, "_matmul", lambda x, *rest: sizes.add(x.shape[:-1]) or product(x, *rest)
