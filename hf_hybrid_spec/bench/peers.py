@@ -9,9 +9,9 @@ from transformers.generation.candidate_generator import PromptLookupCandidateGen
 from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.draft import EXTERNAL, Draft, Id, Outcome
-from hf_hybrid_spec.policy.estimation.node_features import Expander
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.tree import Forest, RowState
 from hf_hybrid_spec.training.replay import Recording
 
 
@@ -84,17 +84,14 @@ class OraclePolicy(Policy):
     def __init__(self, recording: Recording, context: PolicyContext) -> None:
         super().__init__()
         self._recording, self._context = recording, context
-        sources, shapes = context.config.sources, context.state.shapes
-        self._expander = Expander(recording.request, sources, shapes, 2**31)
+        self._forest = Forest(context)
+        self._state = RowState(recording.request, context.config.sources)
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
-        node, tokens = self._expander.root(), []
-        for token in self._recording.ahead[:-1][: self._context.config.max_draft_tokens]:
-            children = [child for child in self._expander.expand(node, 0) if child.token == token]
-            if not children:
-                break
-            node = children[0]
-            tokens.append(token)
+        ahead = self._recording.ahead[:-1][: self._context.config.max_draft_tokens]
+        (tree,) = self._forest.plant([(self._state, len(ahead))])
+        tree.expand_along(ahead, 0)
+        tokens = [node.token for node in tree.follow(ahead)]
         widths = np.arange(1, len(tokens) + 2)
         best = np.argmax(widths / self._context.target.cost.of(widths))
         return {0: Draft.chain(tokens[:best], EXTERNAL)}

@@ -1,6 +1,6 @@
 """The draft record: what every source produces and the verifier consumes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 ROOT = -1
@@ -80,4 +80,4 @@ class Outcome:
     draft: Draft
     path: list[int]  # the accepted nodes
     tokens: list[int]  # the emitted tokens: the path's, then as a rule one of the target's own
-    tops: dict[int, TopK]  # the target's likeliest tokens after ROOT and after each node
+    tops: Mapping[int, TopK]  # the target's likeliest tokens after ROOT and after each node

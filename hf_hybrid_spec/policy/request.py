@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hf_hybrid_spec.policy.draft import ROOT, Id, Outcome, TopK
 from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.policy.sources.recycled import Context, RecycledTokens
-from hf_hybrid_spec.policy.sources.suffix_index import END, Match, SuffixIndex
+from hf_hybrid_spec.policy.sources.suffix_index import END, Match, Storage, SuffixIndex
 
 
 class Request:
@@ -35,33 +35,30 @@ class Request:
 
     def matches(self, limit: int) -> tuple[list[Match], list[Match]]:
         """Matches in this request's own text, and in earlier outputs."""
-        if len(self._index) < len(self.tokens):
-            self._index = self._index.extended(self.tokens[len(self._index) :])
         earlier = [] if self._history is None else self._history.index.matches(self.tokens, limit)
-        return self._index.matches(self.tokens, limit), earlier
+        return self._own_index().matches(self.tokens, limit), earlier
+
+    def storages(self) -> tuple[Storage, Storage | None]:
+        """The same two indexes, for native code."""
+        earlier = None if self._history is None else self._history.index.storage
+        return self._own_index().storage, earlier
 
     def learn(self, outcome: Outcome, recycle: bool) -> None:
         """From the pass that emitted the last tokens."""
         if recycle:
-            self.recycled.update(self._tops_by_context(outcome))
+            self.recycled.update(self._context_at(len(self.tokens) - len(outcome.tokens)), outcome)
         nodes = [ROOT, *outcome.path][: len(outcome.tokens)]
         self.tops += [outcome.tops.get(node, {}) for node in nodes]
 
     def finish(self, length: int | None = None) -> None:
         """Hand the first `length` new tokens to the history, unless that was cleared meanwhile."""
-        if self._history is not None and self._history.recycled is self.recycled:
-            self._history.add([self.output[:length]])
+        if self._history is not None:
+            self._history.add([self.output[:length]], self.recycled)
 
     def _context_at(self, end: int) -> Context:
         first, second, third = (END, END, END, *self.tokens[max(end - 3, 0) : end])[-3:]
         return first, second, third
 
-    def _tops_by_context(self, outcome: Outcome) -> list[tuple[Context, TopK]]:
-        contexts = {ROOT: self._context_at(len(self.tokens) - len(outcome.tokens))}
-        draft = outcome.draft
-        for node, (token, parent) in enumerate(zip(draft.tokens, draft.parents, strict=True)):
-            contexts[node] = (*contexts[parent][1:], token)
-        # The accepted nodes go last, so that text which was really written wins.
-        accepted = [ROOT, *outcome.path]
-        nodes = [*(outcome.tops.keys() - accepted), *accepted]
-        return [(contexts[node], outcome.tops[node]) for node in nodes if node in outcome.tops]
+    def _own_index(self) -> SuffixIndex:
+        self._index.extend(self.tokens[len(self._index) :])
+        return self._index

@@ -26,9 +26,9 @@ from hf_hybrid_spec.training.replay import (
     Examples,
     Recording,
     chain_examples,
+    copy_of,
     drafted_chains,
     node_examples,
-    view_of,
     warmed,
 )
 
@@ -152,7 +152,7 @@ def _prompt(trace: Trace) -> int:
 
 
 def _start(case: Case) -> Recording:
-    return Recording(case[0], view_of(case[1]))
+    return Recording(case[0], copy_of(case[1]))
 
 
 def _reliability(network: Network, nodes: Examples) -> np.ndarray:

@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Iterable, Iterator
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
 
 from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.policy.context import PolicyContext, TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome, TopK
 from hf_hybrid_spec.policy.estimation.chain_features import (
     CHAIN_FEATURES,
@@ -14,13 +16,13 @@ from hf_hybrid_spec.policy.estimation.chain_features import (
     described_chain,
 )
 from hf_hybrid_spec.policy.estimation.network import Network
-from hf_hybrid_spec.policy.estimation.node_features import Expander, Node
+from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.tree import MIN_PROPOSAL
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
+from hf_hybrid_spec.policy.scheduling.tree import MIN_PROPOSAL, Forest, RowState
 from hf_hybrid_spec.policy.sources.history import History, store_of
-from hf_hybrid_spec.policy.sources.recycled import Context, RecycledTokens
 from hf_hybrid_spec.policy.sources.suffix_index import DEPTH
 
 
@@ -28,25 +30,7 @@ def copy_of(history: History) -> History:
     """A history that starts out the same and then goes its own way."""
     twin = History(history.max_tokens)
     own, given = store_of(twin), store_of(history)
-    own.index, own.recycled = given.index, RecycledTokens(own.max_tokens, given.recycled.entries())
-    return twin
-
-
-class _Overlay(RecycledTokens):
-    def __init__(self, under: RecycledTokens) -> None:
-        super().__init__()
-        self._under = under
-
-    def after(self, context: Context) -> tuple[TopK, TopK, TopK]:
-        own, under = super().after(context), self._under.after(context)
-        return own[0] or under[0], own[1] or under[1], own[2] or under[2]
-
-
-def view_of(history: History) -> History:
-    """As `copy_of`, for one replay: it is made at once, but is slower to read and never evicts."""
-    twin = History(history.max_tokens)
-    own, given = store_of(twin), store_of(history)
-    own.index, own.recycled = given.index, _Overlay(given.recycled)
+    own.index, own.recycled = given.index.copy(), copy(given.recycled)
     return twin
 
 
@@ -159,24 +143,21 @@ def node_examples(
     recording: Recording, shapes: TokenShapes, sources: frozenset[str], rng: random.Random
 ) -> Examples:
     """The proposals after every recorded token, labelled with whether they came next."""
-    expander = Expander(recording.request, sources, shapes, 2**31)
-    labels = []
+    context = PolicyContext(TargetInfo(FixedCost({1: 1.0})), state=TargetState(shapes))
+    forest, state = Forest(context), RowState(recording.request, sources)
+    features, labels = [np.empty((0, len(NODE_FEATURES)), "f4")], []
     recording.skip(1)
     while recording.ahead:
         # Drafts are cut at random, as a cost curve would cut them.
-        parents: list[Node] = []
-        node: Node | None = expander.root()
-        for token in recording.ahead[: rng.choice((1, 2, 4, 8, 16, DEPTH))]:
-            if node is None:
-                break
-            children = expander.expand(node, MIN_PROPOSAL)
+        tokens = recording.ahead[: rng.choice((1, 2, 4, 8, 16, DEPTH))]
+        (tree,) = forest.plant([(state, DEPTH)])
+        families = tree.expand_along(tokens, MIN_PROPOSAL)
+        for children, token in zip(families, tokens, strict=False):
             labels += [child.token == token for child in children]
-            parents.append(node)
-            node = next((child for child in children if child.token == token), None)
-        for parent, token in zip(parents, recording.ahead, strict=False):
-            expander.recent.follow(parent, token)
-        recording.skip(len(parents))
-    return Examples(expander.take()[1], np.array(labels, "f4"))
+        features.append(forest.features())
+        tree.learn(tokens)
+        recording.skip(len(families))
+    return Examples(np.concatenate(features), np.array(labels, "f4"))
 
 
 def sessions(

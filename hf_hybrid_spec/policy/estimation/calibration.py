@@ -1,13 +1,8 @@
 """Turning the predictor's and the draft model's views of a node into one chance, learned online."""
 
-import math
-from collections.abc import Sequence
-
 import numpy as np
 
-from hf_hybrid_spec.policy.draft import SUFFIX
 from hf_hybrid_spec.policy.estimation.logistic import OnlineLogistic
-from hf_hybrid_spec.policy.estimation.node_features import Node
 
 _PRIOR = np.array(
     [
@@ -18,28 +13,10 @@ _PRIOR = np.array(
     ]
 )
 _TRUST = np.array([30.0, 120.0, 30.0, 120.0, 4.0, 20.0, 20.0, 4.0, 20.0])
-_EDGE = 0.002  # the draft model's probabilities count as at least this far from 0 and 1
 
 
-def _inputs(node: Node) -> tuple[float, ...]:
-    if node.drafter_probability is None:
-        logit = node.logit or 0.0
-        pair = (1, logit, 0, 0) if node.source == SUFFIX else (0, 0, 1, logit)
-        return (*pair, 0, 0, 0, 0, 0)
-    odds = math.log((node.drafter_probability + _EDGE) / (1 - node.drafter_probability + _EDGE))
-    if node.logit is None:
-        return (0, 0, 0, 0, 0, 0, 0, 1, odds)
-    return (0, 0, 0, 0, 1, node.logit, odds, 0, 0)
+class Calibration(OnlineLogistic):
+    """native/estimation.h makes its inputs, asks it and updates it."""
 
-
-class Calibration:
     def __init__(self) -> None:
-        self._model = OnlineLogistic(_PRIOR, _TRUST)
-
-    def chances(self, nodes: Sequence[Node]) -> list[float]:
-        return self._model(np.array([_inputs(node) for node in nodes])).tolist() if nodes else []
-
-    def update(self, nodes: Sequence[Node], accepted: Sequence[bool]) -> None:
-        """Learn from the children of accepted nodes, whether they were verified or not."""
-        if nodes:
-            self._model.update(np.array([_inputs(node) for node in nodes]), np.array(accepted))
+        super().__init__(_PRIOR, _TRUST)

@@ -86,7 +86,7 @@ def _confidence(head: list[int], request: Request) -> tuple[float, float, float]
     """How sure the target was of these tokens when it last saw the three before each."""
     context, known = request.context, []
     for token in head:
-        if top := request.recycled.after(context)[2]:
+        if top := request.recycled.after_last(context, 3):
             known.append(top.get(token, 0.0))
         context = (*context[1:], token)
     return len(known), 10 * prod(known), 10 * min(known, default=1)

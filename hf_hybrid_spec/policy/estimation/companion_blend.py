@@ -4,10 +4,12 @@ import numpy as np
 
 from hf_hybrid_spec.policy.estimation.agreement import Agreement, AgreementTable
 from hf_hybrid_spec.policy.estimation.logistic import OnlineLogistic, log_odds
-from hf_hybrid_spec.policy.estimation.node_features import Node
+from hf_hybrid_spec.policy.native.structs import Node
 
 _PRIOR = np.array([-0.1, 0.4, 0.85])  # bias, the table, the chance before the companion
 _TRUST = np.array([10.0, 15.0, 30.0])
+
+View = tuple[float, float, float]  # of a judged node: S, A, and the chance before them
 
 
 class CompanionBlend:
@@ -21,26 +23,29 @@ class CompanionBlend:
         """For [n, 3] of S, A and the chance before."""
         return self._blend(self._inputs(views))
 
-    def revise(self, agreements: dict[Node, Agreement]) -> None:
-        """Under each parent, what the judged child loses or gains goes to or from its siblings."""
-        families = []
-        for parent, (token, overlap, ratio) in agreements.items():
-            for child in parent.children or ():
-                if child.token == token:
-                    child.companion_view = overlap, ratio, child.conditional_probability
-                    families.append((child, parent.children or []))
-        views = np.array([child.companion_view for child, _ in families]).reshape(-1, 3)
-        for (judged, children), chance in zip(families, self.chances(views).tolist(), strict=True):
-            scale = (1 - chance) / max(1 - judged.conditional_probability, 1e-6)
-            for child in children:
-                child.conditional_probability = (
-                    chance if child is judged else child.conditional_probability * scale
-                )
+    def revise(self, families: list[tuple[list[Node], Agreement]]) -> dict[int, View]:
+        """What the judged child loses or gains goes to or from its siblings.
 
-    def learn(self, nodes: list[Node], accepted: list[bool]) -> None:
-        pairs = zip(nodes, accepted, strict=True)
-        if rows := [(*node.companion_view, hit) for node, hit in pairs if node.companion_view]:
-            samples = np.array(rows)
+        Returns the judged nodes' views, by index.
+        """
+        judged = [
+            (child, children, (overlap, ratio, child.conditional_probability))
+            for children, (token, overlap, ratio) in families
+            for child in children
+            if child.token == token
+        ]
+        chances = self.chances(np.array([view for _, _, view in judged]).reshape(-1, 3))
+        for (node, children, _), chance in zip(judged, chances.tolist(), strict=True):
+            scale = (1 - chance) / max(1 - node.conditional_probability, 1e-6)
+            for child in children:
+                child.conditional_probability *= scale
+            node.conditional_probability = chance
+        return {node.index: view for node, _, view in judged}
+
+    def learn(self, outcomes: list[tuple[View, bool]]) -> None:
+        """From judged nodes whose parents were accepted, and whether they were too."""
+        if outcomes:
+            samples = np.array([(*view, accepted) for view, accepted in outcomes])
             self._blend.update(self._inputs(samples[:, :3]), samples[:, 3])
             self.table.update(samples[:, [0, 1, 3]])
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-_MEMORY = 0.9995  # the weight that an observation keeps as each later one arrives
+from hf_hybrid_spec.policy.native.library import library
+
+_INPUTS = 9  # as in native/logistic.h
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:
@@ -17,21 +19,23 @@ def log_odds(chances: np.ndarray) -> np.ndarray:
 class OnlineLogistic:
     """Updated by one Newton step a pass. `trust` is the precision of each prior weight.
 
-    Threads may share one: the state is replaced whole, and a lost update costs nothing.
+    Threads may share one.
     """
 
     def __init__(self, prior: np.ndarray, trust: np.ndarray) -> None:
-        self._trust = np.diag(trust)
-        self._state = prior, np.zeros_like(self._trust)
+        self.state = np.zeros((2 + _INPUTS, _INPUTS))  # weights, trust, then the curvature
+        self.state[1] = 1
+        self.state[:2, : len(prior)] = prior, trust
+
+    def __setstate__(self, attributes: dict[str, np.ndarray]) -> None:
+        """Ray unpickles arrays into shared, read-only memory, and native code writes to this."""
+        self.state = attributes["state"].copy()
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        return sigmoid(inputs @ self._state[0])
+        return sigmoid(inputs @ self.state[0, : inputs.shape[1]])
 
     def update(self, inputs: np.ndarray, labels: np.ndarray) -> None:
-        weights, curvature = self._state
-        chances = sigmoid(inputs @ weights)
-        # The floor bounds the step where the prediction is both confident and wrong.
-        spread = np.maximum(chances * (1 - chances), 0.02)
-        curvature = curvature * _MEMORY ** len(inputs) + (inputs.T * spread) @ inputs
-        gradient = inputs.T @ (labels - chances)
-        self._state = weights + np.linalg.solve(curvature + self._trust, gradient), curvature
+        if native := library():
+            samples = np.zeros((len(inputs), _INPUTS + 1))
+            samples[:, : inputs.shape[1]], samples[:, -1] = inputs, labels
+            native.logistic_update(self.state.ctypes.data, samples.ctypes.data, len(samples))

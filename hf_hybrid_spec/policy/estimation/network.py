@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hf_hybrid_spec.policy.native import structs
+
 _BLOCK = 48  # BLAS starts threads for larger products, and those would fight PyTorch's
+_TILE = 32  # as in native/network.h
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,26 @@ class Network:
         for weight, bias in hidden:
             features = np.maximum(features @ weight + bias, 0)
         return (features @ last_weight + last_bias)[:, 0]
+
+    def native(self, inputs: int) -> structs.Network:
+        """A copy for one thread's native code, with hidden layers widened to whole tiles."""
+        widths, parts, given = [inputs], [], inputs
+        for index, (weight, bias) in enumerate(self.layers, 1):
+            if bias.ndim != 1 or weight.shape != (given, len(bias)):
+                raise ValueError(f"Layer {index} of the `predictor` does not fit its inputs.")
+            given = len(bias)
+            outputs = given if index == len(self.layers) else given + -given % _TILE
+            layer = np.zeros((widths[-1] + 1, outputs), np.float32)
+            layer[: len(weight), :given], layer[-1, :given] = weight, bias
+            parts.append(layer.ravel())
+            widths.append(outputs)
+        if not parts or given != 1:
+            raise ValueError("The last layer of the `predictor` must have one output.")
+        values, packed, places = np.empty((3, max(widths)), np.float32)
+        network = structs.Network(hidden_layers=len(parts) - 1)
+        network.point(parameters=np.concatenate(parts), widths=np.array(widths, np.int32))
+        network.point(values=values, packed=packed, places=places)
+        return network
 
     def tensors(self, name: str) -> dict[str, np.ndarray]:
         return {

@@ -19,6 +19,8 @@ _KINDS: dict[str, Callable[[str], bool]] = {
 }
 SHAPES = tuple(_KINDS)
 _BITS = (np.arange(1 << len(SHAPES))[:, None] >> np.arange(len(SHAPES)) & 1).astype(np.float32)
+_TABULATED = 1 << 20  # ids from here on have no shape in native code
+_KNOWN = 1 << len(SHAPES)
 
 
 class TokenShapes(dict[int, int]):
@@ -26,11 +28,15 @@ class TokenShapes(dict[int, int]):
 
     def __init__(self, decode: Callable[[int], str] | None = None) -> None:
         self._decode = decode
+        self.table = np.zeros(_TABULATED if decode else 0, np.uint16)  # for native code
 
     def __missing__(self, token: int) -> int:
         text = self._decode(token) if self._decode and token >= 0 else ""
         self[token] = sum(test(text) << bit for bit, test in enumerate(_KINDS.values()))
         return self[token]
+
+    def tabulate(self, tokens: list[int]) -> None:
+        self.table[tokens] = [self[token] | _KNOWN for token in tokens]
 
     def of(self, tokens: Iterable[int]) -> np.ndarray:
         """[tokens, shapes] of zeros and ones."""

@@ -1,62 +1,30 @@
-"""How many of each row's ranked nodes go into the pass. The cost has steps, so all are tried."""
-
-from dataclasses import dataclass
+"""The arrays over which native/allocation.h shares out a pass's slots."""
 
 import numpy as np
 
 from hf_hybrid_spec.policy.context import TargetInfo
-from hf_hybrid_spec.policy.estimation.node_features import Node
-from hf_hybrid_spec.policy.scheduling.cost import charged
+from hf_hybrid_spec.policy.native import structs
 
 
-@dataclass
-class Plan:
-    nodes: dict[int, list[Node]]  # by row, best first
-    tokens: float  # expected to be emitted, over all rows
-    time: float
+class Plan(structs.Plan):
+    """Each row's `width` likeliest nodes, and how many of them the next pass verifies.
 
+    `tokens` is what that pass is expected to emit over all rows, and `time` its cost.
+    """
 
-def best_plan(ranked: dict[int, list[Node]], target: TargetInfo) -> Plan:
-    """The most expected tokens for the time. Every row emits one, whatever it is given."""
-    if len(ranked) > 1 and target.padding < 1 and not target.lockstep and any(ranked.values()):
-        return _ragged(ranked, target)
-    tokens = len(ranked) + _accepted_by_width(list(ranked.values()), target.lockstep)
-    times = target.cost.of(len(ranked) * np.arange(1, len(tokens) + 1))
-    width = int(np.argmax(tokens / times))
-    nodes = {row: nodes[:width] for row, nodes in ranked.items()}
-    return Plan(nodes, float(tokens[width]), float(times[width]))
+    def __init__(self, target: TargetInfo, max_rows: int, width: int) -> None:
+        super().__init__(padding=target.padding, width=width, lockstep=target.lockstep)
+        self._cost, self._sizes = target.cost, np.arange(1, max_rows * (width + 1) + 2)
+        self._times = np.empty(len(self._sizes))
+        self.nodes = np.empty((max_rows, width), structs.RANKED)
+        self.lengths, self.counts = np.zeros((2, max_rows), np.int32)
+        order, scratch = np.empty((2, max_rows * width), np.int32)
+        self.point(ranked=self.nodes, available=self.lengths, taken=self.counts, times=self._times)
+        self.point(reach=np.empty((max_rows, width + 1)), order=order, scratch=scratch)
 
-
-def _accepted_by_width(rows: list[list[Node]], lockstep: bool) -> np.ndarray:
-    """Expected accepted tokens over all rows, if each verifies its first 0, 1, 2... nodes."""
-    widths = max(map(len, rows)) + 1
-    if not lockstep or len(rows) == 1:
-        chances = np.zeros(widths)
-        for nodes in rows:
-            chances[1 : len(nodes) + 1] += [node.path_probability for node in nodes]
-        return chances.cumsum()
-    reach = np.zeros((len(rows), widths, widths))  # [row, width, depth]
-    for row, nodes in enumerate(rows):
-        for width, node in enumerate(nodes, 1):
-            reach[row, width, node.depth] = node.path_probability
-    return len(rows) * reach.cumsum(1).prod(0).sum(1)
-
-
-def _ragged(ranked: dict[int, list[Node]], target: TargetInfo) -> Plan:
-    """Where padding is cheap: under each width, slots go to the best next node of any row."""
-    rows = len(ranked)
-    entries = [
-        (node.path_probability, rank, index)
-        for index, nodes in enumerate(ranked.values())
-        for rank, node in enumerate(nodes)
-    ]
-    chances, ranks, owners = np.array(sorted(entries, key=lambda entry: -entry[0])).T
-    widths = np.arange(ranks.max() + 2)[:, None]
-    taken = ranks < widths  # [width, nodes best first]
-    tokens = rows + (taken * chances).cumsum(1)
-    times = target.cost.of(charged(rows + taken.cumsum(1), rows * (widths + 1), target.padding))
-    width, last = np.unravel_index(np.argmax(tokens / times), tokens.shape)
-    chosen = owners[: last + 1][taken[width, : last + 1]].astype(int)
-    counts = np.bincount(chosen, minlength=rows)
-    nodes = {row: own[:count] for (row, own), count in zip(ranked.items(), counts, strict=True)}
-    return Plan(nodes, float(tokens[width, last]), float(times[width, last]))
+    def reset(self, rows: int) -> None:
+        """Start an empty plan under the cost as it is now."""
+        end = rows * (self.width + 1) + 1
+        self._times[:end] = self._cost.of(self._sizes[:end])
+        self.counts[:] = 0
+        self.rows = rows

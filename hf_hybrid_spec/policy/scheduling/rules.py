@@ -23,9 +23,6 @@ class OneSourceRule(Policy):
         self._context, self._config = context, context.config
         self._predicts = context.config.policy == "threshold"
         self._recent: dict[Id, RecentChains] = {}
-        head = context.drafter is not None and context.drafter.stepwise
-        self._depth = HEAD_DEPTH if head else MODEL_DRAFT_TOKENS
-        self._branches = HEAD_BRANCHES if head and context.target.trees else 1
 
     def add(self, request: Request) -> None:
         super().add(request)
@@ -43,8 +40,8 @@ class OneSourceRule(Policy):
                 known = takewhile(lambda token: token < self._context.target.vocab_size, tokens)
                 drafts[id] = Draft.chain(list(known), SUFFIX)
             else:
-                to_model[id] = min(depth, self._depth)
-        return drafts | self._model_drafts(to_model)
+                to_model[id] = depth
+        return drafts | model_drafts(self._context, to_model)
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
         for id, outcome in outcomes.items():
@@ -62,29 +59,38 @@ class OneSourceRule(Policy):
             taken = max(payoff, 0) >= self._config.threshold
         else:
             chain = best_chain(request.matches(MATCHES), depth)
-            taken = context.drafter is None or chain.score >= self._depth
+            taken = context.drafter is None or chain.score >= _model_shape(context)[0]
         return chain.tokens if taken else []
 
-    def _model_drafts(self, depths: dict[int, int]) -> dict[int, Draft]:
-        """Level by level, expand the likeliest paths; then keep the likeliest of all."""
-        drafter, branches = self._context.drafter, self._branches
-        chances: dict[int, dict[Path, float]] = {row: {(): 1.0} for row in depths}
-        expanded: dict[int, list[Path]] = {row: [] for row in depths}
-        for depth in range(max(depths.values(), default=0)):
-            if drafter is None or depth >= drafter.max_depth():
-                break
-            asked = {row: Draft.tree(own) for row, own in expanded.items() if depth < depths[row]}
-            for row, tops in drafter.evaluate(asked).items():
-                children = {
-                    (*path, token): chances[row][path] * share
-                    for node, path in enumerate([(), *expanded[row]], ROOT)
-                    if len(path) == depth
-                    for token, share in islice(tops[node].items(), branches)
-                }
-                chances[row] |= children
-                expanded[row] += nlargest(branches, children, children.__getitem__)
-        most = min(HEAD_NODES, self._config.max_draft_tokens)
-        return {  # ties keep their order, so parents come first
-            row: Draft.tree(nlargest(1 + most, own, own.__getitem__)[1:], MODEL)
-            for row, own in chances.items()
-        }
+
+def model_drafts(context: PolicyContext, depths: dict[int, int]) -> dict[int, Draft]:
+    """Level by level, expand the likeliest paths; then keep the likeliest of all."""
+    drafter, (most_depth, branches) = context.drafter, _model_shape(context)
+    depths = {row: min(depth, most_depth) for row, depth in depths.items()}
+    chances: dict[int, dict[Path, float]] = {row: {(): 1.0} for row in depths}
+    expanded: dict[int, list[Path]] = {row: [] for row in depths}
+    for depth in range(max(depths.values(), default=0)):
+        if drafter is None or depth >= drafter.max_depth():
+            break
+        asked = {row: Draft.tree(own) for row, own in expanded.items() if depth < depths[row]}
+        for row, tops in drafter.evaluate(asked).items():
+            children = {
+                (*path, token): chances[row][path] * share
+                for node, path in enumerate([(), *expanded[row]], ROOT)
+                if len(path) == depth
+                for token, share in islice(tops[node].items(), branches)
+            }
+            chances[row] |= children
+            expanded[row] += nlargest(branches, children, children.__getitem__)
+    most = min(HEAD_NODES, context.config.max_draft_tokens)
+    return {  # ties keep their order, so parents come first
+        row: Draft.tree(nlargest(1 + most, own, own.__getitem__)[1:], MODEL)
+        for row, own in chances.items()
+    }
+
+
+def _model_shape(context: PolicyContext) -> tuple[int, int]:
+    """The depth of the model's draft, and its branches at each level."""
+    if context.drafter is not None and context.drafter.stepwise:
+        return HEAD_DEPTH, HEAD_BRANCHES if context.target.trees else 1
+    return MODEL_DRAFT_TOKENS, 1

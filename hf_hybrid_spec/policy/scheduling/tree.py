@@ -1,134 +1,219 @@
-"""One row's pool of proposed tokens for one pass: a tree with a chance at every node."""
+"""One pass's proposed tokens: for each row, a tree with a chance at every node.
 
-from heapq import heappop, heappush
+The nodes lie in one array, on which the code in native/ works. A `Node` is a view into it, and
+holds until the next `Forest.plant`.
+"""
+
+from array import array
+from collections.abc import Iterable
+from ctypes import addressof, byref, sizeof
+
+import numpy as np
 
 from hf_hybrid_spec.policy.context import PolicyContext
-from hf_hybrid_spec.policy.draft import MODEL, ROOT, Draft, TopK
-from hf_hybrid_spec.policy.estimation.node_features import Expander, Node
+from hf_hybrid_spec.policy.draft import RECYCLED, SOURCES, SUFFIX, Draft, TopK
+from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.policy.estimation.predictor import parts_of
+from hf_hybrid_spec.policy.native import structs
+from hf_hybrid_spec.policy.native.library import int32s, library
+from hf_hybrid_spec.policy.native.structs import Node
+from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.allocation import Plan
+from hf_hybrid_spec.policy.sources.suffix_index import Storage
 
-MIN_CHANCE = 0.004  # a node below this is not worth its bookkeeping, even in a free slot
-MIN_PROPOSAL = 0.01  # what a sibling must weigh under a parent that is sure to be accepted
-AHEAD = 64  # the most that is expanded at once below a sure node; less below an unlikely one
+MAX_WIDTH = 1024  # nodes in one row's draft, whatever `max_draft_tokens` allows
+GROWTH_ROUNDS = 4
+MIN_PROPOSAL = 0.01  # as in native/expansion.h
+# The array has room for this many proposals, and once it is full the trees stop growing.
+_SPARE_NODES, _NODES_PER_SLOT = 8192, 16
+
+
+class RowState(structs.Tree):
+    """What one request's trees draw on, with running rates of how their proposals have fared."""
+
+    def __init__(self, request: Request, sources: frozenset[str]) -> None:
+        super().__init__(copy_rate_fast=0.5, copy_rate_slow=0.5, hit_rate=0.5)
+        self.request, self.copies = request, SUFFIX in sources
+        self._table = request.recycled  # native code points at it
+        self.recycled = self._table.address if RECYCLED in sources else None
+        self.storages: tuple[Storage, Storage | None] | None = None
+
+
+class Forest:
+    """The trees of up to `max_rows` rows, and the plan that chooses from them. For one thread."""
+
+    def __init__(self, context: PolicyContext, max_rows: int = 1) -> None:
+        if (native := library()) is None:
+            raise ValueError(
+                "This needs the compiled drafting code, which could not be built here. "
+                "Check that the package ziglang is installed; the logged warning has the cause."
+            )
+        self.native, self.max_rows, self._shapes = native, max_rows, context.state.shapes
+        width = int(min(context.config.max_draft_tokens, MAX_WIDTH))
+        capacity = _SPARE_NODES + max_rows * (1 + _NODES_PER_SLOT * width)
+        self.plan = Plan(context.target, max_rows, width)
+        self._network = parts_of(context.predictor).node.native(len(NODE_FEATURES))
+        self._struct = structs.Forest(
+            network=addressof(self._network),
+            plan=addressof(self.plan),
+            vocab_size=context.target.vocab_size,
+            shape_count=len(self._shapes.table),
+            capacity=capacity,
+            branches=context.target.trees,
+        )
+        memory = np.empty(capacity * sizeof(Node), np.uint8)
+        self.nodes = (Node * capacity).from_buffer(memory.data)
+        self._scratch, self._rows = np.empty(capacity, np.int32), np.zeros(max_rows, np.uintp)
+        self._struct.point(nodes=memory, trees=self._rows, scratch=self._scratch)
+        self._struct.point(shapes=self._shapes.table, calibration=context.state.calibration.state)
+        self.address = addressof(self._struct)
+        self.written = array("i", [0] * 4 * max(width, 1))  # where a draft is written
+        self.written_address = self.written.buffer_info()[0]
+        self._states: list[RowState] = []
+
+    def plant(self, rows: list[tuple["RowState", int]]) -> list["DraftTree"]:
+        """A new tree for each row, after its request's last token and down to this depth."""
+        self._states = [state for state, _ in rows]  # native code points at them
+        self._rows[: len(rows)] = [addressof(state) for state in self._states]
+        self._struct.count = self._struct.scored = len(rows)
+        trees = [DraftTree(self, row, *own) for row, own in enumerate(rows)]
+        self.plan.reset(len(rows))
+        return trees
+
+    def grow(self) -> None:
+        """Ask the free sources for more wherever the best plan ends."""
+        self.replan()
+        for _ in range(GROWTH_ROUNDS):
+            if not self.native.grow_plan(self.address):
+                break
+            self.score()
+            self.replan()
+
+    def replan(self) -> None:
+        self.native.replan(self.address)
+
+    def score(self) -> None:
+        """Give the new nodes their chances."""
+        self._decode_shapes()
+        self.native.score(self.address)
+
+    def features(self) -> np.ndarray:
+        """What `score` would give the predictor: [new nodes, NODE_FEATURES]."""
+        self._decode_shapes()
+        features = np.empty((self._struct.count - self._struct.scored, len(NODE_FEATURES)), "f4")
+        self.native.unscored_features(self.address, features.ctypes.data)
+        return features
+
+    def _decode_shapes(self) -> None:
+        while count := self.native.missing_shapes(self.address):
+            self._shapes.tabulate(self._scratch[:count].tolist())
 
 
 class DraftTree:
-    def __init__(self, context: PolicyContext, expander: Expander, max_depth: int) -> None:
-        self.root = expander.root()
-        self.max_depth = max_depth
-        self._context, self._expander = context, expander
+    """One row of a forest."""
+
+    def __init__(self, forest: Forest, row: int, state: RowState, max_depth: int) -> None:
+        self._forest, self._native, self._row, self._state = forest, forest.native, row, state
+        self.max_depth = state.max_depth = max(min(max_depth, forest.plan.width), 0)
+        state.generated = state.request.generated
+        # Matches point into these, and another thread may give the history new ones.
+        own, earlier = state.storages = state.request.storages()
+        self._native.plant(
+            forest.address, row, own.address, earlier and earlier.address, state.copies
+        )
+
+    @property
+    def root(self) -> Node:
+        return self._forest.nodes[self._row]
+
+    def children(self, node: Node) -> list[Node]:
+        children, index = [], node.first_child
+        while index >= 0:
+            children.append(child := self._forest.nodes[index])
+            index = child.next_sibling
+        return children
+
+    def expand_along(self, tokens: list[int], least: float) -> list[list[Node]]:
+        """The unscored proposals in each token's place, until one of the tokens is not among them.
+
+        Proposals weaker than `least` are left out. The tree must be new.
+        """
+        families, node = [], self.root
+        for token in tokens:
+            self._native.expand(self._forest.address, byref(self._state), byref(node), least)
+            families.append(self.children(node))
+            if not (found := [child for child in families[-1] if child.token == token]):
+                break
+            node = found[0]
+        return families
+
+    def planned(self) -> list[Node]:
+        """Best first."""
+        plan = self._forest.plan
+        return self._views(plan.nodes[self._row, : plan.counts[self._row]])
 
     def ranked(self, count: int, trees: bool) -> list[Node]:
         """The likeliest nodes, best first, which puts every parent before its children."""
-        nodes: list[Node] = []
-        heap: list[tuple[float, int, Node]] = []
-        node, pushed = self.root, 0
-        while len(nodes) < count:
-            for child in node.children or ():
-                child.path_probability = node.path_probability * child.conditional_probability
-                if child.path_probability >= MIN_CHANCE:
-                    pushed += 1
-                    heappush(heap, (-child.path_probability, pushed, child))
-            if not heap:
-                break
-            node = heappop(heap)[2]
-            nodes.append(node)
-            if not trees:
-                heap.clear()
-        return nodes
+        ranked = np.empty(min(count, self._forest.plan.width), structs.RANKED)
+        count = self._native.rank_nodes(
+            self._forest.address, self._row, len(ranked), trees, ranked.ctypes.data
+        )
+        return self._views(ranked[:count])
 
-    def open(self, nodes: list[Node]) -> list[Node]:
-        """Those of `nodes` under which the free sources have yet to propose."""
-        return [node for node in nodes if node.children is None and node.depth < self.max_depth]
-
-    def grow(self, nodes: list[Node]) -> None:
-        """Expand open nodes, and score all their new descendants in one call of the predictor."""
-        parents = []
-        for node in nodes:
-            least = MIN_PROPOSAL / node.path_probability
-            # Run ahead along a match for about as long as it is likely to hold.
-            matched = node.occurrences[0][0] + node.depth if node.occurrences else 0
-            ahead = min(2 * matched - 1, int(AHEAD * node.path_probability))
-            for _ in range(min(self.max_depth - node.depth, max(ahead, 1))):
-                parents.append(node)
-                children = self._expander.expand(node, least)
-                if not (children and children[0].occurrences):
-                    break
-                node, least = children[0], max(least, 0.08)
-        fresh, features = self._expander.take()
-        logits = parts_of(self._context.predictor).node(features).tolist()
-        for node, logit in zip(fresh, logits, strict=True):
-            node.logit = logit
-        self._estimate(parents)
-
-    def merge(self, views: dict[Node, TopK]) -> None:
+    def merge(self, views: Iterable[tuple[Node, TopK]]) -> None:
         """Add the draft model's view of what follows each of these nodes."""
-        views = {n: top for n, top in views.items() if not n.evaluated and n.depth < self.max_depth}
-        self.grow(self.open(list(views)))
-        for node, top in views.items():
-            children = node.children = node.children or []
-            known = {child.token for child in children}
-            children += [
-                Node((*node.context[1:], token), node.depth + 1, MODEL)
-                for token in top
-                if token not in known
-            ]
-            for child in children:
-                child.drafter_probability = top.get(child.token, 0.0)
-            node.evaluated = True
-        self._estimate(list(views))
+        forest = self._forest
+        new = [(n, top) for n, top in views if not n.evaluated and n.depth < self.max_depth]
+        for node, _ in new:
+            self._native.grow(forest.address, byref(self._state), byref(node))
+        forest.score()
+        for node, top in new:
+            shares = array("d", top.values()).tobytes()
+            self._native.merge_view(forest.address, byref(node), int32s(top), shares, len(top))
+
+    def planned_draft(self) -> Draft:
+        forest = self._forest
+        size = self._native.write_planned(forest.address, self._row, forest.written_address)
+        return self._written(size)
 
     def draft(self, chosen: list[Node]) -> tuple[Draft, list[Node]]:
-        """`chosen` as a draft, and its nodes in the draft's order.
-
-        The likeliest path comes first: when it is the accepted one, the KV cache need not move.
-        """
-        wanted = set(chosen)
-        draft, nodes = Draft(), list[Node]()
-        stack = [(self.root, ROOT)]
-        while stack:
-            node, parent = stack.pop()
-            if node is not self.root:
-                draft.tokens.append(node.token)
-                draft.parents.append(parent)
-                draft.sources.append(node.source)
-                nodes.append(node)
-            children = [child for child in node.children or () if child in wanted]
-            children.sort(key=lambda child: child.conditional_probability)
-            stack += [(child, len(nodes) - 1) for child in children]
-        return draft, nodes
+        """`chosen` as a draft, and its nodes in the draft's order."""
+        forest = self._forest
+        ranked = np.zeros(min(len(chosen), forest.plan.width), structs.RANKED)
+        ranked["node"] = [node.index for node in chosen]
+        size = self._native.write_draft(
+            forest.address,
+            self._row,
+            ranked.tobytes(),
+            len(ranked),
+            forest.written_address,
+        )
+        nodes = [forest.nodes[index] for index in forest.written[: 4 * size : 4]]
+        return self._written(size), nodes
 
     def expected(self, nodes: list[Node]) -> float:
         """How many of `nodes`, parents first, are expected to be accepted as things now stand."""
-        for node in (self.root, *nodes):
-            for child in node.children or ():
-                child.path_probability = node.path_probability * child.conditional_probability
+        for node in nodes:
+            parent = self._forest.nodes[node.parent]
+            node.path_probability = parent.path_probability * node.conditional_probability
         return sum(node.path_probability for node in nodes)
 
-    def learn(self, tokens: list[int]) -> None:
-        """Correct the estimates by the tokens that the target emitted."""
-        seen: list[Node] = []
-        accepted: list[bool] = []
-        node: Node | None = self.root
+    def follow(self, tokens: list[int]) -> list[Node]:
+        """The nodes that spell the longest prefix of `tokens`."""
+        path = [self.root]
         for token in tokens:
-            if node is None or node.children is None:
+            if not (found := [child for child in self.children(path[-1]) if child.token == token]):
                 break
-            seen += node.children
-            accepted += [child.token == token for child in node.children]
-            node = self._expander.recent.follow(node, token)
-        self._context.state.calibration.update(seen, accepted)
-        if self._context.blend is not None:
-            self._context.blend.learn(seen, accepted)
+            path += found
+        return path[1:]
 
-    def _estimate(self, parents: list[Node]) -> None:
-        families = [parent.children for parent in parents if parent.children]
-        steps = self._context.state.calibration.chances(
-            [node for nodes in families for node in nodes]
-        )
-        start = 0
-        for children in families:
-            own = steps[start : start + len(children)]
-            start += len(children)
-            total = max(sum(own), 1.0)  # at most one sibling is accepted
-            for child, step in zip(children, own, strict=True):
-                child.conditional_probability = step / total
+    def learn(self, tokens: list[int]) -> None:
+        """Correct the calibration and the running rates by the tokens that the target emitted."""
+        self._native.learn(self._forest.address, self._row, int32s(tokens), len(tokens))
+
+    def _views(self, ranked: np.ndarray) -> list[Node]:
+        return [self._forest.nodes[index] for index in ranked["node"].tolist()]
+
+    def _written(self, size: int) -> Draft:
+        numbers = self._forest.written[: 4 * size].tolist()  # index, token, parent, source
+        return Draft(numbers[1::4], numbers[2::4], [SOURCES[source] for source in numbers[3::4]])

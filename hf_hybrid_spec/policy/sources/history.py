@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hf_hybrid_spec.policy.sources.history_file import Contents
-from hf_hybrid_spec.policy.sources.recycled import RecycledTokens
+from hf_hybrid_spec.policy.sources.recycled import RecycledTokens, records_of
 from hf_hybrid_spec.policy.sources.suffix_index import END, SuffixIndex
 from hf_hybrid_spec.storage.files import PathLike, write_file
 
@@ -23,14 +23,18 @@ class HistoryStore:
         self.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        with self._lock:
+            state = vars(self) | {"index": self.index.copy()}
+        del state["_lock"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
 
     def load(self, contents: Contents) -> None:
-        self.index = SuffixIndex().extended(contents.tokens.tolist())
-        self.recycled = RecycledTokens(contents.max_tokens, contents.recycled)
+        self.index = SuffixIndex(contents.tokens)
+        self.index.sort()
+        self.recycled = RecycledTokens(contents.max_tokens, records_of(contents.recycled))
         self._tokenizers, self._loaded = frozenset(contents.tokenizers), True
 
     def to_bytes(self, tokenizer: Any) -> bytes:
@@ -46,15 +50,21 @@ class HistoryStore:
             self._tokenizers = frozenset[str]()  # fingerprints of those that wrote it
             self._loaded = False
 
-    def add(self, texts: Iterable[list[int]]) -> None:
-        tokens = [t for ids in texts if ids for t in (*ids[1 - self.max_tokens :], END)]
+    def add(self, texts: Iterable[list[int]], since: RecycledTokens | None = None) -> None:
+        """Nothing is added if the store was cleared after `since` was its `recycled`."""
+        tokens: list[int] = []
+        for ids in filter(None, texts):
+            tokens += ids[1 - self.max_tokens :]
+            tokens.append(END)
         with self._lock:
-            index = self.index.extended(tokens)
-            excess = len(index) - self.max_tokens
-            if excess > 0:
-                longest = index.tokens[excess - 1 :]
-                index = index.without_first(excess + int(np.argmax(longest == END)))
-            self.index = index
+            if since is not None and since is not self.recycled:
+                return
+            # Room is made first, so that an interruption cannot leave it over its cap.
+            if (excess := len(self.index) + len(tokens) - self.max_tokens) > 0:
+                self.index.forget(excess)
+            if (excess := len(tokens) - self.max_tokens) > 0:
+                del tokens[: tokens.index(END, excess - 1) + 1]
+            self.index.extend(tokens)
 
     def admit(self, tokenizer: str | None) -> None:
         """Note a tokenizer's fingerprint. Only a history that was never stored may mix them."""
@@ -109,6 +119,7 @@ class History:
         ]
         self._store.admit(fingerprint(tokenizer))
         self._store.add(ids)
+        self._store.index.sort()
 
     def save(self, path: PathLike, tokenizer: Any = None) -> None:
         """Write one safetensors file, whole or not at all. It holds the text of the outputs.

@@ -57,6 +57,9 @@ class Contents:
                 and (tokens >= END).all()
                 and (tokens[-1:] == END).all()
                 and (tokens.ndim, tokens.dtype.kind, ids.dtype.kind) == (1, "i", "i")
+                and (contexts.ndim, contexts.dtype.kind) == (2, "i")
+                and contexts.shape[1] <= 3
+                and all((own == own.astype(np.int32)).all() for own in (tokens, contexts, ids))
                 and ((ids >= 0) == ((probs >= 0) & (probs <= 1))).all()
             ):
                 raise ValueError("its tensors are damaged")

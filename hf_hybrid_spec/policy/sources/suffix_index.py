@@ -1,17 +1,16 @@
 """An index that finds where the end of a context has occurred before, and what followed."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from ctypes import addressof
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hf_hybrid_spec.policy.native import structs
+from hf_hybrid_spec.policy.native.library import int32s, library
+
 DEPTH = 64  # the longest match that is told apart, and the longest continuation
 END = -1  # closes a document and pads the token array; it is never matched or drafted
-_UNKNOWN = -2  # pads a short context, so that it does not match the padding
-_TOKEN = np.dtype("<i4")
-_PADDING = np.full(DEPTH, END, _TOKEN)
 
 
 class Match(NamedTuple):
@@ -20,68 +19,91 @@ class Match(NamedTuple):
     following: list[int]  # DEPTH tokens, of which those from the first END on mean nothing
 
 
-@dataclass(frozen=True)
-class SuffixIndex:
-    """A suffix array over the reversed text: each place, sorted by the tokens before it.
+class Storage(structs.Index):
+    """Arrays of a fixed size. Whoever hands `address` to native code must keep this alive."""
 
-    Appending never reorders the places already there, and the longest matches of a context are
-    its neighbours in that order. It takes 8 bytes a token. It is immutable, so threads can read
-    it without a lock and an interrupted update loses nothing.
+    def __init__(self, capacity: int) -> None:
+        self.padded = np.full(DEPTH + capacity + DEPTH, END, np.int32)
+        self.text, self.address = self.padded[DEPTH:-DEPTH], addressof(self)
+        order, scratch = np.empty((2, capacity), np.int32)
+        self.point(tokens=self.text, order=order, scratch=scratch)
+
+
+class SuffixIndex:
+    """A suffix array that takes 12 to 15 bytes a token; native/suffix_index.h searches it.
+
+    New tokens are sorted in by the next search. One thread at a time may write while others
+    search: a change takes effect with its last assignment, so an interrupted one does no harm.
     """
 
-    _tokens: np.ndarray = field(default_factory=lambda: np.concatenate([_PADDING, _PADDING]))
-    _order: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    def __init__(self, tokens: Sequence[int] | np.ndarray = ()) -> None:
+        self.storage = Storage(_capacity_for(len(tokens)))
+        self.extend(tokens)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SuffixIndex, (self.tokens,)
 
     def __len__(self) -> int:
-        return len(self._order)
+        storage = self.storage
+        return storage.size - storage.start
 
     @property
     def tokens(self) -> np.ndarray:
-        return self._tokens[DEPTH:-DEPTH]
+        storage = self.storage
+        return storage.text[storage.start : storage.size]
 
-    def extended(self, new: Sequence[int]) -> "SuffixIndex":
-        tokens = np.concatenate([self._tokens[:-DEPTH], np.array(new, _TOKEN), _PADDING])
-        if len(new) > 32 + len(self) // 16:
-            return SuffixIndex(tokens, _sort_places(tokens))
-        grown = SuffixIndex(tokens, self._order)
-        places = sorted(range(DEPTH + len(self), len(tokens) - DEPTH), key=grown._key)
-        ranks = [grown._rank(grown._key(place)) for place in places]
-        return SuffixIndex(tokens, np.insert(self._order, ranks, places) if new else self._order)
+    def copy(self) -> "SuffixIndex":
+        twin = SuffixIndex()
+        twin.storage = self._moved(0)
+        return twin
 
-    def without_first(self, count: int) -> "SuffixIndex":
-        """Drop `count` tokens, which must end with a document's END."""
-        tokens = np.concatenate([_PADDING, self._tokens[DEPTH + count :]])
-        return SuffixIndex(tokens, self._order[self._order >= DEPTH + count] - count)
+    def extend(self, new: Sequence[int] | np.ndarray) -> None:
+        storage = self.storage
+        if storage.size + len(new) > len(storage.text):
+            storage = self.storage = self._moved(len(new))
+        end = storage.size + len(new)
+        storage.text[storage.size : end] = new
+        storage.size = end
+
+    def forget(self, count: int) -> None:
+        """Drop the first `count` tokens, and the rest of the document that the last is in."""
+        tokens, end = self.tokens, count - 1
+        while end < len(tokens) and not (ends := tokens[end : end + 1024] == END).any():
+            end += 1024
+        self.storage.start += end + int(ends.argmax()) + 1 if end < len(tokens) else len(tokens)
+
+    def sort(self) -> None:
+        """Do now what the next search would."""
+        if native := library():
+            storage = self.storage
+            native.index_sort(storage.address)
 
     def matches(self, context: Sequence[int], limit: int) -> list[Match]:
         """The `limit` longest matches that have a continuation, longest and then newest first."""
-        tail = np.full(DEPTH, _UNKNOWN, _TOKEN)
-        tail[DEPTH - min(len(context), DEPTH) :] = context[-DEPTH:]
-        rank = self._rank(tail.tobytes()[::-1])
-        places = self._order[max(rank - limit, 0) : rank + limit]
-        same = np.zeros((len(places), DEPTH + 1), bool)  # the last column ends a full match
-        shape, step = (len(self._tokens) - DEPTH + 1, DEPTH), _TOKEN.itemsize
-        windows = np.ndarray(shape, _TOKEN, self._tokens, strides=(step, step))  # rows copy quickly
-        np.equal(windows[places - DEPTH], tail, out=same[:, DEPTH - 1 :: -1])
-        lengths = same.argmin(1) * (self._tokens[places] != END)
-        best = np.lexsort((-places, -lengths))[: min(limit, np.count_nonzero(lengths))]
-        places = places[best]
-        ages = DEPTH + len(self) - places
-        return list(map(Match, lengths[best].tolist(), ages.tolist(), windows[places].tolist()))
+        if (native := library()) is None:
+            return []
+        storage, tail, found = self.storage, context[-DEPTH:], np.empty((limit, 3), np.int32)
+        count = native.index_matches(
+            storage.address, int32s(tail), len(tail), limit, found.ctypes.data
+        )
+        places, lengths, ages = found[:count].T
+        following = storage.padded[places[:, None] + np.arange(DEPTH, 2 * DEPTH)]
+        return list(map(Match, lengths.tolist(), ages.tolist(), following.tolist()))
 
-    def _key(self, place: int) -> bytes:
-        # Reversing little-endian bytes gives the nearest token first, in bytes that sort like it.
-        return self._tokens[place - DEPTH : place].tobytes()[::-1]
+    def _moved(self, room: int) -> Storage:
+        """New storage with room for this many more tokens, and without those that are forgotten."""
+        old = self.storage
+        start, end = old.start, old.size
+        new = Storage(_capacity_for(end - start + room))
+        new.size = end - start
+        # The order depends on the DEPTH tokens before the first place, so they come along.
+        new.padded[: DEPTH + new.size] = old.padded[start : DEPTH + end]
+        if native := library():
+            native.index_inherit(new.address, old.address, start)
+        return new
 
-    def _rank(self, key: bytes) -> int:
-        return bisect_right(self._order.data, key, key=self._key)
 
-
-def _sort_places(tokens: np.ndarray) -> np.ndarray:
-    """Sort by prefix doubling, whose time does not depend on how repetitive the text is."""
-    rank = np.unique(tokens[:-DEPTH].view("<u4"), return_inverse=True)[1]
-    span = 1  # rank[i] orders the `span` tokens that end at i, read backwards
-    while span < DEPTH:
-        rank = np.unique(rank * len(rank) + np.roll(rank, span), return_inverse=True)[1]
-        span *= 2
-    return (np.argsort(rank[DEPTH - 1 : -1], kind="stable") + DEPTH).astype(np.int32)
+def _capacity_for(size: int) -> int:
+    if size > 2**30:  # places are 32-bit
+        raise MemoryError(f"A suffix index cannot hold {size:,} tokens; lower `max_tokens`.")
+    return size + size // 4 + 256

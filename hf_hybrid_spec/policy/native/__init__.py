@@ -1,0 +1,1 @@
+"""The inner loops of drafting, in freestanding C, and their Python declarations."""

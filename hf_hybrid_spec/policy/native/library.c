@@ -1,0 +1,7 @@
+// The one translation unit. Nothing in it allocates: Python owns every buffer and gives its size.
+// Token ids are only compared, hashed and copied, except in `shape_of`, which checks its bounds.
+
+#include "allocation.h"
+#include "estimation.h"
+#include "expansion.h"
+#include "ranking.h"

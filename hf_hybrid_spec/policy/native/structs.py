@@ -1,0 +1,79 @@
+"""The C structs, field for field. The headers say what the fields mean."""
+
+from ctypes import Structure, c_bool, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+
+
+def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+    return [(name, kind) for kind, names in groups for name in names.split()]
+
+
+class Struct(Structure):
+    def point(self, **arrays: np.ndarray) -> None:
+        """Set pointer fields to contiguous arrays, and keep those alive."""
+        vars(self).setdefault("arrays", {}).update(arrays)
+        for name, array in arrays.items():
+            setattr(self, name, array.ctypes.data)
+
+
+class Index(Struct):
+    _fields_ = _fields((c_void_p, "tokens order scratch"), (c_int32, "start settled sorted size"))
+
+
+class Recycled(Struct):
+    _fields_ = _fields((c_void_p, "entries buckets"), (c_int32, "capacity mask count"))
+
+
+class Node(Structure):
+    _fields_ = _fields(
+        (c_double, "conditional_probability path_probability drafter_probability"),
+        (c_uint64, "occurrences"),
+        (c_int32, "index parent first_child next_sibling"),
+        (c_int32 * 2, "before"),
+        (c_int32, "token depth source turn"),
+        (c_float, "logit"),
+        (c_bool, "expanded evaluated chosen"),
+        (c_float * 22, "numbers"),
+    )
+
+
+class Occurrence(Structure):
+    _fields_ = _fields((c_void_p, "following"), (c_int32, "length age"), (c_bool, "own"))
+
+
+class Tree(Structure):
+    _fields_ = _fields(
+        (c_void_p, "recycled"),
+        (c_double, "copy_rate_fast copy_rate_slow hit_rate"),
+        (c_int32, "generated max_depth"),
+        (Occurrence * 48, "occurrences"),
+    )
+
+
+RANKED = np.dtype([("probability", "f8"), ("node", "i4"), ("depth", "i4")])
+
+
+class Network(Struct):
+    _fields_ = _fields(
+        (c_void_p, "parameters widths values packed places"), (c_int32, "hidden_layers")
+    )
+
+
+class Plan(Struct):
+    _fields_ = _fields(
+        (c_void_p, "ranked available taken times reach order scratch"),
+        (c_double, "padding tokens time"),
+        (c_int32, "rows width"),
+        (c_bool, "lockstep"),
+    )
+
+
+class Forest(Struct):
+    _fields_ = _fields(
+        (c_void_p, "nodes trees scratch shapes calibration network plan"),
+        (c_int64, "vocab_size"),
+        (c_int32, "shape_count capacity count scored"),
+        (c_bool, "branches"),
+    )
