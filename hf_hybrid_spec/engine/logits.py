@@ -1,24 +1,61 @@
 """A pass's logits, and the few numbers of them that go to the host."""
 
-from math import isnan
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
+from hf_hybrid_spec.policy.native.library import library
+from hf_hybrid_spec.policy.tops import LAYOUT, PAD, TOP, PackedTops, top_tokens
 
-TOP = 8
-_BLOCK = 64
+# Looking only inside the blocks with the highest maxima is several times quicker than `topk` over
+# the vocabulary.
+_BLOCK, _CPU_BLOCK = 64, 256
+_FITS_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Summary(NamedTuple):
+    """Of each row of logits."""
+
+    best: list[int]  # its `argmax`
+    finite: list[bool]  # whether its maximum is; if not, it has no top tokens
+    tops: bytes  # packed
 
 
 def top_k(logits: Tensor, count: int = TOP) -> tuple[list[int], list[TopK]]:
     """For each row of [rows, vocab]: `argmax`, and the top tokens with a softmax among themselves.
 
-    Looking only inside the blocks with the highest maxima is several times quicker than `topk`
-    over the vocabulary. One transfer fetches everything, so a GPU is waited for once.
-    A row that holds NaN has no top tokens.
+    There are at most TOP of those, and none in a row that holds NaN.
     """
+    summary = _summarize(logits, count)
+    return summary.best, list(PackedTops(summary.tops).values())
+
+
+def _summarize(logits: Tensor, count: int) -> Summary:
+    count = min(count, TOP, logits.shape[1])
+    if logits.is_cpu and logits.dtype in _FITS_FLOAT32 and library():
+        return _on_cpu(logits.detach().float(), count)
+    return _on_device(logits, count)
+
+
+def _on_cpu(logits: Tensor, count: int) -> Summary:
+    """PyTorch's threads read the logits once. The rest is too little to be worth its overhead."""
+    values, vocab = logits.numpy(), logits.shape[1]
+    block = min(_CPU_BLOCK, vocab)
+    maxima = logits.unfold(1, block, block).amax(2).numpy()
+    if vocab % block:
+        maxima = np.column_stack([maxima, values[:, -(vocab % block) :].max(1)])
+    starts = (maxima.argmax(1) * block).tolist()
+    best = [at + int(values[row, at : at + block].argmax()) for row, at in enumerate(starts)]
+    finite = np.isfinite(maxima.max(1)).tolist()
+    return Summary(best, finite, top_tokens(values, maxima, block, count))
+
+
+def _on_device(logits: Tensor, count: int) -> Summary:
+    """One transfer fetches everything, so a GPU is waited for once."""
     rows, vocab = logits.shape
     if vocab % _BLOCK:
         logits = torch.nn.functional.pad(logits, (0, -vocab % _BLOCK), value=-torch.inf)
@@ -28,16 +65,15 @@ def top_k(logits: Tensor, count: int = TOP) -> tuple[list[int], list[TopK]]:
     chosen = torch.cat([maxima.argmax(1, True), maxima.topk(min(count, maxima.shape[1]))[1]], 1)
     near = blocks.gather(1, chosen[:, :, None].expand(-1, -1, _BLOCK))
     best = chosen[:, :1] * _BLOCK + near[:, 0].argmax(1, True)
-    values, places = near[:, 1:].flatten(1).topk(count := min(count, vocab))
+    values, places = near[:, 1:].flatten(1).topk(count)
     tokens = chosen[:, 1:].gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
     probabilities = values.float().softmax(1).view(torch.int32)
-    packed = torch.cat([best.int(), tokens.int(), probabilities], 1).cpu().numpy()
-    ids, shares = packed[:, 1 : count + 1].tolist(), packed[:, count + 1 :].view("f4").tolist()
-    tops = [
-        {} if isnan(p[0]) else dict(zip(t, p, strict=True))
-        for t, p in zip(ids, shares, strict=True)
-    ]
-    return packed[:, 0].tolist(), tops
+    fetched = torch.cat([best.int(), tokens.int(), probabilities], 1).cpu().numpy()
+    finite = ~np.isnan(fetched[:, count + 1].view("f4"))
+    tops = np.zeros((rows, 2, TOP), np.int32)
+    tops[:, 0] = PAD
+    tops[finite, :, :count] = fetched[finite, 1:].reshape(-1, 2, count)
+    return Summary(fetched[:, 0].tolist(), finite.tolist(), tops.tobytes())
 
 
 class TargetLogits:
@@ -45,8 +81,10 @@ class TargetLogits:
 
     def __init__(self, forward: Forward, drafts: dict[Id, Draft]) -> None:
         self._forward, self._starts = forward, forward.starts
-        self._best, self._tops = top_k(forward.logits)
-        self.has_nan = not all(all(self.tops(id, len(own)).values()) for id, own in drafts.items())
+        self._best, finite, self._tops = _summarize(forward.logits, TOP)
+        self.has_nan = not all(finite) and not all(
+            all(finite[self._starts[id] :][: len(own) + 1]) for id, own in drafts.items()
+        )
 
     def at(self, id: Id, node: int) -> Tensor:
         return self._forward.at(id, node - ROOT)
@@ -54,6 +92,6 @@ class TargetLogits:
     def best(self, id: Id, node: int) -> int:
         return self._best[self._starts[id] + node - ROOT]
 
-    def tops(self, id: Id, nodes: int) -> dict[int, TopK]:
+    def tops(self, id: Id, nodes: int) -> PackedTops:
         start = self._starts[id]
-        return dict(enumerate(self._tops[start : start + nodes + 1], ROOT))
+        return PackedTops(self._tops[start * LAYOUT.size : (start + nodes + 1) * LAYOUT.size])

@@ -4,7 +4,10 @@ import struct
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
+import numpy as np
+
 from hf_hybrid_spec.policy.draft import ROOT, TopK
+from hf_hybrid_spec.policy.native.library import library
 
 TOP = 8
 PAD = -2
@@ -26,6 +29,18 @@ def unpack(data: bytes, offset: int = 0) -> TopK:
     top = dict(zip(values, values[TOP:], strict=False))
     top.pop(PAD, None)
     return top
+
+
+def top_tokens(logits: np.ndarray, maxima: np.ndarray, block: int, count: int) -> bytes:
+    """The `count` likeliest of each row of [rows, vocab], given the maximum of each block of it."""
+    native, (rows, vocab) = library(), logits.shape
+    assert native and 0 < count <= TOP and maxima.shape == (rows, -(-vocab // block))
+    logits, maxima = np.ascontiguousarray(logits, "f4"), np.ascontiguousarray(maxima, "f4")
+    tops = np.empty(rows * LAYOUT.size, np.uint8)
+    native.top_tokens(
+        logits.ctypes.data, rows, vocab, maxima.ctypes.data, block, count, tops.ctypes.data
+    )
+    return tops.tobytes()
 
 
 class PackedTops(Mapping[int, TopK]):

@@ -5,3 +5,4 @@
 #include "estimation.h"
 #include "expansion.h"
 #include "ranking.h"
+#include "top_tokens.h"
