@@ -9,7 +9,7 @@ import random
 import tracemalloc
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from time import perf_counter
 from typing import Any
 
@@ -19,7 +19,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from hf_hybrid_spec import History, HybridCandidateGenerator
 from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.policy.context import PolicyConfig, PolicyContext, TargetInfo
-from hf_hybrid_spec.policy.draft import Draft
+from hf_hybrid_spec.policy.draft import ROOT, Draft, Outcome
+from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.policy.scheduling.goodput import Goodput
 from hf_hybrid_spec.policy.sources.history import store_of
@@ -28,6 +29,7 @@ from hf_hybrid_spec.policy.sources.suffix_index import SuffixIndex
 from hf_hybrid_spec.training.replay import Recording, copy_of, warmed
 
 NODES, FLAT, VOCAB = 32, {1: 1.0}, 49152
+STEEP = {1: 1.0, 2: 2.0}  # under which no draft pays
 rng = random.Random(0)
 
 
@@ -51,19 +53,38 @@ def padded(prompt: list[int], traces: list[Trace], tokens: int) -> list[int]:
     return [*(token for text in texts(traces, 2 * tokens) for token in text), *prompt][-tokens:]
 
 
-def drafting_seconds(trace: Trace, history: History) -> list[float]:
-    recording = Recording(trace, copy_of(history))
-    context = PolicyContext(TargetInfo(FixedCost(FLAT)), PolicyConfig(max_draft_tokens=NODES))
-    policy, seconds = Goodput(context), []
-    policy.add(recording.request)
-    outcome = recording.verify(Draft())
-    while recording.ahead:
+def drafting_seconds(
+    traces: list[Trace], history: History, cost: dict[int, float], nodes: int | None = None
+) -> list[float]:
+    """For each row of a batch, in the passes that all its rows are in and that draft `nodes`."""
+    history = copy_of(history)
+    rows = {id: Recording(trace, history, id) for id, trace in enumerate(traces)}
+    target = TargetInfo(FixedCost(cost), padding=0.0)
+    policy = Goodput(PolicyContext(target, PolicyConfig(max_draft_tokens=NODES)))
+    for row in rows.values():
+        policy.add(row.request)
+    outcomes, seconds = {id: row.verify(Draft()) for id, row in rows.items()}, list[float]()
+    while all(row.ahead for row in rows.values()):
+        depths = {id: row.max_depth for id, row in rows.items()}
         start = perf_counter()
-        policy.observe({0: outcome})
-        draft = policy.propose({0: recording.max_depth})[0]
-        seconds += [perf_counter() - start] * (len(draft) == NODES)
-        outcome = recording.verify(draft)
+        policy.observe(outcomes)
+        drafts = policy.propose(depths)
+        if nodes in (None, len(drafts[0])):
+            seconds.append((perf_counter() - start) / len(rows))
+        outcomes = {id: row.verify(drafts[id]) for id, row in rows.items()}
     return seconds
+
+
+def ending_seconds(traces: list[Trace], history: History, rows: int) -> float:
+    """For each row of a batch that ends, with the sorting that the next call's search does."""
+    requests = [Request(id, [0], 1, history) for id in range(rows)]
+    for request in requests:
+        request.tokens += texts(traces, 1000)[0]
+    start = perf_counter()
+    for request in requests:
+        request.finish()
+    store_of(history).index.sort()
+    return (perf_counter() - start) / rows
 
 
 def verifying_seconds(prompt: list[int]) -> list[float]:
@@ -103,25 +124,38 @@ def main() -> None:
     for context, tokens in (3_000, 100_000), (30_000, 100_000), (3_000, 1_000_000):
         history = history_of(warm, tokens)
         long = [replace(t, prompt_ids=padded(t.prompt_ids, warm, context)) for t in test]
-        drafting = 1000 * median(s for trace in long for s in drafting_seconds(trace, history))
+        drafting = 1000 * median(
+            s for trace in long for s in drafting_seconds([trace], history, FLAT, NODES)
+        )
         rest = 1000 * median(verifying_seconds(long[0].prompt_ids))
         print(f"| {context:,} | {tokens:,} | {drafting:.2f} | {rest:.2f} | {drafting + rest:.2f} |")
 
+    print("\n| rows | flat cost, ms a row | steep cost, ms a row | ending, ms a row |")
+    print("|---:" * 4 + "|")
+    lasting = [trace for trace in warm + test if len(trace.output_ids) > 100]
+    history.clear()
+    history.warm(texts(warm, history.max_tokens))
+    for rows in 1, 8, 64:
+        batches = [rng.sample(lasting, rows) for _ in range(max(16 // rows, 2))]
+        flat, steep = (
+            1000 * median(s for batch in batches for s in drafting_seconds(batch, history, cost))
+            for cost in (FLAT, STEEP)
+        )
+        full = copy_of(history)
+        ending = 1000 * mean(ending_seconds(warm, full, rows) for _ in range(3072 // rows))
+        print(f"| {rows} | {flat:.3f} | {steep:.3f} | {ending:.3f} |")
+
     for name, prompt in {"text": padded([], warm, 30_000), "one token": [7] * 30_000}.items():
         start = perf_counter()
-        SuffixIndex().extended(prompt)
+        SuffixIndex(prompt).sort()
         print(f"Indexing 30,000 tokens of {name}: {perf_counter() - start:.3f} s")
 
     filling = texts(warm, 1_000_000)
     tracemalloc.start()
     history = History()
     history.warm(filling)
-    store_of(
-        history
-    ).recycled.update(  # the worst case: no two entries share their likeliest tokens
-        ((300 + n, 1, 1), {rng.randrange(VOCAB): rng.random() for _ in range(8)})
-        for n in range(MAX_ENTRIES)
-    )
+    for n in range(MAX_ENTRIES):
+        store_of(history).recycled.update((n, 1, 1), Outcome(Draft(), [], [1], {ROOT: {1: 1.0}}))
     held, peak = (size / 1e6 for size in tracemalloc.get_traced_memory())
     print(f"A full history of {len(history):,} tokens: {held:.0f} MB, at most {peak:.0f} MB")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.policy.context import PolicyContext, TargetInfo, TargetState
-from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome, TopK
+from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, SUFFIX, Draft, Id, Outcome, TopK
 from hf_hybrid_spec.policy.estimation.chain_features import (
     CHAIN_FEATURES,
     RecentChains,
@@ -37,8 +37,8 @@ def copy_of(history: History) -> History:
 class Recording:
     """A trace in the place of a target. It knows the top tokens along its own path only."""
 
-    def __init__(self, trace: Trace, history: History | None) -> None:
-        self.request = Request(0, trace.prompt_ids, trace.max_new_tokens, history)
+    def __init__(self, trace: Trace, history: History | None, id: Id = 0) -> None:
+        self.request = Request(id, trace.prompt_ids, trace.max_new_tokens, history)
         self._output, self._tops = trace.output_ids, trace.tops()
 
     @property
@@ -72,11 +72,12 @@ class Recording:
         """Run `policy` to the end, and return the width of each pass after the prefill."""
         widths = []
         policy.add(self.request)
-        policy.observe({0: self.verify(Draft())})
+        id = self.request.id
+        policy.observe({id: self.verify(Draft())})
         while self.ahead:
-            draft = policy.propose({0: self.max_depth})[0]
+            draft = policy.propose({id: self.max_depth})[id]
             widths.append(len(draft) + 1)
-            policy.observe({0: self.verify(draft)})
+            policy.observe({id: self.verify(draft)})
         return widths
 
 

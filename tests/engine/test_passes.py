@@ -16,8 +16,18 @@ from hf_hybrid_spec.policy.request import Request
 from tests import tiny
 
 
-@pytest.mark.parametrize("vocab", [3, 64, 1000])
-def test_top_k_equals_argmax_and_topk(vocab):
+@pytest.fixture(params=["cpu", "accelerator"])
+def either_path(request, monkeypatch):
+    if request.param == "accelerator":
+        take_the_accelerators_path(monkeypatch)
+
+
+def take_the_accelerators_path(monkeypatch):
+    monkeypatch.setattr("hf_hybrid_spec.engine.logits.library", lambda: None)
+
+
+@pytest.mark.parametrize("vocab", [3, 64, 1000, 5000])
+def test_top_k_equals_argmax_and_topk(vocab, either_path):
     logits = torch.randn(5, vocab, generator=torch.Generator().manual_seed(0))
     best, tops = top_k(logits)
     values, tokens = logits.topk(min(8, vocab))
@@ -26,9 +36,18 @@ def test_top_k_equals_argmax_and_topk(vocab):
     torch.testing.assert_close(torch.tensor([[*top.values()] for top in tops]), values.softmax(1))
 
 
-def test_an_exact_tie_goes_to_the_first_token_as_in_plain_decoding():
+def test_an_exact_tie_goes_to_the_first_token_as_in_plain_decoding(either_path):
     logits = torch.randint(3, (20, 2000), generator=torch.Generator().manual_seed(0)).bfloat16()
     assert top_k(logits)[0] == logits.argmax(1).tolist()
+
+
+def test_a_row_without_a_finite_maximum_has_an_argmax_but_no_top_tokens(either_path):
+    logits = torch.randn(5, 3000, generator=torch.Generator().manual_seed(0))
+    logits[0, [700, 2999]], logits[1, 2999], logits[2, 9] = torch.nan, torch.nan, torch.inf
+    logits[3], logits[4, 1:] = -torch.inf, -torch.inf
+    best, tops = top_k(logits)
+    assert best == logits.argmax(1).tolist()
+    assert tops[:4] == [{}] * 4 and tops[4][0] == 1
 
 
 class HostReads(TorchFunctionMode):
@@ -46,7 +65,8 @@ class HostReads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("lengths", [(9,), (9, 4, 13)])
-def test_a_greedy_pass_reads_the_device_once(model, lengths):
+def test_a_greedy_pass_reads_the_device_once(model, lengths, monkeypatch):
+    take_the_accelerators_path(monkeypatch)
     inputs = tiny.prompts(*lengths) | {"eos_token_id": tiny.VOCAB}
     plain, _ = tiny.assert_same(model, inputs, max_new_tokens=80)
     seen = []

@@ -6,17 +6,20 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from hf_hybrid_spec import PayoffPredictor
-from hf_hybrid_spec.policy.draft import SOURCES, SUFFIX
+from hf_hybrid_spec.policy.context import PolicyContext, TargetInfo
+from hf_hybrid_spec.policy.draft import SOURCES
 from hf_hybrid_spec.policy.estimation import predictor as module
-from hf_hybrid_spec.policy.estimation.calibration import Calibration
 from hf_hybrid_spec.policy.estimation.chain_features import (
     CHAIN_FEATURES,
     RecentChains,
     described_chain,
 )
-from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES, Expander, Node
+from hf_hybrid_spec.policy.estimation.logistic import OnlineLogistic
+from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.policy.estimation.shapes import SHAPES, TokenShapes
 from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.cost import FixedCost
+from hf_hybrid_spec.policy.scheduling.tree import Forest, RowState
 
 LONG_MATCH = [*range(10, 90), 5, *range(10, 40)]
 SHORT_MATCH = [*range(10, 90), 5, 6, 39]
@@ -24,10 +27,10 @@ SHORT_MATCH = [*range(10, 90), 5, 6, 39]
 
 def features(tokens):
     request = Request(0, tokens, 100, None)
-    expander = Expander(request, frozenset(SOURCES), TokenShapes(), 2**31)
-    expander.expand(expander.root(), 0)
+    forest = Forest(PolicyContext(TargetInfo(FixedCost({1: 1.0}))))
+    forest.plant([(RowState(request, frozenset(SOURCES)), 1)])[0].expand_along([0], 0)
     chain = described_chain(request, 64, RecentChains(), TokenShapes())[1]
-    return chain[None], expander.take()[1]
+    return chain[None], forest.features()
 
 
 @pytest.fixture
@@ -103,8 +106,27 @@ def test_a_language_model_is_neither_loaded_nor_overwritten(model_folder):
 
 
 def test_calibration_moves_to_the_observed_rate():
-    calibration, node = Calibration(), Node((0, 0, 0), 1, SUFFIX, logit=2.0)
-    assert calibration.chances([node])[0] > 0.85
-    for _ in range(200):
-        calibration.update([node] * 4, [True, False, False, False])
-    assert calibration.chances([node])[0] == pytest.approx(0.25, abs=0.06)
+    forest, chances = Forest(PolicyContext(TargetInfo(FixedCost({1: 1.0})))), []
+    for step in range(1200):
+        state = RowState(Request(0, LONG_MATCH, 100, None), frozenset(SOURCES))
+        (tree,) = forest.plant([(state, 1)])
+        forest.grow()
+        chances.append(tree.planned()[0].path_probability)
+        tree.learn([7 if step % 4 else 40])
+    assert chances[0] > 0.85
+    assert chances[-1] == pytest.approx(0.25, abs=0.06)
+
+
+@pytest.mark.parametrize("size", [3, 9])
+def test_online_logistic_regression_takes_newton_steps(size):
+    rng = np.random.default_rng(0)
+    weights, trust, curvature = rng.normal(size=size), rng.uniform(4, 30, size), 0
+    model = OnlineLogistic(weights, trust)
+    for count in rng.integers(1, 20, 50):
+        inputs, labels = rng.normal(size=(count, size)) * 3, rng.random(count) < 0.3
+        chances = 1 / (1 + np.exp(-inputs @ weights))
+        assert model(inputs) == pytest.approx(chances)
+        spread = np.maximum(chances * (1 - chances), 0.02)
+        curvature = curvature * 0.9995**count + (inputs.T * spread) @ inputs
+        weights += np.linalg.solve(curvature + np.diag(trust), inputs.T @ (labels - chances))
+        model.update(inputs, labels)

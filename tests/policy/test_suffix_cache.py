@@ -1,3 +1,4 @@
+import random
 from collections import Counter
 from itertools import takewhile
 
@@ -37,9 +38,10 @@ def matches(index, context, limit=1000):
 def test_matches_equal_brute_force_however_the_text_arrived(pieces, context):
     index, tokens = SuffixIndex(), []
     for piece in pieces:
-        index, tokens = index.extended(piece), tokens + piece
+        index.extend(piece)
+        tokens += piece
+        assert matches(index, tokens) == brute_force(tokens, tokens)
     assert matches(index, context) == brute_force(tokens, context)
-    assert matches(index, tokens or context) == brute_force(tokens, tokens or context)
 
 
 @SEEDED
@@ -47,20 +49,33 @@ def test_matches_equal_brute_force_however_the_text_arrived(pieces, context):
 def test_matches_equal_brute_force_after_a_document_is_dropped(documents, later, context):
     tokens = [token for document in documents for token in [*document, END]]
     dropped = len(documents[0]) + 1
-    index = SuffixIndex().extended(tokens).without_first(dropped).extended([*later, END])
+    index = SuffixIndex(tokens)
+    index.sort()
+    index.forget(1)
+    index.extend([*later, END])
+    assert matches(index.copy(), context) == matches(index, context)
     assert matches(index, context) == brute_force([*tokens[dropped:], *later, END], context)
 
 
 @SEEDED
 @given(TEXT, TEXT, st.integers(1, 5))
 def test_a_limit_keeps_the_longest_matches(tokens, context, limit):
-    lengths = [match[0] for match in matches(SuffixIndex().extended(tokens), context, limit)]
+    lengths = [match[0] for match in matches(SuffixIndex(tokens), context, limit)]
     assert lengths == [match[0] for match in brute_force(tokens, context)[:limit]]
+
+
+def test_a_limit_finds_the_same_places_however_the_text_arrived():
+    rng, index, tokens = random.Random(0), SuffixIndex(), []
+    for _ in range(300):
+        piece = rng.choices(range(3), k=rng.randrange(1, 20))
+        index.extend(piece)
+        tokens += piece
+        assert matches(index, tokens, 5) == matches(SuffixIndex(tokens), tokens, 5)
 
 
 def test_one_token_repeated_matches_to_the_full_depth():
     tokens = [7] * 300
-    assert matches(SuffixIndex().extended(tokens), tokens) == brute_force(tokens, tokens)
+    assert matches(SuffixIndex(tokens), tokens) == brute_force(tokens, tokens)
 
 
 def brute_force_score(tokens, context):
@@ -84,12 +99,12 @@ def brute_force_score(tokens, context):
 @SEEDED
 @given(TEXT, TEXT)
 def test_the_chain_has_the_best_score_of_any_match_length(tokens, context):
-    chain = best_chain((SuffixIndex().extended(tokens).matches(context, 1000), []), DEPTH)
+    chain = best_chain((SuffixIndex(tokens).matches(context, 1000), []), DEPTH)
     assert chain.score == pytest.approx(brute_force_score(tokens, context))
 
 
 def test_the_chain_follows_the_commonest_continuation():
-    index = SuffixIndex().extended([1, 2, 3, 4, END, 1, 2, 3, 4, END, 1, 2, 5, 6, END])
+    index = SuffixIndex([1, 2, 3, 4, END, 1, 2, 3, 4, END, 1, 2, 5, 6, END])
     chain = best_chain(([], index.matches([9, 1, 2], 10)), DEPTH)
     assert (chain.tokens, chain.counts, chain.from_history) == ([3, 4], [2, 2], True)
     assert chain.score == pytest.approx(4 / 3)
