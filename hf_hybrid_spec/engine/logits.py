@@ -48,9 +48,10 @@ def _on_cpu(logits: Tensor, count: int) -> Summary:
     maxima = logits.unfold(1, block, block).amax(2).numpy()
     if vocab % block:
         maxima = np.column_stack([maxima, values[:, -(vocab % block) :].max(1)])
-    starts = (maxima.argmax(1) * block).tolist()
-    best = [at + int(values[row, at : at + block].argmax()) for row, at in enumerate(starts)]
-    finite = np.isfinite(maxima.max(1)).tolist()
+    rows, chosen = np.arange(len(values)), maxima.argmax(1)
+    starts = np.minimum(chosen * block, vocab - block)  # a short last block borrows lower logits
+    best = (starts + logits.unfold(1, block, 1).numpy()[rows, starts].argmax(1)).tolist()
+    finite = np.isfinite(maxima[rows, chosen]).tolist()
     return Summary(best, finite, top_tokens(values, maxima, block, count))
 
 

@@ -30,6 +30,7 @@ class HistoryStore:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
+        self.index.sort()
 
     def load(self, contents: Contents) -> None:
         self.index = SuffixIndex(contents.tokens)
