@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -20,16 +21,17 @@ class HistoryStore:
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens, self._lock = max_tokens, threading.Lock()
+        self.dependents = WeakSet[Any]()  # cleared with it
         self.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             state = vars(self) | {"index": self.index.copy()}
-        del state["_lock"]
+        del state["_lock"], state["dependents"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _lock=threading.Lock(), dependents=WeakSet())
         self.index.sort()
 
     def load(self, contents: Contents) -> None:
@@ -50,6 +52,8 @@ class HistoryStore:
             self.recycled = RecycledTokens(self.max_tokens)
             self._tokenizers = frozenset[str]()  # fingerprints of those that wrote it
             self._loaded = False
+        for dependent in list(self.dependents):
+            dependent.clear()
 
     def add(self, texts: Iterable[list[int]], since: RecycledTokens | None = None) -> None:
         """Nothing is added if the store was cleared after `since` was its `recycled`."""
