@@ -155,7 +155,7 @@ history.warm([[1, 2, 3]])
 model, inputs = tiny.shared(), tiny.prompts(9, 4)
 plain = model.generate(**inputs, max_new_tokens=20)
 for drafter in None, tiny.imitator(model, 0.005):
-    generator = HybridCandidateGenerator(drafter, history=history)
+    generator = HybridCandidateGenerator(drafter, history=history, cost=tiny.FLAT)
     assert model.generate(**inputs, max_new_tokens=20, candidate_generator=generator).equal(plain)
     assert (generator.last_stats.target_passes < 20) == (drafter is not None)
 """
