@@ -78,6 +78,8 @@ class PrefixCache:
 
     def has_seen(self, tokens: list[int]) -> bool:
         """Whether an earlier prompt began as this one does. It is noted for later ones."""
+        if len(tokens) < MIN_TOKENS:
+            return False
         with self._lock:
             seen = (opening := hash(tuple(tokens[:MIN_TOKENS]))) in self._openings
             self._openings[opening] = None
