@@ -1,9 +1,29 @@
 import pytest
 import torch
 
+from hf_hybrid_spec.models.profile import ProfiledModel
+from hf_hybrid_spec.policy.scheduling import throttle
 from tests import tiny
 
 torch.set_num_threads(1)  # the models are tiny, and the suite runs a process on each core
+
+
+@pytest.fixture(autouse=True)
+def unthrottled(monkeypatch):
+    """On tiny models drafting seldom pays, and whether it is stopped would depend on the clock."""
+    monkeypatch.setattr(throttle, "MAX_DEBT", 0.0)
+
+
+@pytest.fixture
+def own_forward(monkeypatch):
+    """As on a GPU: Llama-shaped models too run their own forward."""
+    monkeypatch.setattr(ProfiledModel, "fused", None)
+
+
+@pytest.fixture(params=["fused", "own forward"])
+def either_runner(request):
+    if request.param != "fused":
+        request.getfixturevalue("own_forward")
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch import nn
@@ -63,9 +63,10 @@ def patched(patches: Iterable[tuple[Place, Callable[..., Any]]]) -> Iterator[Non
                 patch.users.add(user)
                 holder[key] = patch
         yield
-    finally:
-        try:
-            undo()
-        except BaseException:  # Ctrl-C in the middle of it
-            undo()
-            raise
+        undo()
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt):  # it may have come just before a release
+            with suppress(RuntimeError):
+                _lock.release()
+        undo()
+        raise

@@ -55,6 +55,14 @@ class TargetInfo:
     padding: float = 1.0  # the share of a token's cost that a slot of padding has
 
 
+@dataclass
+class Ledger:
+    """What the Throttle keeps between calls."""
+
+    balance: float = 0.0  # the time that drafting has saved, in plain steps
+    own_seconds: float = 0.0  # the policy's, in the last step that drafted
+
+
 @dataclass(frozen=True)
 class TargetState:
     """What is learned about one target, under greedy decoding or under sampling."""
@@ -63,7 +71,7 @@ class TargetState:
     tokenizer: str | None = None  # its fingerprint
     calibration: Calibration = field(default_factory=Calibration)
     drafter_gate: DrafterGate = field(default_factory=DrafterGate)
-    debts: dict[int, float] = field(default_factory=dict)  # the Throttle's, by the size of batch
+    ledgers: dict[int, Ledger] = field(default_factory=dict)  # by the size of the batch
     # None: the companion always runs.
     companion_gate: DrafterGate | None = field(
         default_factory=lambda: DrafterGate(COMPANION_PRIOR_GAIN)

@@ -53,6 +53,7 @@ def assert_recomputed(model, head, said, known=0):
         ("lfm2", {}, "goodput"),  # it takes chains, with rows in step
     ],
 )
+@pytest.mark.usefixtures("own_forward")
 def test_cached_drafting_matches_an_uncached_recomputation(said, architecture, options, policy):
     model, head = heads.target(architecture), heads.head(**options)
     generator = ModelCandidateGenerator(head, policy=policy, cost=tiny.FLAT)
@@ -90,6 +91,7 @@ def test_rows_that_end_early_under_measured_costs(said):
     assert generator.last_stats.drafter_passes > 0
 
 
+@pytest.mark.usefixtures("own_forward")
 def test_a_prefilled_cache_and_a_chunked_prefill(said):
     model, head = heads.target(), heads.head()
     generator = ModelCandidateGenerator(head, cost=tiny.FLAT)
@@ -113,6 +115,7 @@ def test_other_passes_of_the_target_are_not_mistaken_for_ours(said):
     assert_recomputed(model, head, said)
 
 
+@pytest.mark.usefixtures("own_forward")
 def test_threads_share_a_head_and_leave_no_hooks(said):
     model, head = heads.target(), heads.head()
     generator = ModelCandidateGenerator(head, cost=tiny.FLAT)
@@ -164,6 +167,7 @@ def test_the_head_follows_the_targets_dtype_and_stays_as_it_was():
     assert head.fc.weight.dtype is torch.float16
 
 
+@pytest.mark.usefixtures("own_forward")
 def test_layers_that_skip_their_hooks_silence_the_head(monkeypatch):
     model = heads.target()
     plain = model.generate(**ONE, max_new_tokens=20)

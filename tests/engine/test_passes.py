@@ -65,6 +65,7 @@ class HostReads(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("lengths", [(9,), (9, 4, 13)])
+@pytest.mark.usefixtures("own_forward")
 def test_a_greedy_pass_reads_the_device_once(model, lengths, monkeypatch):
     take_the_accelerators_path(monkeypatch)
     inputs = tiny.prompts(*lengths) | {"eos_token_id": tiny.VOCAB}

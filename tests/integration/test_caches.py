@@ -19,6 +19,7 @@ def states(cache):
 
 @pytest.mark.parametrize("lengths", [(9,), (9, 4, 13)])
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "lfm2", "qwen3_next"])
+@pytest.mark.usefixtures("either_runner")
 def test_two_turns_leave_the_cache_of_plain_decoding(name, lengths):
     model, inputs = tiny.shared(name, "sdpa"), tiny.prompts(*lengths)
     caches = {"plain": None, "ours": None}
@@ -61,6 +62,7 @@ def test_two_turns_leave_the_cache_of_plain_decoding(name, lengths):
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 @pytest.mark.parametrize("only_new_ids", [False, True])
+@pytest.mark.usefixtures("either_runner")
 def test_a_users_cache_is_filled_in_place(name, only_new_ids):
     model, inputs = tiny.shared(name, "sdpa"), tiny.prompts(14)
     cache = DynamicCache()

@@ -17,6 +17,7 @@ def alone(model, config):
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3_text", "lfm2"])
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3, "min_new_tokens": 4}])
+@pytest.mark.usefixtures("either_runner")
 def test_each_prompt_gets_its_plain_output_in_transformers_own_form(name, options):
     model = tiny.shared(name)
     config = GenerationConfig(max_new_tokens=25, eos_token_id=[7, 8, 9], **options)

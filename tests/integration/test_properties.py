@@ -90,6 +90,6 @@ def test_hostile_trees_in_batches(name, lengths, options, seed):
                 drafts[row] = Draft(draft.tokens, draft.parents, ["suffix"] * len(draft))
             return drafts
 
-    generator = with_policy(HybridCandidateGenerator(), HostileTrees)
+    generator = with_policy(HybridCandidateGenerator(fast_linear=bool(seed % 2)), HostileTrees)
     assert model.generate(**options, candidate_generator=generator).equal(plain)
     assert generator.last_stats.target_passes <= (plain.shape[1] - max(lengths)) // 2 + 1

@@ -15,6 +15,7 @@ from tests import tiny
 WIDE = {"hidden_size": 128, "intermediate_size": 256}  # wide enough for our CPU code
 
 
+@pytest.mark.usefixtures("either_runner")
 def test_eight_threads_with_plain_calls_between():
     model = tiny.build(**WIDE)
     generator = HybridCandidateGenerator(tiny.imitator(model, 0.005), cost=tiny.FLAT)
@@ -82,6 +83,7 @@ def test_a_failure_in_the_middle_of_a_pass(inputs, name, error, victim):
     tiny.assert_same(model, inputs, generator)
 
 
+@pytest.mark.usefixtures("either_runner")
 def test_a_users_cache_survives_an_interruption(model, inputs):
     plain, generator = tiny.assert_same(model, inputs)
 

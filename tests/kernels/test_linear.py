@@ -14,13 +14,14 @@ from hf_hybrid_spec.kernels import gemm as kernel
 from hf_hybrid_spec.kernels import linear as fast_linear
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("own_forward")
 needs_kernel = pytest.mark.skipif(sys.platform != "linux", reason="needs GNU-compatible OpenMP")
 
 
 @pytest.fixture
 def wide():
-    """Large enough for the tuned path to take its layers, with heads that are not fused."""
-    return tiny.build(head_dim=24, hidden_size=128, intermediate_size=256, initializer_range=0.1)
+    """Large enough for the tuned path to take its layers."""
+    return tiny.build(hidden_size=128, intermediate_size=256, initializer_range=0.1)
 
 
 @pytest.fixture
@@ -157,7 +158,7 @@ def test_it_steps_aside_for_layers_that_are_not_plain():
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "mixtral"])
 def test_a_batch_is_packed_and_gives_the_same_tokens(name, batch, monkeypatch):
-    model, sizes = tiny.build(name, head_dim=24, hidden_size=128, intermediate_size=256), set()
+    model, sizes = tiny.build(name, hidden_size=128, intermediate_size=256), set()
     product = fast_linear._matmul
     monkeypatch.setattr(
         fast_linear, "_matmul", lambda x, *rest: sizes.add(x.shape[:-1]) or product(x, *rest)

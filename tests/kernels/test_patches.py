@@ -1,6 +1,8 @@
 import itertools
 import sys
 
+import pytest
+
 from hf_hybrid_spec.kernels import patches
 
 
@@ -19,11 +21,9 @@ def test_ctrl_c_at_any_line_of_the_work_leaves_nothing_behind():
         table, lines = {0: abs, 1: len}, itertools.count()
 
         def trace(frame, event, _):
-            code = frame.f_code
-            if code.co_filename != patches.__file__:
+            if frame.f_code.co_filename != patches.__file__:
                 return None
-            busy = code.co_name == "undo" or len(frame.f_locals.get("mine", ())) < 3
-            if event == "line" and busy and next(lines) == moment:
+            if event == "line" and next(lines) == moment:
                 raise KeyboardInterrupt
             return trace
 
@@ -37,6 +37,8 @@ def test_ctrl_c_at_any_line_of_the_work_leaves_nothing_behind():
         finally:
             sys.settrace(before)
             assert table == {0: abs, 1: len}
+            with pytest.raises(RuntimeError, match="un-acquired"):
+                patches._lock.release()
         return False
 
     assert len(list(itertools.takewhile(interrupted_at, itertools.count()))) > 20

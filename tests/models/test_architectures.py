@@ -27,6 +27,7 @@ def test_the_probe_tells_trees_from_chains(name, attention, dtype, batch):
 
 @pytest.mark.parametrize("lengths", [(3,), (11,), (9, 4, 13)])
 @pytest.mark.parametrize(("name", "attention"), MODELS)
+@pytest.mark.usefixtures("own_forward")
 def test_same_tokens_and_logits(name, attention, lengths):
     model, inputs = tiny.shared(name, attention), tiny.prompts(*lengths)
     plain, _ = tiny.assert_same(model, inputs, use_cache=True)
@@ -38,6 +39,7 @@ def test_same_tokens_and_logits(name, attention, lengths):
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral", "gemma3_text", *CHAINS])
 @pytest.mark.parametrize("lengths", [(9,), (9, 4, 13)])
+@pytest.mark.usefixtures("own_forward")
 def test_as_a_drafter_it_predicts_itself(name, lengths):
     model = tiny.shared(name, "sdpa")
     generator = ModelCandidateGenerator(model, policy="score", cost=tiny.FLAT)
@@ -75,6 +77,7 @@ def test_a_model_we_never_saw_that_looks_ahead_is_refused(inputs):
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.usefixtures("either_runner")
 def test_long_outputs_grow_the_cache(name):
     tiny.assert_same(tiny.shared(name, "sdpa"), tiny.prompts(5, 8), max_new_tokens=420)
 

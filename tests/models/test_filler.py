@@ -14,6 +14,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
 
 @pytest.mark.parametrize("name", ["llama", "mixtral", "lfm2"])
 @pytest.mark.parametrize("guessed", [False, True])
+@pytest.mark.usefixtures("either_runner")
 def test_a_token_that_embeds_as_nan(name, guessed):
     model, inputs = tiny.build(name, **WIDE), tiny.prompts(9, 9, 9)
     model.get_input_embeddings().weight.data[0] = torch.nan

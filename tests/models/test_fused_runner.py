@@ -16,14 +16,13 @@ from tests.eagle3.test_drafting import assert_recomputed, said  # noqa: F401
 from tests.integration.test_caches import states
 
 FAMILIES = ["llama", "qwen3", "mistral", "gemma3_text"]
-SIZE = {"head_dim": 16}
 
 
 @pytest.mark.parametrize("lengths", [(9,), (9, 4, 13)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_model_of_any_dtype_gives_the_tokens_of_its_float32_copy(name, dtype, lengths):
-    model, inputs = tiny.build(name, **SIZE).to(dtype), tiny.prompts(*lengths)
+    model, inputs = tiny.build(name).to(dtype), tiny.prompts(*lengths)
     options = {"max_new_tokens": 60, "return_dict_in_generate": True, "prefill_chunk_size": 5}
     plain = copy.deepcopy(model).float().generate(**inputs, **options)
     generator = tiny.primed(plain.sequences)
@@ -39,7 +38,7 @@ def test_a_model_of_any_dtype_gives_the_tokens_of_its_float32_copy(name, dtype, 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_it_goes_on_from_a_users_cache(name):
-    model, inputs = tiny.shared(name, **SIZE), tiny.prompts(20, 14)
+    model, inputs = tiny.shared(name), tiny.prompts(20, 14)
     plain, cache = model.generate(**inputs, max_new_tokens=30), DynamicCache(config=model.config)
     first = {name: value[:, :15] for name, value in inputs.items()}
     model.generate(**first, max_new_tokens=1, **{tiny.CACHE: cache})
@@ -50,14 +49,14 @@ def test_it_goes_on_from_a_users_cache(name):
 
 
 def test_as_a_drafter_it_predicts_itself(batch):
-    model = tiny.shared(**SIZE)
+    model = tiny.shared()
     generator = ModelCandidateGenerator(model, policy="score", cost=tiny.FLAT)
     tiny.assert_same(model, batch, generator, max_new_tokens=31)
     assert generator.last_stats.accepted == generator.last_stats.drafted
 
 
 def test_a_head_reads_its_hidden_states(said):  # noqa: F811
-    model, head = heads.target(**SIZE), heads.head(layer_ids=[0, 3, 7])
+    model, head = heads.target(), heads.head(layer_ids=[0, 3, 7])
     generator = ModelCandidateGenerator(head, cost=tiny.FLAT)
     tiny.assert_same(model, tiny.prompts(9, 1, 13, vocab=heads.VOCAB), generator)
     assert generator.last_stats.runner == "fused"
@@ -65,7 +64,7 @@ def test_a_head_reads_its_hidden_states(said):  # noqa: F811
 
 
 def test_the_models_own_forward_runs_where_it_steps_aside(inputs):
-    model = tiny.build(**SIZE)
+    model = tiny.build()
     plain = model.generate(**inputs, max_new_tokens=30)
 
     def runner(model, **options):
@@ -82,7 +81,7 @@ def test_the_models_own_forward_runs_where_it_steps_aside(inputs):
 
 def test_one_notice_says_where_reduced_precision_can_flip_a_tie(inputs, caplog, monkeypatch):
     monkeypatch.setattr(assembly, "_told", [])
-    model, counts = tiny.build(**SIZE).bfloat16(), []
+    model, counts = tiny.build().bfloat16(), []
     for fast in True, False, False:
         with caplog.at_level(logging.WARNING, "hf_hybrid_spec"):
             generator = tiny.primed(inputs["input_ids"], fast_linear=fast)

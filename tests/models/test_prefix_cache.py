@@ -16,13 +16,7 @@ from tests.eagle3 import heads
 from tests.integration.test_caches import states
 
 TEXT = tiny.prompts(200)["input_ids"][0].tolist()
-SIZE = {"head_dim": 16}  # the least that the fused runner takes
 both_runners = pytest.mark.parametrize("fast", [False, True])
-
-
-@pytest.fixture
-def model():
-    return tiny.shared(**SIZE)
 
 
 def new(**options):
@@ -62,7 +56,7 @@ def held(generator):
     ],
 )
 def test_a_chats_next_turn_runs_only_what_is_new(name, expected, fast):
-    model, generator = tiny.shared(name, **SIZE), new(fast_linear=fast)
+    model, generator = tiny.shared(name), new(fast_linear=fast)
     (first,) = run(model, generator, TEXT[:40])
     assert generator.last_stats.reused_tokens == 0
     assert reused(model, generator, first + TEXT[50:60]) == expected
@@ -81,7 +75,7 @@ def test_the_reused_tokens_are_not_run(model):
 
 @pytest.mark.parametrize("name", ["mistral", "qwen3_next"])
 def test_what_a_window_or_a_recurrence_has_left_behind_is_not_reused(name):
-    model, generator = tiny.shared(name, **SIZE), new(fast_linear=False)
+    model, generator = tiny.shared(name), new(fast_linear=False)
     run(model, generator, TEXT[:60])
     assert reused(model, generator, TEXT[:40] + TEXT[100:110]) == 0
 
@@ -103,7 +97,7 @@ def test_rows_of_a_batch_share_a_prefix_and_copies_share_all(model, fast):
 @both_runners
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "lfm2"])
 def test_a_returned_cache_holds_the_reused_part(name, fast):
-    model, generator = tiny.shared(name, **SIZE), new(fast_linear=fast)
+    model, generator = tiny.shared(name), new(fast_linear=fast)
     ids = torch.tensor([run(model, generator, TEXT[:40])[0] + TEXT[50:55]])
     options = {"max_new_tokens": 5, "return_dict_in_generate": True}
     ours = model.generate(ids, **options, candidate_generator=generator)[tiny.CACHE]
@@ -158,7 +152,7 @@ CHANGES = {
     "an optimizer's step": step,
     "one embedding": lambda model: model.get_input_embeddings().weight.data[TEXT[3]].mul_(1.1),
     "two rows swapped": swap_rows,
-    "load_state_dict": lambda model: model.load_state_dict(tiny.build(seed=1, **SIZE).state_dict()),
+    "load_state_dict": lambda model: model.load_state_dict(tiny.build(seed=1).state_dict()),
     "a buffer": lambda model: model.model.rotary_emb.inv_freq.data.mul_(1.1),
     "an attribute": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 0.1),
     "another dtype": lambda model: model.double(),
@@ -171,7 +165,7 @@ CHANGES = {
 @both_runners
 @pytest.mark.parametrize("change", CHANGES)
 def test_nothing_is_served_after_a_change(change, fast):
-    model, generator = tiny.build(**SIZE), new(fast_linear=fast)
+    model, generator = tiny.build(), new(fast_linear=fast)
     run(model, generator, TEXT[:40])
     assert reused(model, generator, TEXT[:40]) == 39
     CHANGES[change](model)
@@ -180,7 +174,7 @@ def test_nothing_is_served_after_a_change(change, fast):
 
 @pytest.mark.filterwarnings("ignore::hf_hybrid_spec.FallbackWarning")
 def test_a_hook_on_the_ids_that_is_switched_on():
-    model, generator, on = tiny.build(**SIZE), new(), []
+    model, generator, on = tiny.build(), new(), []
     model.get_input_embeddings().register_forward_pre_hook(
         lambda _, args: args[0].flip(1) if on else None
     )
@@ -191,7 +185,7 @@ def test_a_hook_on_the_ids_that_is_switched_on():
 
 def test_adapters_keep_apart():
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
-    model, generator = peft.get_peft_model(tiny.build(**SIZE), config, "one"), new()
+    model, generator = peft.get_peft_model(tiny.build(), config, "one"), new()
     model.add_adapter("two", config)
     model.eval()
     counts = []
@@ -239,21 +233,22 @@ def test_the_least_recently_used_goes_first(model):
     one, two, three = TEXT[:40], TEXT[50:90], TEXT[100:140]
     run(model, generator := new(), one)
     size = held(generator)
-    assert size == 45 * 2 * 2 * 2 * 16 * 4  # tokens, layers, keys and values, heads, size, bytes
+    assert size == 45 * 2 * 2 * 2 * 8 * 4  # tokens, layers, keys and values, heads, size, bytes
     generator = new(prefix_cache=2 * size)
     counts = [reused(model, generator, text) for text in (one, two, one, three, one, two)]
     assert counts == [0, 0, 39, 0, 39, 0] and held(generator) == 2 * size
 
 
 def test_memory_is_given_back(monkeypatch):
-    model, generator, free = tiny.build(**SIZE), new(fast_linear=False), [10**6]
+    model, generator, free = tiny.build(), new(fast_linear=False), [10**6]
+    prefix_cache.give_back()  # of the other tests' generators
     monkeypatch.setattr(prefix_cache, "free_bytes", lambda device: free[0])
     for start in range(0, 160, 10):
         run(model, generator, TEXT[start : start + 40])
     assert 0.05 < held(generator) / (free[0] + held(generator)) <= 0.1 + 0.01
     before, free[0] = held(generator), 0
     run(model, generator, TEXT[:5])
-    assert held(generator) <= before - 11 * 512  # what that call's own keys and values take
+    assert held(generator) <= before - 11 * 256  # what that call's own keys and values take
     free[0] = 10**9
     run(model, generator, TEXT[:40])
     del model
@@ -278,7 +273,7 @@ def test_a_call_that_runs_out_of_memory_takes_the_caches(model, monkeypatch, met
 
 
 def test_threads_share_it(model):
-    generator = new(prefix_cache=120_000)
+    generator = new(prefix_cache=60_000)
     prompts = [TEXT[: 30 + job % 5] + TEXT[100 + job : 120 + job] for job in range(24)]
     with ThreadPoolExecutor(4) as pool:
         assert sum(pool.map(lambda ids: reused(model, generator, ids), prompts)) > 200
@@ -287,8 +282,8 @@ def test_threads_share_it(model):
 @both_runners
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3_text", "lfm2"])
 def test_random_overlapping_prompts_evictions_and_changes(name, fast):
-    rng, model = random.Random(len(name) + fast), tiny.build(name, **SIZE)
-    generator, texts, total = new(prefix_cache=120_000, fast_linear=fast), [TEXT[:30]], 0
+    rng, model = random.Random(len(name) + fast), tiny.build(name)
+    generator, texts, total = new(prefix_cache=60_000, fast_linear=fast), [TEXT[:30]], 0
     for _ in range(40):
         if rng.random() < 0.12:
             rng.choice(list(model.parameters())).data.mul_(1.05)
@@ -299,5 +294,5 @@ def test_random_overlapping_prompts_evictions_and_changes(name, fast):
         rows = run(model, generator, *prompts, max_new_tokens=rng.randint(1, 8))
         texts.append(rows[0][max(map(len, prompts)) - len(prompts[0]) :])
         total += generator.last_stats.reused_tokens
-        assert held(generator) <= 120_000
+        assert held(generator) <= 60_000
     assert total > 60

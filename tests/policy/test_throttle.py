@@ -15,6 +15,7 @@ from hf_hybrid_spec.policy.scheduling.cost import CostByContext, FixedCost
 def decode(monkeypatch):
     """Passes take a second. Returns the time of a call, and the places at which it drafted."""
     clock, context = [0.0], PolicyContext(TargetInfo(FixedCost({1: 1.0})))
+    monkeypatch.undo()  # here the throttle is at work
     monkeypatch.setattr(throttle.time, "perf_counter", lambda: clock[0])
 
     def decode(tokens, own, right=lambda place: False):
@@ -22,7 +23,7 @@ def decode(monkeypatch):
 
         class Slow(Policy):
             def propose(self, max_depth):
-                clock[0] += own
+                clock[0] += own() if callable(own) else own
                 places.append(request.generated)
                 return {0: Draft.chain([2] * 4)}
 
@@ -70,3 +71,8 @@ def test_a_long_context_has_a_curve_of_its_own():
         cost.select(1, context)
         narrow, wide = cost.of(widths)
         assert wide / narrow == pytest.approx(ratio, rel=0.2)
+
+
+def test_one_long_pause_does_not_stop_drafting(decode):
+    pauses = iter([0.1, 30.0])
+    assert len(decode(500, lambda: next(pauses, 0.1), lambda place: True)[1]) == 100

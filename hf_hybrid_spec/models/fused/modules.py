@@ -54,7 +54,7 @@ class Inspector:
                 raise Unsupported(f"{kind.__name__} is offloaded or dispatched by Accelerate")
             raise Unsupported(f"the forward of a {kind.__name__} is replaced")
         if kind not in self._classes:
-            if not is_stock(kind.forward):
+            if not (is_stock(kind.forward) and is_stock(kind.__call__)):
                 raise Unsupported(f"the forward of class {kind.__name__} is custom or replaced")
             self._classes.add(kind)
         if state["training"]:

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from hf_hybrid_spec.policy.context import PolicyContext
+from hf_hybrid_spec.policy.context import Ledger, PolicyContext
 from hf_hybrid_spec.policy.draft import Draft, Id, Outcome
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.request import Request
@@ -14,21 +14,22 @@ from hf_hybrid_spec.policy.scheduling.cost import charged
 ALLOWANCE = 0.01  # what each step may lose, which pays for trying again
 ADVANCE, MAX_ADVANCE = 0.015, 2.0  # what a new request may lose: for each token, and in all
 MAX_CREDIT, MAX_DEBT = 8.0, 4.0
+MAX_CARRIED = 1.0  # of the credit, into a call whose text may be of another kind
 
 
 class Throttle(Policy):
     """Keeps a balance of the time that `policy` saves, less its own, and rests it while in debt.
 
-    A debt outlives the call, so that many short calls lose no more than one long one.
+    The balance outlives the call, so that many short calls lose no more than one long one.
     """
 
     def __init__(self, policy: Policy, context: PolicyContext) -> None:
         super().__init__()
         self._policy, self._context, self._cost = policy, context, context.target.cost
-        self._debts = context.state.debts
-        self._balance: float | None = None
+        self._ledger: Ledger | None = None
+        self._balance = 0.0
         self._advance = self._own = 0.0
-        self._size, self._rests = 0, False
+        self._rests = False
 
     def add(self, request: Request) -> None:
         super().add(request)
@@ -42,9 +43,9 @@ class Throttle(Policy):
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         rows = len(max_depth)
         self._cost.select(rows, sum(len(self.requests[id].tokens) for id in max_depth) / rows)
-        if self._balance is None:
-            self._size = rows.bit_length()
-            self._balance = -self._debts.get(self._size, 0.0)
+        if self._ledger is None:
+            self._ledger = self._context.state.ledgers.setdefault(rows.bit_length(), Ledger())
+            self._balance = min(self._ledger.balance, MAX_CARRIED)
         self._balance, self._advance = self._balance + self._advance / len(self.requests), 0.0
         self._rests = self._balance < 0 or not any(max_depth.values())
         if self._rests:
@@ -55,24 +56,31 @@ class Throttle(Policy):
         return drafts
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
-        rows, saved = len(outcomes), 0.0
-        if self._rests and seconds is not None:
-            self._cost.observe(rows, seconds)
+        ledger, saved = self._ledger, 0.0
+        if seconds is None or ledger is None:
+            self._policy.observe(outcomes, seconds)
+            return
+        if self._rests:
+            self._cost.observe(len(outcomes), seconds)
             for id, outcome in outcomes.items():
                 self.requests[id].learn(outcome, recycle=False)
         else:
             start = self._clock()
             self._policy.observe(outcomes, seconds)
-            own = self._own + self._clock() - start
-            widths = [1 + len(outcome.draft) for outcome in outcomes.values()]
-            size = charged(sum(widths), rows * max(widths), self._context.target.padding)
-            plain, wide = self._cost.of(np.array([rows, size]))  # the curve has less noise
-            saved = (
-                sum(len(each.tokens) for each in outcomes.values()) / rows - (wide + own) / plain
-            )
-        if seconds is not None and self._balance is not None:
-            self._balance = min(max(self._balance + saved + ALLOWANCE, -MAX_DEBT), MAX_CREDIT)
-            self._debts[self._size] = max(-self._balance, 0.0)
+            saved = self._saved(outcomes, ledger, self._own + self._clock() - start)
+        ledger.balance = min(max(self._balance + saved + ALLOWANCE, -MAX_DEBT), MAX_CREDIT)
+        self._balance = ledger.balance
+
+    def _saved(self, outcomes: dict[Id, Outcome], ledger: Ledger, own: float) -> float:
+        """A pause or a one-off, such as indexing the prompt, must not count against drafting.
+
+        So passes are priced by the curve, and our own time by the less of its last two readings.
+        """
+        rows, widths = len(outcomes), [1 + len(outcome.draft) for outcome in outcomes.values()]
+        size = charged(sum(widths), rows * max(widths), self._context.target.padding)
+        plain, wide = self._cost.of(np.array([rows, size]))
+        own, ledger.own_seconds = min(own, ledger.own_seconds), own
+        return sum(len(each.tokens) for each in outcomes.values()) / rows - (wide + own) / plain
 
     def _clock(self) -> float:
         """It stands still during a drafter's prefill, which is done once and has its own gate."""
