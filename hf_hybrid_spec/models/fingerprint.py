@@ -18,7 +18,7 @@ _LIBRARIES = {
     *("torch", "transformers", "transformers_modules", "accelerate", "peft"),
     *("kernels", "bitsandbytes", "optimum", "torchao"),
 }
-_LANES = 1021  # a prime, so that moving a row or a column moves its numbers to other lanes
+_RUN, _LANES = 251, 1021  # primes, so that moving a row or a column moves its numbers to other sums
 _PLAIN = {bool, int, float, str, type(None)}
 _STOCK = {*vars(torch.nn.Module()), CALL, "forward"} - {"training"}
 
@@ -83,9 +83,13 @@ def _lane_sums(tensor: Tensor) -> list[Tensor]:
     data = tensor.reshape(-1).contiguous().view(torch.uint8)
     if data.storage_offset() % 8 or len(data) % 8:
         data = torch.nn.functional.pad(data, (0, -len(data) % 8))
-    words = data.view(torch.int64)
-    whole = len(words) - len(words) % _LANES
-    return [words[:whole].view(-1, _LANES).sum(0), words[whole:]] if whole else [words]
+    words, rest = data.view(torch.int64), list[Tensor]()
+    # Summing short runs goes at the speed of memory, and summing lanes does not.
+    for size, axis in [(_RUN, 1)] * (len(words) > _RUN * 64) + [(_LANES, 0)]:
+        if whole := len(words) - len(words) % size:
+            rest.append(words[whole:])
+            words = words[:whole].view(-1, size).sum(axis)
+    return [words, *rest]
 
 
 def _outline(value: Any, depth: int = 2) -> Hashable:
