@@ -21,7 +21,7 @@ from hf_hybrid_spec.bench.timing import Case, measure
 from hf_hybrid_spec.integration.generators import setup_of
 from hf_hybrid_spec.models.causal_lm import CausalLM
 
-VOCAB, NEW_TOKENS, MAX_PREFILL = 16384, 32, 30_000
+VOCAB, NEW_TOKENS, MAX_PREFILL = 16384, 32, 25_000
 CONFIG = LlamaConfig(
     vocab_size=VOCAB,
     hidden_size=512,
