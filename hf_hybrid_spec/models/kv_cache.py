@@ -73,6 +73,11 @@ class RaggedKVCache:
             if self._end > buffer.data.shape[3]:
                 self._fit(buffer, self._end)
 
+    @property
+    def is_plain_step(self) -> bool:
+        """Whether the pass adds one token to rows of one length."""
+        return self._width == 1 and self._ragged is None
+
     def write(self, index: int, states: Tensor, start: int) -> Tensor:
         """Store the pass's states, and return the slots from `start` to the pass's end."""
         view = self._views[index]

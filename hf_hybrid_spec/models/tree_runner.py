@@ -43,18 +43,20 @@ class _StoredLayer(DynamicLayer):
         index: int,
         window: int | None,
         lengths: dict[Id, int],
-        heads: int,
+        config: Any,
     ) -> None:
         super().__init__()
         self.is_initialized, self.is_sliding = True, window is not None
         self._store, self._index, self._window, self._lengths = store, index, window, lengths
-        self._heads = heads  # of the queries
+        self._heads = getattr(config, "num_attention_heads", 0)  # of the queries
+        self._is_sdpa = config._attn_implementation == "sdpa"  # without a mask, it repeats nothing
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         store, index = self._store, 2 * self._index
         start = first_visible(store.lengths, self._window)
         keys, values = store.write(index, keys, start), store.write(index + 1, values, start)
-        return (shared(keys), shared(values)) if keys.shape[1] < self._heads else (keys, values)
+        repeats = keys.shape[1] < self._heads and not (self._is_sdpa and store.is_plain_step)
+        return (shared(keys), shared(values)) if repeats else (keys, values)
 
     def get_seq_length(self) -> int:
         return max(self._lengths.values())
@@ -76,11 +78,14 @@ class TreeRunner(RaggedRunner):
         self._positions: dict[Id, int] = {}
         # Sliding layers may hold fewer of a row's columns, so they have a store of their own.
         self._stores = {window: RaggedKVCache() for window in windows}
-        heads = getattr(model.config, "num_attention_heads", 0)
         self._cache = model.new_cache()
         self._cache.layers = [
             _StoredLayer(
-                self._stores[window], windows[:index].count(window), window, self._lengths, heads
+                self._stores[window],
+                windows[:index].count(window),
+                window,
+                self._lengths,
+                model.config,
             )
             for index, window in enumerate(windows)
         ]
@@ -139,8 +144,7 @@ class TreeRunner(RaggedRunner):
 
     def masks(self, trees: list[Draft]) -> Tensor | dict[str, Tensor] | None:
         stores, model = self._stores, self._model
-        is_even = all(min(store.lengths) == max(store.lengths) for store in stores.values())
-        if is_even and max(map(len, trees)) == 1:
+        if all(store.is_plain_step for store in stores.values()):
             return None  # a plain step, for which attention has quicker paths
         masks = {
             _SLIDING if window else _FULL: tree_mask(

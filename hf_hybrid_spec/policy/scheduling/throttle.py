@@ -1,5 +1,6 @@
 """Stopping drafting, and paying for it, for as long as it loses time."""
 
+import itertools
 import time
 
 import numpy as np
@@ -16,6 +17,8 @@ ADVANCE, MAX_ADVANCE = 0.015, 2.0  # what a new request may lose: for each token
 MAX_CREDIT, MAX_DEBT = 8.0, 4.0
 MAX_CARRIED = 1.0  # of the credit, into a call whose text may be of another kind
 
+_OBSERVE_EVERY = 8  # steps at rest; on a small model, even updating the curve shows
+
 
 class Throttle(Policy):
     """Keeps a balance of the time that `policy` saves, less its own, and rests it while in debt.
@@ -29,7 +32,7 @@ class Throttle(Policy):
         self._ledger: Ledger | None = None
         self._balance = 0.0
         self._advance = self._own = 0.0
-        self._rests = False
+        self._rests, self._rested = False, itertools.count()
 
     def add(self, request: Request) -> None:
         super().add(request)
@@ -61,7 +64,8 @@ class Throttle(Policy):
             self._policy.observe(outcomes, seconds)
             return
         if self._rests:
-            self._cost.observe(len(outcomes), seconds)
+            if next(self._rested) % _OBSERVE_EVERY == 0:
+                self._cost.observe(len(outcomes), seconds)
             for id, outcome in outcomes.items():
                 self.requests[id].learn(outcome, recycle=False)
         else:
