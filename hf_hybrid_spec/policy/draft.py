@@ -2,15 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 ROOT = -1
 SUFFIX, RECYCLED, MODEL = SOURCES = ("suffix", "recycled", "model")
+PREDICTION, GRAMMAR = HINTERS = ("prediction", "grammar")  # sources that come with a request
 EXTERNAL = "external"  # drafted by a CandidateGenerator that is not ours
 TARGET = "target"  # emitted without having been drafted
 
 Id = int  # of a request
 TopK = dict[int, float]  # a model's likeliest next tokens, likeliest first, with probabilities
 Path = tuple[int, ...]  # the drafted tokens that lead to a node
+
+
+class Hint(NamedTuple):
+    """A chain from a source that knows its own chances: each token's, given those before it."""
+
+    tokens: list[int]
+    chances: list[float]
+    source: str
 
 
 @dataclass

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from hf_hybrid_spec.policy.draft import ROOT, Id, Outcome, TopK
+from hf_hybrid_spec.policy.draft import ROOT, Hint, Id, Outcome, TopK
 from hf_hybrid_spec.policy.sources.history import History, store_of
+from hf_hybrid_spec.policy.sources.prediction import Prediction
 from hf_hybrid_spec.policy.sources.recycled import Context, RecycledTokens
 from hf_hybrid_spec.policy.sources.suffix_index import END, Match, Storage, SuffixIndex
 
@@ -11,7 +12,15 @@ from hf_hybrid_spec.policy.sources.suffix_index import END, Match, Storage, Suff
 class Request:
     """One prompt and its output so far. Whoever runs the target appends to `tokens`."""
 
-    def __init__(self, id: Id, prompt: Sequence[int], budget: int, history: History | None) -> None:
+    def __init__(
+        self,
+        id: Id,
+        prompt: Sequence[int],
+        budget: int,
+        history: History | None,
+        prediction: Sequence[Sequence[int]] = (),
+    ) -> None:
+        """`prediction` holds texts that the output may copy, likeliest from their start."""
         self.id = id
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
@@ -19,6 +28,7 @@ class Request:
         self.tops: list[TopK] = []  # the target's likeliest tokens in each new token's place
         self._history = None if history is None else store_of(history)
         self._index = SuffixIndex()
+        self._prediction = Prediction(prediction) if any(map(len, prediction)) else None
         self.recycled = RecycledTokens() if self._history is None else self._history.recycled
 
     @property
@@ -42,6 +52,9 @@ class Request:
         """The same two indexes, for native code."""
         earlier = None if self._history is None else self._history.index.storage
         return self._own_index().storage, earlier
+
+    def hints(self, max_depth: int) -> list[Hint]:
+        return [] if self._prediction is None else self._prediction.hints(self.output, max_depth)
 
     def learn(self, outcome: Outcome, recycle: bool) -> None:
         """From the pass that emitted the last tokens."""

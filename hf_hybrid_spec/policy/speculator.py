@@ -46,8 +46,10 @@ class Speculator:
         """What was learned about the models of this process stays behind."""
         return Speculator, (self.predictor, self.history, self.factory, self.companion_tables)
 
-    def request(self, id: Id, prompt: Sequence[int], budget: int) -> Request:
-        return Request(id, prompt, budget, self.history)
+    def request(
+        self, id: Id, prompt: Sequence[int], budget: int, prediction: Sequence[Sequence[int]] = ()
+    ) -> Request:
+        return Request(id, prompt, budget, self.history, prediction)
 
     def policy(
         self,

@@ -35,36 +35,44 @@ void unscored_features(const Forest *forest, float *features) {
         write_features(forest, &forest->nodes[at], features);
 }
 
-// In the order of the prior in calibration.py.
-static void calibration_inputs(const Node *node, double inputs[INPUTS]) {
+// In the order of the prior in calibration.py. False for a node that only a hint has proposed.
+static bool calibration_inputs(const Node *node, double inputs[INPUTS]) {
     for (int i = 0; i < INPUTS; i++) inputs[i] = 0;
     double drafted = node->drafter_probability;
+    if (drafted < 0 && node->source == MODEL) return false;
     if (drafted < 0) {
         int first = node->source == SUFFIX ? 0 : 2;
         inputs[first] = 1, inputs[first + 1] = node->logit;
-        return;
+        return true;
     }
     double odds = logarithm((drafted + EDGE) / (1 - drafted + EDGE));
     if (node->source == MODEL) inputs[7] = 1, inputs[8] = odds;
     else inputs[4] = 1, inputs[5] = node->logit, inputs[6] = odds;
+    return true;
 }
 
 static void estimate_children(const Forest *forest, const Node *parent) {
-    double inputs[INPUTS], total = 0;
+    double inputs[INPUTS], hinted = 0, others = 0;
     FOR_CHILDREN(child, forest, parent) {
-        calibration_inputs(child, inputs);
-        total += child->conditional_probability = predict(forest->calibration, inputs);
+        double chance = calibration_inputs(child, inputs) ? predict(forest->calibration, inputs) : 0;
+        child->conditional_probability = MAX(chance, child->hint);
+        hinted += child->hint, others += child->conditional_probability - child->hint;
     }
-    FOR_CHILDREN(child, forest, parent)  // at most one sibling is accepted
-        child->conditional_probability /= MAX(total, 1);
+    // At most one sibling is accepted, and hints have the first claim.
+    double share = hinted < 1 ? (1 - hinted) / MAX(others, 1 - hinted) : 0;
+    FOR_CHILDREN(child, forest, parent)
+        child->conditional_probability =
+            child->hint / MAX(hinted, 1) + share * (child->conditional_probability - child->hint);
 }
 
 // Gives the unscored nodes their chances. Siblings among them lie side by side.
 void score(Forest *forest) {
     for (; forest->scored < forest->count; forest->scored++) {
         Node *node = &forest->nodes[forest->scored];
-        write_features(forest, node, forest->network->values);
-        node->logit = run_network(forest->network);
+        if (node->source != MODEL) {
+            write_features(forest, node, forest->network->values);
+            node->logit = run_network(forest->network);
+        }
         if (node->next_sibling == NONE) estimate_children(forest, &forest->nodes[node->parent]);
     }
 }
@@ -96,8 +104,8 @@ void learn(Forest *forest, int row, const int32_t *tokens, int count) {
         const Node *next = child_with(forest, node, tokens[i]);
         FOR_CHILDREN(child, forest, node) {
             double inputs[INPUTS];
-            calibration_inputs(child, inputs);
-            observe(forest->calibration, &step, inputs, child == next);
+            if (calibration_inputs(child, inputs))
+                observe(forest->calibration, &step, inputs, child == next);
         }
         bool copied = next && next->source == SUFFIX;
         tree->copy_rate_fast += 0.25 * (copied - tree->copy_rate_fast);

@@ -167,6 +167,22 @@ bool grow(Forest *forest, const Tree *tree, Node *node) {
     return true;
 }
 
+// Lays a chain with chances of its own over a row's tree, which has yet to be scored.
+void add_hint(
+    Forest *forest, int row, const int32_t *tokens, const double *chances, int count, int hinter
+) {
+    const Tree *tree = forest->trees[row];
+    Node *node = &forest->nodes[row];
+    grow(forest, tree, node);
+    for (int i = 0; i < MIN(count, tree->max_depth); i++) {
+        if (!node->expanded) expand(forest, tree, node, MIN_PROPOSAL_AHEAD);
+        Node *child = child_with(forest, node, tokens[i]);
+        if (!child && !(child = add_child(forest, node, tokens[i], MODEL))) return;
+        if (chances[i] > child->hint) child->hint = chances[i], child->hinter = hinter;
+        node = child;
+    }
+}
+
 // Asks the free sources for more wherever the plan ends. Returns whether it ended anywhere.
 bool grow_plan(Forest *forest) {
     const Plan *plan = forest->plan;

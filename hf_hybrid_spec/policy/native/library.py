@@ -31,6 +31,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "plant": (None, c_void_p, c_int, c_void_p, c_void_p, c_bool),
     "expand": (None, c_void_p, c_void_p, c_void_p, c_double),
     "grow": (c_bool, c_void_p, c_void_p, c_void_p),
+    "add_hint": (None, c_void_p, c_int, c_void_p, c_void_p, c_int, c_int),
     "grow_plan": (c_bool, c_void_p),
     "missing_shapes": (c_int, c_void_p),
     "unscored_features": (None, c_void_p, c_void_p),

@@ -65,7 +65,7 @@ int write_draft(Forest *forest, int row, const Ranked *chosen, int count, int32_
         if (best) {
             int32_t *entry = draft[size];
             entry[0] = best->index, entry[1] = best->token;
-            entry[2] = node->turn, entry[3] = best->source;
+            entry[2] = node->turn, entry[3] = best->hint ? best->hinter : best->source;
             best->chosen = false, best->turn = size++;
         }
         node = best ? best : node_at(forest, node->parent);

@@ -28,11 +28,11 @@ class Recycled(Struct):
 
 class Node(Structure):
     _fields_ = _fields(
-        (c_double, "conditional_probability path_probability drafter_probability"),
+        (c_double, "conditional_probability path_probability drafter_probability hint"),
         (c_uint64, "occurrences"),
         (c_int32, "index parent first_child next_sibling"),
         (c_int32 * 2, "before"),
-        (c_int32, "token depth source turn"),
+        (c_int32, "token depth source hinter turn"),
         (c_float, "logit"),
         (c_bool, "expanded evaluated chosen"),
         (c_float * 22, "numbers"),

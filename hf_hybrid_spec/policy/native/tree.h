@@ -7,7 +7,7 @@
 #include "recycled.h"
 #include "suffix_index.h"
 
-enum { SUFFIX, RECYCLED, MODEL };  // as in SOURCES
+enum { SUFFIX, RECYCLED, MODEL };  // as in SOURCES; the HINTERS follow
 enum { NONE = -1 };
 enum { MATCHES = 24 };  // from each index; both together fit the bits of `occurrences`
 
@@ -23,10 +23,11 @@ typedef struct {
     double conditional_probability;  // of acceptance, given the parent's
     double path_probability;  // of acceptance; ranking brings it up to date
     double drafter_probability;  // negative until the parent is evaluated
+    double hint;  // the conditional probability that `hinter` gives it, or 0
     uint64_t occurrences;  // a bit for each of the tree's that goes on with this node's path
     int32_t index, parent, first_child, next_sibling;
     int32_t before[2], token;  // together, the context of its children
-    int32_t depth, source;
+    int32_t depth, source, hinter;
     int32_t turn;  // scratch: when ranking met it, or its place in a draft
     float logit;  // the predictor's view, unless the source is MODEL
     bool expanded;  // whether the free sources have been asked for children
@@ -97,7 +98,7 @@ static Node *child_with(const Forest *forest, const Node *parent, int32_t token)
 static void reset_node(Node *node, int index, int parent, int depth, int source) {
     node->conditional_probability = node->path_probability = 1;
     node->drafter_probability = -1;
-    node->occurrences = 0;
+    node->hint = 0, node->occurrences = 0;
     node->index = index, node->parent = parent, node->first_child = node->next_sibling = NONE;
     node->depth = depth, node->source = source, node->logit = 0;
     node->expanded = node->evaluated = node->chosen = false;

@@ -1,7 +1,8 @@
 """The published rules: each pass verifies the cache's chain, or else the model's draft."""
 
 from heapq import nlargest
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
+from operator import mul
 
 from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.draft import MODEL, ROOT, SUFFIX, Draft, Id, Outcome, Path
@@ -36,9 +37,12 @@ class OneSourceRule(Policy):
         drafts, to_model = {}, {}
         for id, depth in max_depth.items():
             depth = min(depth, self._config.max_draft_tokens)
-            if SUFFIX in self._config.sources and (tokens := self._cache_draft(id, depth)):
+            tokens, source = self._hinted(id, depth)
+            if not tokens and SUFFIX in self._config.sources:
+                tokens, source = self._cache_draft(id, depth), SUFFIX
+            if tokens:
                 known = takewhile(lambda token: token < self._context.target.vocab_size, tokens)
-                drafts[id] = Draft.chain(list(known), SUFFIX)
+                drafts[id] = Draft.chain(list(known), source)
             else:
                 to_model[id] = depth
         return drafts | model_drafts(self._context, to_model)
@@ -47,6 +51,12 @@ class OneSourceRule(Policy):
         for id, outcome in outcomes.items():
             self._recent[id].note(len(outcome.path) if SUFFIX in outcome.draft.sources else None)
             self.requests[id].learn(outcome, recycle=self._predicts)
+
+    def _hinted(self, id: Id, depth: int) -> tuple[list[int], str]:
+        """The likely part of the request's own first hint, which comes before either source."""
+        for tokens, chances, source in self.requests[id].hints(depth)[:1]:
+            return tokens[: sum(path > 0.5 for path in accumulate(chances, mul))], source
+        return [], SUFFIX
 
     def _cache_draft(self, id: Id, depth: int) -> list[int]:
         """The cache's chain if the rule takes it, and otherwise nothing."""

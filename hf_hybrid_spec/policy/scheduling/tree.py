@@ -11,7 +11,7 @@ from ctypes import addressof, byref, sizeof
 import numpy as np
 
 from hf_hybrid_spec.policy.context import PolicyContext
-from hf_hybrid_spec.policy.draft import RECYCLED, SOURCES, SUFFIX, Draft, TopK
+from hf_hybrid_spec.policy.draft import HINTERS, RECYCLED, SOURCES, SUFFIX, Draft, TopK
 from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.policy.estimation.predictor import parts_of
 from hf_hybrid_spec.policy.native import structs
@@ -26,6 +26,7 @@ GROWTH_ROUNDS = 4
 MIN_PROPOSAL = 0.01  # as in native/expansion.h
 # The array has room for this many proposals, and once it is full the trees stop growing.
 _SPARE_NODES, _NODES_PER_SLOT = 8192, 16
+_SOURCES = (*SOURCES, *HINTERS)  # as native code numbers them
 
 
 class RowState(structs.Tree):
@@ -82,6 +83,8 @@ class Forest:
 
     def grow(self) -> None:
         """Ask the free sources for more wherever the best plan ends."""
+        if self._struct.scored < self._struct.count:  # there are hints
+            self.score()
         self.replan()
         for _ in range(GROWTH_ROUNDS):
             if not self.native.grow_plan(self.address):
@@ -121,6 +124,9 @@ class DraftTree:
         self._native.plant(
             forest.address, row, own.address, earlier and earlier.address, state.copies
         )
+        for tokens, chances, source in state.request.hints(self.max_depth):
+            given = int32s(tokens), array("d", chances).tobytes(), len(tokens)
+            self._native.add_hint(forest.address, row, *given, _SOURCES.index(source))
 
     @property
     def root(self) -> Node:
@@ -216,4 +222,4 @@ class DraftTree:
 
     def _written(self, size: int) -> Draft:
         numbers = self._forest.written[: 4 * size].tolist()  # index, token, parent, source
-        return Draft(numbers[1::4], numbers[2::4], [SOURCES[source] for source in numbers[3::4]])
+        return Draft(numbers[1::4], numbers[2::4], [_SOURCES[source] for source in numbers[3::4]])
