@@ -9,6 +9,11 @@
 #include "tile.h"
 
 enum {
+    // Each tile of tokens meets a block of rows in turn. Long rows make a shorter block, since it
+    // shares L2 with the next one and with the inputs.
+    BLOCK_ROWS = 32,
+    MIN_BLOCK_ROWS = 8,
+    MAX_BLOCK_WEIGHTS = 128 * 1024 / sizeof(weight),
     // Columns at a time, so that a tile's inputs stay in L1 while the weights pass through.
     MAX_CHUNK = sizeof(weight) == 2 ? 1024 : 640,
     MIN_BLOCKS = 4,                      // for each thread, if they are to claim some
@@ -69,18 +74,24 @@ typedef struct {
 
 static void multiply_panel(const Panel *p) {
     const i64 stride = p->layer->columns, whole_steps = stride / STEP * STEP;
+    const i64 width = p->last_column - p->first_column;
     // Where the panel has whole rows, a stream is prefetched in address order, not by chunk.
-    const bool in_order = p->last_column - p->first_column == stride;
-    for (i64 row = p->first_row; row < p->last_row; row += BLOCK_ROWS) {
-        const i64 rows = min(BLOCK_ROWS, p->last_row - row);
+    const bool in_order = width == stride;
+    i64 block_rows = BLOCK_ROWS;
+    while (block_rows > MIN_BLOCK_ROWS && block_rows * width > MAX_BLOCK_WEIGHTS) block_rows /= 2;
+    // The next block is prefetched as TILE_ROWS streams of this many rows. Streams that share a
+    // page would defeat the processor's own prefetcher.
+    const i64 stream_rows = block_rows / TILE_ROWS;
+    for (i64 row = p->first_row; row < p->last_row; row += block_rows) {
+        const i64 rows = min(block_rows, p->last_row - row);
         const weight *block = p->layer->weights + row * stride - p->x.shift;
-        const weight *next = block + BLOCK_ROWS * stride;
+        const weight *next = block + block_rows * stride;
         if (row + rows == p->last_row) next = p->following - p->first_column;
         for (i64 t = 0, fetched = 0; t < p->tiles; t++) {
             const i64 token = p->tokens[t], tokens = p->tokens[t + 1] - token;
             // The tiles share out the next block's streams to prefetch, so that memory stays busy.
             const i64 streams = ceil_div(max(1, TILE_ROWS - fetched), p->tiles - t);
-            const weight *ahead = next + fetched * STREAM_ROWS * stride;
+            const weight *ahead = next + fetched * stream_rows * stride;
             if (fetched >= TILE_ROWS) ahead = block;
             fetched += streams;
             for (i64 column = p->first_column, end; column < p->last_column; column = end) {
@@ -89,7 +100,8 @@ static void multiply_panel(const Panel *p) {
                 Strip strip = {
                     .x = p->x.floats + token * packed_size(stride) + column * tokens,
                     .weights = block + column, .weight_stride = stride,
-                    .ahead = ahead + (in_order ? column * STREAM_ROWS : column),
+                    .ahead = ahead + (in_order ? column * stream_rows : column),
+                    .stream_stride = stream_rows * stride,
                     .ahead_stride = in_order ? end - column : stride,
                     .out = p->out + token * p->layer->rows + row, .out_stride = p->layer->rows,
                     .rows = whole_rows, .columns = end - column,

@@ -6,10 +6,6 @@
 #define TILE_ROWS (REGISTERS / 8)
 enum {
     TILE_TOKENS = 6,
-    BLOCK_ROWS = 32,  // rows that each tile of tokens meets in turn
-    // The next block is prefetched as TILE_ROWS streams of this many rows. Streams that share a
-    // page would defeat the processor's own prefetcher.
-    STREAM_ROWS = BLOCK_ROWS / TILE_ROWS,
     STEP = 32,  // columns in one turn of the inner loop
     LINE = 64,  // bytes in a cache line
 };
@@ -81,6 +77,7 @@ typedef struct {
     const weight *ahead;    // the first stream to prefetch
     float *out;             // [tokens, rows]
     i64 rows, columns, weight_stride, out_stride;
+    i64 stream_stride;      // from one stream to the next
     i64 ahead_stride;       // from one tile's part of a stream to the next's
     i64 wrapped;            // this many of each row's first columns lie one stride further on
     bool add;               // to what `out` holds
@@ -134,7 +131,7 @@ INLINE void multiply_strip(Strip s, const int tokens, const int streams) {
             w[r] = s.weights + (row + r) * s.weight_stride;
             unwrap(first[r], w[r], &s);
             start[r] = first[r];
-            const weight *stream = s.ahead + r * STREAM_ROWS * s.weight_stride;
+            const weight *stream = s.ahead + r * s.stream_stride;
             distance[r] = (uintptr_t)(stream + row / TILE_ROWS * s.ahead_stride) - (uintptr_t)w[r];
         }
         multiply_step(sums, start, s.x, tokens);

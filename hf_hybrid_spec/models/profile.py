@@ -128,7 +128,9 @@ class ProfiledModel(CausalLM):
     @cached_property
     def cost(self) -> CostByContext:
         key = self.device, self.dtype, self.fast, self.fused is None, torch.get_num_threads()
-        knee = CPU_KNEE if self.device.type == "cpu" else ACCELERATOR_KNEE
+        knee: float = CPU_KNEE if self.device.type == "cpu" else ACCELERATOR_KNEE
+        if self.fused is not None:  # its arithmetic is float32, however few bytes it reads
+            knee *= self.dtype.itemsize / 4
         # A layer has about 12 * width ** 2 weights, and attention 2 * width products for a token.
         return CostByContext(self.profile.costs.setdefault(key, {}), knee, 6 * self._width)
 
