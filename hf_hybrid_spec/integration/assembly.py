@@ -15,6 +15,7 @@ from hf_hybrid_spec.engine.stats import Recorder
 from hf_hybrid_spec.integration import fallback
 from hf_hybrid_spec.integration.config import GeneratorConfig, Setup
 from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.models.extra_inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.models.model_runner import ModelRunner
 from hf_hybrid_spec.models.probe import is_full_precision
 from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel, Usage
@@ -71,11 +72,18 @@ def usage_of(config: GeneratorConfig, **call: Any) -> Usage:
 class Assembly:
     """The target and the drafters, ready to run until `stack` closes."""
 
-    def __init__(self, module: Any, setup: Setup, usage: Usage, stack: ExitStack) -> None:
+    def __init__(
+        self,
+        module: Any,
+        setup: Setup,
+        usage: Usage,
+        stack: ExitStack,
+        extra: ExtraInputs = NO_EXTRA,
+    ) -> None:
         self._setup = setup
         self.drafters = open_drafters(setup, CausalLM(module), usage, stack)
         tap = self.drafters[0].tap if self.drafters else None
-        self.target = ProfiledModel(module, replace(usage, tap=tap), stack)
+        self.target = ProfiledModel(module, replace(usage, tap=tap), stack, extra)
 
     def obstacle(self) -> str | None:
         """Why the target must run as plain decoding, if it must."""
@@ -100,7 +108,8 @@ class Assembly:
     def engine(
         self, runner: ModelRunner, policy: Policy, recorder: Recorder, lockstep: bool
     ) -> Engine:
-        if not (_told or self.target.fused or is_full_precision(self.target)):
+        is_fused = self.target.fused is not None and not self.target.extra.has_media
+        if not (_told or is_fused or is_full_precision(self.target)):
             _told.append(True)
             _logger.warning(_REDUCED_PRECISION)
         return Engine(runner, policy, recorder, self.drafters, self._is_lockstep(lockstep))

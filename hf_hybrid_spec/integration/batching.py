@@ -58,6 +58,8 @@ class Batcher:
         external = None if is_driven_directly(generator) else generator
         self._reason = fallback.for_external(external, rows=2)
         self._reason = self._reason or fallback.before_preparation(model, merged, {})
+        if model.config.is_encoder_decoder:
+            self._reason = "an encoder-decoder model's rows cannot join a running batch"
         self._ids = count()
         if self._reason is None:
             with ExitStack() as stack, torch.no_grad():
@@ -180,7 +182,7 @@ class Batcher:
             prepared = self._generate([task.ids], task.budget, custom_generate=capture)
         except Exception as error:
             return Result(task, error=error)
-        if reason := fallback.after_preparation(target, prepared, {}):
+        if reason := fallback.for_continuous_batch(target, prepared):
             fallback.announce(reason, self.recorder.stats)
             return self._plainly([task])[0]
         budget, stopping = prepared.stopping()

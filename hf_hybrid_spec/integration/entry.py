@@ -20,7 +20,9 @@ from hf_hybrid_spec.integration.generators import (
     setup_for_call,
     setup_of,
 )
+from hf_hybrid_spec.integration.media import Media
 from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.models.extra_inputs import Names
 
 _, *_PARAMETERS, _ = inspect.signature(GenerationMixin.generate).parameters  # self and **kwargs
 
@@ -104,9 +106,10 @@ class _Entry:
         self._model, self._generator, self._arguments = model, generator, arguments
         self._recorder: Recorder = begin_call(generator)
         settings = {name: value for name, value in arguments.items() if name not in _PARAMETERS}
-        self._config, _ = model._prepare_generation_config(
+        self._config, inputs = model._prepare_generation_config(
             arguments.get("generation_config"), **settings
         )
+        self._media = Media(model, self._config, inputs)
         self._early_exit: int | None = None
         if is_driven_directly(generator):
             self._early_exit, self._config.assistant_early_exit = (
@@ -122,6 +125,7 @@ class _Entry:
         changes = options.stop_strings_as_criteria(config, arguments)
         if self._early_exit is not None:
             changes["assistant_early_exit"] = None
+        arguments = {n: value for n, value in arguments.items() if n not in self._media.withheld}
         result = plain(**arguments | changes | {"custom_generate": self._decode})
         end_call(self._generator)
         return result
@@ -133,17 +137,22 @@ class _Entry:
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
+        inputs_tensor: Tensor,
         **model_kwargs: Any,
     ) -> Any:
         arguments, generator = self._arguments, self._generator
         given = input_ids, logits_processor, stopping_criteria, generation_config
-        prepared, streamer = options.Prepared(*given, model_kwargs), arguments.get("streamer")
+        model_kwargs |= self._media.withheld
+        prepared = options.Prepared(
+            *given, model_kwargs, Names.of(model), inputs_tensor, self._media
+        )
+        streamer = arguments.get("streamer")
         external = None if is_driven_directly(generator) else generator
         setup = setup_for_call(
             generator, self._early_exit, options.draft_length(self._config, arguments)
         )
         reason = fallback.for_external(external, len(input_ids))
-        reason = reason or fallback.after_preparation(CausalLM(model), prepared, arguments)
+        reason = reason or fallback.after_preparation(CausalLM(model), prepared)
         if reason is None:
             with ExitStack() as stack:
                 call = Call(model, setup, prepared, stack)
@@ -154,6 +163,7 @@ class _Entry:
                     if streamer is not None:
                         streamer.end()
                     return result
+        self._media.encode(model_kwargs)
         sample = model._sample
         return self._fall_back(
             reason, input_ids.shape[1], lambda: sample(*given, streamer=streamer, **model_kwargs)

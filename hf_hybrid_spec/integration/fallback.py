@@ -9,12 +9,11 @@ from transformers import DynamicCache
 from hf_hybrid_spec.engine.stats import GenerationStats, Recorder
 from hf_hybrid_spec.integration.options import Prepared
 from hf_hybrid_spec.integration.warning import warn
-from hf_hybrid_spec.models.causal_lm import CACHE_KEYWORDS, CausalLM
+from hf_hybrid_spec.models.causal_lm import CausalLM, has_own_layers, self_attention
+from hf_hybrid_spec.models.limits import Limits
 from hf_hybrid_spec.policy.draft import TARGET
 
-_KNOWN_INPUTS = {*CACHE_KEYWORDS, "attention_mask", "position_ids", "use_cache", "logits_to_keep"}
 _PROMPTS = ("inputs", "input_ids")
-_TOP_K_SIZES = ("index_topk", "indexer_budget", "keep_window_size")
 
 
 class FallbackWarning(UserWarning):
@@ -65,77 +64,69 @@ def for_external(generator: Any, rows: int) -> str | None:
 def before_preparation(model: Any, config: Any, arguments: dict[str, Any]) -> str | None:
     """Reasons for which generate() must be left to choose its own decoding method."""
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    synced = arguments.get("synced_gpus")
     if arguments.get("custom_generate") is not None:
         return "`custom_generate` has its own loop"
     if mode == "assisted_generation":
         return "it also asks for Transformers' own assisted generation; choose one of the two"
     if mode not in ("greedy_search", "sample"):
         return f"{mode.replace('_', ' ')} is not supported"
-    if model.config.is_encoder_decoder:
-        return "encoder-decoder models are not supported"
     if config.cache_implementation not in (None, "dynamic"):
         return f"the {config.cache_implementation} cache cannot be rolled back"
     if config.token_healing:
         return "`token_healing` is not supported"
     if config.output_attentions or config.output_hidden_states:
         return "attentions and hidden states are only returned by plain decoding"
-    if synced or (synced is None and distributed and torch.distributed.get_world_size() > 1):
+    if _is_synchronised(model, arguments):
         return "the processes of a distributed run must make the same passes"
     return None
 
 
-def after_preparation(model: CausalLM, prepared: Prepared, arguments: dict[str, Any]) -> str | None:
-    """Reasons that show in the prepared inputs. `arguments` are the caller's own."""
+def after_preparation(model: CausalLM, prepared: Prepared) -> str | None:
+    """Reasons that show in the prepared inputs."""
     inputs = prepared.inputs
-    cache, positions = inputs.get(model.cache_keyword), inputs.get("position_ids")
-    extra = [
-        name
-        for name, value in inputs.items()
-        if name not in _KNOWN_INPUTS
-        and value is not None
-        and not (type(value) is dict and not value)
-    ]
-    if extra:
-        # generate() may have replaced the caller's input, as it does images by their encoding.
-        tensors = (name for name, value in arguments.items() if isinstance(value, Tensor))
-        given = [name for name in extra if name in arguments]
-        given += [name for name in tensors if name not in (*_KNOWN_INPUTS, *_PROMPTS)]
-        if given:
-            return f"the model input `{given[0]}` is not supported"
-        return f"{type(model.module).__name__} prepares inputs of its own for each step"
+    cache, positions = inputs.get(model.cache_keyword), inputs.get(model.names.positions)
     if cache is None or not inputs.get("use_cache"):
         return "speculation needs a Transformers KV cache, and this call has none"
-    if type(cache) is not DynamicCache or cache.offloading:
-        return f"a {type(cache).__name__} like this one cannot be rolled back"
-    if positions is not None and positions.ndim != 2:
-        return "multi-dimensional positions are not supported"
+    if type(growing := self_attention(cache)) is not DynamicCache or growing.offloading:
+        return f"a {type(growing).__name__} like this one cannot be rolled back"
+    if positions is not None and (positions.ndim > 3 or positions.is_floating_point()):
+        return f"`{model.names.positions}` of this kind are not supported"
     if _adapter_rewrites_inputs(model.module):
         return "its PEFT adapter rewrites the inputs at every step"
-    own_layers = any(not type(each).__module__.endswith(".cache_utils") for each in cache.layers)
-    if own_layers and not prepared.mask.all():
+    if has_own_layers(cache) and not prepared.mask.all():
         return "padding is not supported with a cache layer of the model's own"
-    start = prepared.ids.shape[1] if positions is None else int(positions.max()) + 1
-    budget = prepared.stopping()[0] - 1
-    top_k = min(filter(None, (getattr(model.config, n, 0) for n in _TOP_K_SIZES)), default=None)
-    if top_k and max(start, prepared.ids.shape[1]) + budget > top_k:
-        return f"past {top_k} tokens its top-k attention breaks ties by the width of the pass"
-    if start + budget > (limit := stable_positions(model)):
-        return f"the model rescales its positions past {limit} tokens; lower `max_new_tokens`"
     return None
 
 
-def stable_positions(model: CausalLM) -> float:
-    """Dynamic RoPE depends on the last position of a pass, so past this a draft would change it."""
-    rope = getattr(model.config, "rope_parameters", None) or {}
-    limits = [float("inf")]
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if "dynamic" in parameters.get("rope_type", ""):
-            limits.append(model.position_limit)
-        if parameters.get("rope_type") == "longrope":
-            limits.append(parameters.get("original_max_position_embeddings", model.position_limit))
-    return min(limits)
+def for_input(model: CausalLM, prepared: Prepared, name: str) -> str:
+    """generate() may have replaced the caller's input, as it does images by their encoding."""
+    given = [*prepared.media.given] if prepared.media else []
+    if not given:
+        return f"{type(model.module).__name__} prepares inputs of its own for each step"
+    return f"the model input `{name if name in given else given[0]}` is not supported"
+
+
+def for_continuous_batch(model: CausalLM, prepared: Prepared) -> str | None:
+    """A row among others that come and go has only its tokens, and must stay within any limits."""
+    if extra := model.names.others(prepared.inputs):
+        return for_input(model, prepared, next(iter(extra)))
+    length = prepared.ids.shape[1]
+    limits = Limits.of(model, length, length, prepared.stopping()[0])
+    return (
+        f"{limits.reason}; lower `max_new_tokens`" if limits else after_preparation(model, prepared)
+    )
+
+
+def _is_synchronised(model: Any, arguments: dict[str, Any]) -> bool:
+    """Transformers says so for FSDP and ZeRO-3. Tensor parallelism shares each pass as well."""
+    synced = model._extract_generation_mode_kwargs(
+        None, {}, arguments.get("synced_gpus"), None, None
+    )
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if synced["synced_gpus"] or not distributed:
+        return bool(synced["synced_gpus"])
+    meshes = (getattr(part, "device_mesh", None) for part in model.parameters())
+    return any(mesh and mesh.size() > 1 for mesh in (getattr(model, "_device_mesh", None), *meshes))
 
 
 def _adapter_rewrites_inputs(module: Any) -> bool:

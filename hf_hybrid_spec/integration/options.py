@@ -1,7 +1,7 @@
 """Translating generate()'s arguments into what the engine works with."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from transformers.generation import logits_process
 
 from hf_hybrid_spec.engine.sampler import SamplingConfig
 from hf_hybrid_spec.engine.sequence import Stopping
+from hf_hybrid_spec.integration.media import Media
 from hf_hybrid_spec.integration.warning import warn
+from hf_hybrid_spec.models.extra_inputs import Names
 
 # These treat each row alone and keep no state. Subclasses do not count: they may do either.
 _STATELESS = {
@@ -30,6 +32,7 @@ _STATELESS = {
         *("ForcedBOSTokenLogitsProcessor", "ForcedEOSTokenLogitsProcessor"),
         *("SuppressTokensLogitsProcessor", "SuppressTokensAtBeginLogitsProcessor"),
         *("ExponentialDecayLengthPenalty", "InfNanRemoveLogitsProcessor", "LogitNormalization"),
+        "WhisperTimeStampLogitsProcessor",
     )
 }
 _ENDLESS = 2**31
@@ -45,12 +48,15 @@ class Prepared:
     criteria: Any
     config: Any
     inputs: dict[str, Any]  # the model's other inputs
+    names: Names = field(default_factory=Names)
+    source: Tensor | None = None  # what an encoder was given
+    media: Media | None = None
 
     @property
     def mask(self) -> Tensor:
         """Of the ids. The model's is longer where a cache holds text that they leave out."""
-        mask = self.inputs.get("attention_mask")
-        return torch.ones_like(self.ids) if mask is None else mask[:, -self.ids.shape[1] :]
+        mask, width = self.inputs.get(self.names.mask), self.ids.shape[1]
+        return torch.ones_like(self.ids) if mask is None or not width else mask[:, -width:]
 
     @property
     def runs_users_code(self) -> bool:

@@ -1,21 +1,26 @@
 """One way to call a causal language model, whatever its Transformers release."""
 
 import inspect
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig
+from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.kernels import linear
+from hf_hybrid_spec.models.extra_inputs import CACHE_KEYWORDS, NO_EXTRA, ExtraInputs, Names
 from hf_hybrid_spec.models.hidden_states import HiddenStateTap
 from hf_hybrid_spec.policy.draft import Id
 
-CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # the first replaces the others
+_POSITION_LIMITS = (
+    *("max_target_positions", "max_decoder_position_embeddings", "max_text_positions"),
+    *("max_position_embeddings", "max_seq_len"),
+)
 _UNLIMITED = 2**31
 
 
@@ -29,6 +34,11 @@ class Prefilled:
     positions: list[int]
 
 
+class MediaKey(NamedTuple):
+    digest: bytes  # of the media, and of the prompt up to `end`
+    end: int  # only text follows this many tokens
+
+
 @dataclass(frozen=True)
 class PreparedBatch:
     """Prompts as generate() prepares them."""
@@ -39,11 +49,24 @@ class PreparedBatch:
     wants_cache: bool = False  # whether the caller gets to see the cache among them
     is_padded: bool = False
     is_ordinary: bool = True  # whether the prompts' tokens say all: no cache, positions or chunks
+    media: MediaKey | None = None  # if the tokens and this say all
+    encode: Callable[[dict[str, Any]], None] | None = None  # readies the media among the inputs
+
+
+def self_attention(cache: Any) -> Any:
+    """The part of a cache that grows with the text."""
+    return getattr(cache, "self_attention_cache", cache)
+
+
+def has_own_layers(cache: Any) -> bool:
+    """Whether the model has brought its own kind of cache layer."""
+    kinds = map(type, self_attention(cache).layers)
+    return any(not kind.__module__.endswith(".cache_utils") for kind in kinds)
 
 
 def position_limit(config: Any) -> int:
     config = config.get_text_config(decoder=True)
-    limits = (getattr(config, name, 0) for name in ("max_position_embeddings", "max_seq_len"))
+    limits = (getattr(config, name, 0) for name in _POSITION_LIMITS)
     return next((limit for limit in limits if limit and limit > 0), _UNLIMITED)
 
 
@@ -61,7 +84,7 @@ def positions_of(mask: Tensor) -> Tensor:
 
 
 class CausalLM:
-    """A model for the length of one call. It counts its passes."""
+    """A model, or the decoder of one, for the length of one call. It counts its passes."""
 
     def __init__(
         self,
@@ -69,13 +92,18 @@ class CausalLM:
         fast: bool = False,
         measured: bool = True,
         tap: HiddenStateTap | None = None,
+        extra: ExtraInputs = NO_EXTRA,
     ) -> None:
         self.module, self.fast, self.measured, self.tap = module, fast, measured, tap
+        self.extra, self.names = extra, Names.of(module)
+        self.has_encoder: bool = module.config.is_encoder_decoder
         self.passes = self.reused = 0  # the second counts prompt tokens that were not run again
         self.config = module.config.get_text_config(decoder=True)
         parameters = inspect.signature(type(module).forward).parameters
         self.cache_keyword = next((k for k in CACHE_KEYWORDS if k in parameters), CACHE_KEYWORDS[0])
-        self.takes_positions = "position_ids" in parameters
+        self.takes_positions = (
+            extra.has_positions if self.has_encoder else self.names.positions in parameters
+        )
         self._takes_last = "logits_to_keep" in parameters
         self.vocab_size: int = self.config.vocab_size
         self.position_limit = position_limit(self.config)
@@ -84,36 +112,61 @@ class CausalLM:
         self.device = torch.device("cpu") if module.device.type == "meta" else module.device
 
     @cached_property
-    def numbers_by_column(self) -> bool:
-        """Whether generate() withholds the positions, so that padding counts as text does."""
+    def first_position(self) -> int | None:
+        """What generate() makes of position 0, or None if it withholds the positions."""
+        prepare = self.module.prepare_inputs_for_generation
+        if getattr(prepare, "__func__", None) is GenerationMixin.prepare_inputs_for_generation:
+            return 0 if self.takes_positions else None
         ids = torch.zeros((1, 1), dtype=torch.long, device=self.device)
-        inputs = self.inputs(torch.ones_like(ids), self.new_cache())
-        return self.module.prepare_inputs_for_generation(ids, **inputs).get("position_ids") is None
+        step = prepare(ids, **self.inputs(torch.ones_like(ids), self.new_cache()))
+        positions = step.get(self.names.positions)
+        return None if positions is None else int(positions.flatten()[-1])
+
+    @cached_property
+    def is_conditioned(self) -> bool:
+        """Whether each pass must get the call's extra inputs again."""
+        return bool(self.extra.steps)
+
+    @property
+    def numbers_by_column(self) -> bool:
+        """Whether the model is left to count, so that padding counts as text does."""
+        return self.first_position is None
 
     def new_cache(self) -> Any:
-        return DynamicCache(config=self.config)
+        cache = DynamicCache(config=self.config)
+        return EncoderDecoderCache(cache, DynamicCache()) if self.has_encoder else cache
 
-    def inputs(self, mask: Tensor, cache: Any) -> dict[str, Any]:
+    def inputs(self, mask: Tensor, cache: Any, rows: Sequence[Id] = ()) -> dict[str, Any]:
         """The arguments that generate() prepares for ids with this mask."""
-        inputs = {self.cache_keyword: cache, "attention_mask": mask, "use_cache": True}
-        inputs |= {"position_ids": positions_of(mask)} if self.takes_positions else {}
+        rows = rows or range(len(mask))
+        inputs = {self.cache_keyword: cache, self.names.mask: mask, "use_cache": True}
+        if self.takes_positions:
+            inputs[self.names.positions] = self.extra.laid_out(positions_of(mask), rows)
+        inputs |= self.extra.constant(rows)
         return inputs | ({"logits_to_keep": 1} if self._takes_last else {})
 
     def tuned(self) -> AbstractContextManager[None]:
         return linear.active(self.fast, self.measured)
 
-    def __call__(self, ids: Any, mask: Any, positions: Any, cache: Any, last: int) -> Tensor:
+    def __call__(
+        self, rows: Sequence[Any], ids: Any, mask: Any, positions: Any, cache: Any, last: int
+    ) -> Tensor:
         """Logits [rows, last, vocab]. `ids` and `positions` are tensors or nested lists."""
-        inputs = {self.cache_keyword: cache, "use_cache": True, "return_dict": True}
+        ids = torch.as_tensor(ids, device=self.device)
+        inputs = self.extra.for_pass(rows, ids.shape[1]) if self.is_conditioned else {}
+        inputs |= {self.names.ids: ids, self.cache_keyword: cache}
+        inputs |= {"use_cache": True, "return_dict": True}
         if mask is not None:
-            inputs["attention_mask"] = mask
-        if self.takes_positions and positions is not None:
-            inputs["position_ids"] = torch.as_tensor(positions, device=self.device)
+            inputs[self.names.mask] = mask
+        if positions is not None and (self.takes_positions or self.has_encoder):
+            positions = self.extra.laid_out(torch.as_tensor(positions, device=self.device), rows)
+            shift = self.first_position
+            inputs[self.names.positions] = positions + shift if shift else positions
         if self._takes_last:
             inputs["logits_to_keep"] = last
         self.passes += 1
         with self.tuned(), self.tap.listening() if self.tap else nullcontext():
-            output = self.module(input_ids=torch.as_tensor(ids, device=self.device), **inputs)
+            output = self.module(**inputs)
         return output.logits[:, -last:]
 
     def result(self, logits: Tensor, rows: list[Any], lengths: dict[Id, int], skip: int) -> Forward:
@@ -127,7 +180,8 @@ class CausalLM:
 
     def prepare(self, prompts: dict[Id, list[int]]) -> PreparedBatch:
         ids, mask = left_padded(list(prompts.values()), self.device).values()
-        return PreparedBatch(ids, GenerationConfig(), self.inputs(mask, self.new_cache()))
+        inputs = self.inputs(mask, self.new_cache(), list(prompts))
+        return PreparedBatch(ids, GenerationConfig(), inputs)
 
     def prefill(self, prompts: dict[Id, list[int]]) -> tuple[Forward, Prefilled]:
         """In one pass, on a new cache."""
@@ -138,16 +192,24 @@ class CausalLM:
         ids, inputs = batch.ids, batch.inputs
         self.passes += 1
         with self.tuned(), self.tap.listening() if self.tap else nullcontext():
-            logits = self.module._prefill(ids, batch.config, inputs).logits
-        forward = Forward(logits[:, -1].clone(), {id: row for row, id in enumerate(rows)})
-        cache, mask = inputs[self.cache_keyword], inputs.get("attention_mask")
+            if batch.encode is not None:
+                batch.encode(inputs)
+            output = self.module._prefill(ids, batch.config, inputs)
+        forward = Forward(output.logits[:, -1].clone(), {id: row for row, id in enumerate(rows)})
+        if isinstance(returned := output.get(self.cache_keyword), Cache):  # it may be another
+            inputs[self.cache_keyword] = returned
+        cache, mask = inputs[self.cache_keyword], inputs.get(self.names.mask)
         if self.tap and (states := self.tap.take()) is not None:
             forward.hidden = dict(zip(rows, states, strict=True))
             if mask is not None:
                 real = mask[:, -states.shape[1] :].to(states.device) != 0
                 forward.hidden = {id: states[row][real[row]] for row, id in enumerate(rows)}
-        if (positions := inputs.get("position_ids")) is None:
-            following = [ids.shape[1]] * len(rows)
+        positions = inputs.get(self.names.positions)
+        if positions is None and mask is not None and not self.numbers_by_column:
+            positions = positions_of(mask)  # the model has worked them out itself
+        if positions is None:
+            following = [inputs.get("inputs_embeds", ids).shape[1]] * len(rows)
         else:
-            following = (positions[:, -1] + 1).expand(len(rows)).tolist()
+            last_axis = positions if positions.ndim == 2 else positions[-1]
+            following = (last_axis[:, -1] + 1).expand(len(rows)).tolist()
         return forward, Prefilled(rows, cache, mask, following)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.engine.runner import Forward
-from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled
+from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled, self_attention
 from hf_hybrid_spec.models.ragged import KV, PLAIN_LAYERS, fill_layer
 from hf_hybrid_spec.policy.draft import Draft, Id
 
@@ -16,7 +16,7 @@ _MAX_OWED = 24
 
 
 class ChainRunner:
-    """For convolutions, recurrent layers, ALiBi and attention kernels that take no 4D mask.
+    """For convolutions, recurrences, ALiBi, cross-attention, and kernels that take no 4D mask.
 
     A layer that cannot be cropped is restored from a copy after a rejection. The accepted tokens
     are then owed to the cache, and lead the next pass.
@@ -36,7 +36,9 @@ class ChainRunner:
         self._ids: Tensor | None = None  # of the pass that awaits `commit`
         self._ran = False  # whether that pass came to its end
         self._copies: dict[int, Any] = {}
-        record = self._cache.activate_past_recording
+        self._growing = self_attention(self._cache)
+        self._lengths: list[int | None] = []  # of its layers, before that pass
+        record = self._growing.activate_past_recording
         self._takes_count = bool(inspect.signature(record).parameters)  # not in early releases
 
     def room(self, id: Id) -> int:
@@ -65,7 +67,7 @@ class ChainRunner:
             if self._ids is None and self._owed.shape[1]:
                 self._pay()
         finally:
-            for layer in self._cache.layers:
+            for layer in self._growing.layers:
                 if hasattr(layer, "record_past"):
                     layer.record_past = False
         return Prefilled(self._rows, self._cache, self._mask, self._positions[:, 0].tolist())
@@ -75,7 +77,7 @@ class ChainRunner:
         self._keep(self._owed.shape[1])
 
     def _pass(self, ids: Tensor, last: int) -> Tensor:
-        cache, width = self._cache, ids.shape[1]
+        cache, width = self._growing, ids.shape[1]
         count = {"recurrent_states_to_keep": width} if self._takes_count else {}
         cache.activate_past_recording(**count)
         self._copies = {
@@ -83,21 +85,22 @@ class ChainRunner:
             for index, layer in enumerate(cache.layers)
             if _holds_state(layer) and not layer.is_croppable
         }
-        self._ids, self._ran = ids, False
+        self._ids, self._ran, self._lengths = ids, False, list(map(_length, cache.layers))
         positions = None if self._model.numbers_by_column else self._positions + torch.arange(width)
-        logits = self._model(ids, self._longer_mask(width), positions, cache, last)
+        mask = self._longer_mask(width)
+        logits = self._model(self._rows, ids, mask, positions, self._cache, last)
         self._ran = True
         return logits
 
     def _keep(self, count: int) -> None:
         assert self._ids is not None
-        width, layers = self._ids.shape[1], self._cache.layers
+        width, layers = self._ids.shape[1], self._growing.layers
         restored = self._copies if count < width else {}
         cached = 0 if restored else count
         for index, layer in enumerate(layers):
             if index in restored:
                 layers[index] = restored[index]
-            elif _holds_state(layer):
+            elif _holds_state(layer) and _length(layer) != (self._lengths[index] or -1):
                 layer.crop(cached - width)
         self._owed, self._ids = self._ids[:, cached:count], None
         self._mask = self._longer_mask(cached)
@@ -111,7 +114,7 @@ class ChainRunner:
 
 
 def holds_tokens(cache: Any) -> bool:
-    return any(map(_holds_state, cache.layers))
+    return any(map(_holds_state, self_attention(cache).layers))
 
 
 def export_row(cache: Any, length: int, start: int) -> KV:
@@ -137,3 +140,8 @@ def _holds_state(layer: Any) -> bool:
     convolutions = getattr(layer, "is_conv_states_initialized", {})
     recurrences = getattr(layer, "is_recurrent_states_initialized", {})
     return any([getattr(layer, "is_initialized", 0), *convolutions.values(), *recurrences.values()])
+
+
+def _length(layer: Any) -> int | None:
+    """A layer that attends to an image keeps its length, and must not be cropped."""
+    return layer.get_seq_length() if type(layer) in PLAIN_LAYERS else None

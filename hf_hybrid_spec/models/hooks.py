@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import Cache
 
 from hf_hybrid_spec.kernels.patches import Place, is_compiled, patched, unpatched
+from hf_hybrid_spec.models.causal_lm import self_attention
 
 # Their hooks are part of the model: they move, quantize or record, the same in any pass.
 _LIBRARIES = ("torch", "transformers", "accelerate", "optimum", "bitsandbytes", "torchao")
@@ -121,7 +122,8 @@ class HookWatch:
             return hook(module, *given)
         parts = list(_parts(given))
         tensors = [part for part in parts if isinstance(part, Tensor)]
-        caches = {c: c.layers for c in (*parts, self.cache) if isinstance(c, Cache)}
+        found = (self_attention(c) for c in (*parts, self.cache) if isinstance(c, Cache))
+        caches = {cache: cache.layers for cache in found}
         copies = [t.clone() if self.compares or t.is_inference() else None for t in tensors]
         versions, holders = _versions(tensors), _holders(parts)
         reads, spies = _Reads(), [_SpiedLayers(layers) for layers in caches.values()]

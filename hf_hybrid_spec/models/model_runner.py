@@ -1,8 +1,13 @@
 """The runner that the engine and the drafters use: it picks the way to run, and guards it."""
 
+from dataclasses import replace
+
+import torch
+
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.models.causal_lm import Prefilled, PreparedBatch
 from hf_hybrid_spec.models.chain_runner import ChainRunner, export_row, load_row
+from hf_hybrid_spec.models.limits import Limits
 from hf_hybrid_spec.models.memory import is_out_of_memory
 from hf_hybrid_spec.models.prefix_cache import PrefixCache, give_back, make_room
 from hf_hybrid_spec.models.prefix_reuse import PrefixReuse
@@ -24,14 +29,20 @@ class ModelRunner:
         batch: PreparedBatch | None = None,
         pads: bool = True,
         exact: bool = True,
+        limits: Limits | None = None,
     ) -> None:
         """`pads` is as in TreeRunner. A drafter need not be `exact`, whatever its hooks do."""
         self._model, self._batch, self._watch, self._pads = model, batch, model.watch, pads
         self._exact, self._rehearses = exact, exact and model.watch.sees_activations
         self._inner = self._new_runner()
+        self._limits, self._restarted = limits, False
         self._reuse: PrefixReuse | None = None
-        if prefixes is not None and model.is_repeatable and (batch is None or batch.is_ordinary):
-            self._reuse = PrefixReuse(prefixes, model, self._inner.name)
+        is_keyed = batch is None or batch.is_ordinary or batch.media is not None
+        is_rescaled = limits is not None and limits.first < 0
+        if prefixes is not None and is_keyed and model.is_repeatable and not is_rescaled:
+            self._reuse = PrefixReuse(
+                prefixes, model, self._inner.name, batch.media if batch else None
+            )
         self._prompts: dict[Id, list[int]] = {}
         self._tokens: dict[Id, list[int]] = {}  # what each row has run after its prompt
         self._feeds: dict[Id, Draft] = {}
@@ -49,7 +60,8 @@ class ModelRunner:
         return self._inner.lockstep or self._is_plain
 
     def room(self, id: Id) -> int:
-        return 1 if self._is_plain else self._inner.room(id)
+        room = 1 if self._is_plain else self._inner.room(id)
+        return int(min(room, self._limits.room(len(self._tokens[id])))) if self._limits else room
 
     def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
         model, batch = self._model, self._batch
@@ -71,24 +83,30 @@ class ModelRunner:
         self._prompts |= prompts
         self._tokens |= {id: [] for id in prompts}
         if batch is not None and batch.wants_cache:
-            cache, mask = batch.inputs[model.cache_keyword], batch.inputs.get("attention_mask")
+            cache, mask = batch.inputs[model.cache_keyword], batch.inputs.get(model.names.mask)
             self._given = Prefilled(list(prompts), cache, mask, [])
         return forward
 
     def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
         self.last = None  # frees the last logits before the next are made
+        count = len(self._tokens[next(iter(feeds))]) if self._limits else 0
+        if self._limits and count >= self._limits.first:
+            self._reuse = None  # later keys are not those that a prefill would give
+        self._restarted = self._limits is not None and count == self._limits.restart
+        run = self._restart if self._restarted else self._inner.forward
         with self._watch.watching():
             try:
-                self.last = self._inner.forward(feeds, skip)
+                self.last = run(feeds, skip)
             except Exception as error:  # a pass over the model's own cache cannot be repeated
                 if not (is_out_of_memory(error) and give_back()) or self._inner.lockstep:
                     raise
-            forward = self.last = self.last or self._inner.forward(feeds, skip)
+            forward = self.last = self.last or run(feeds, skip)
         self._feeds, self._watch.compares, forward.void = feeds, False, self._is_plain
         return forward
 
     def commit(self, paths: dict[Id, list[int]]) -> None:
-        self._inner.commit(paths)
+        if not self._restarted:
+            self._inner.commit(paths)
         for id, path in paths.items():
             self._tokens[id] += [self._feeds[id].tokens[node] for node in path]
             if self._reuse is not None and self.last is not None and id in self.last.hidden:
@@ -151,9 +169,30 @@ class ModelRunner:
             (id, prompt), cache = next(iter(prompts.items())), batch.inputs[model.cache_keyword]
             if reuse is not None and (kv := reuse.read(id, prompt)):
                 load_row(cache, kv)
+                batch = replace(batch, encode=None)
+                for name in model.extra.prompt:  # the media lie in the prefix
+                    del batch.inputs[name]
             forward, prefilled = model.prefill_prepared(list(prompts), batch)
-        inner.adopt(prefilled)
         if reuse is not None:
             reuse.with_reused(forward)
             reuse.write(id, prompt, lambda _, start: export_row(cache, len(prompt), start))
+        if model.fused is not None and isinstance(inner, RaggedRunner):
+            self._reuse = None  # its keys would not fit those of the model's own prefill
+        inner.adopt(prefilled)
         return forward
+
+    def _restart(self, feeds: dict[Id, Draft], skip: int) -> Forward:
+        """Run the whole text again, on a new cache."""
+        model, batch, rows = self._model, self._batch, list(self._tokens)
+        assert batch is not None
+        new = batch.ids.new_tensor([self._tokens[id] + feeds[id].tokens for id in rows])
+        ids, mask = torch.cat([batch.ids, new], 1), batch.inputs.get(model.names.mask)
+        mask = torch.ones_like(batch.ids) if mask is None else mask
+        inputs = model.inputs(torch.cat([mask, torch.ones_like(new)], 1), model.new_cache())
+        self._inner = self._new_runner()
+        forward, prefilled = model.prefill_prepared(rows, replace(batch, ids=ids, inputs=inputs))
+        batch.inputs[model.cache_keyword] = prefilled.cache
+        if self._given is not None:
+            self._given.cache = prefilled.cache
+        self._inner.adopt(prefilled)
+        return replace(forward, hidden={id: own[-1:] for id, own in forward.hidden.items()})

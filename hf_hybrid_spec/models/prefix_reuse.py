@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.models.causal_lm import MediaKey
 from hf_hybrid_spec.models.fingerprint import checksum
 from hf_hybrid_spec.models.memory import is_out_of_memory
 from hf_hybrid_spec.models.prefix_cache import MIN_TOKENS, Owner, PrefixCache, give_back
@@ -25,10 +26,14 @@ _ROUNDS = 3
 class PrefixReuse:
     """Hidden states that a head reads are kept too, as one more tensor."""
 
-    def __init__(self, cache: PrefixCache, model: ProfiledModel, runner: str) -> None:
-        self._cache, self._model, self._epoch = cache, model, cache.epoch
+    def __init__(
+        self, cache: PrefixCache, model: ProfiledModel, runner: str, media: MediaKey | None = None
+    ) -> None:
+        self._cache, self._model, self._epoch, self._media = cache, model, cache.epoch, media
+        self._is_fused = model.fused is not None and media is None  # whether the prefill is
         self._setting = (
             runner,
+            media,
             model.structure.key,
             model.tap and model.tap.states,
             *model.watch.keys,
@@ -38,7 +43,7 @@ class PrefixReuse:
 
     @cached_property
     def _windows(self) -> list[int | None]:
-        layers = () if self._model.fused else self._model.new_cache().layers  # that keeps all
+        layers = () if self._is_fused else self._model.new_cache().layers  # that keeps all
         return [getattr(layer, "sliding_window", None) for layer in layers for _ in "kv"]
 
     def begin(self, prompts: dict[Id, list[int]]) -> bool:
@@ -76,9 +81,11 @@ class PrefixReuse:
         assert self._owner is not None
         self._rows[id] = []
         kv, model = self._cache.read(self._owner, prompt[:-1], self._windows), self._model
-        # A prefill from the start needs no mask, which is worth more than a small saving.
+        # Media are run whole or not at all. Without them, a prefill from the start needs no mask,
+        # which is worth more than a small saving.
+        least = self._media.end if self._media else len(prompt) // 8 + 1
         if kv is None or not (
-            model.fused or (8 * kv.length > len(prompt) and model.passes_probe(resume_trial))
+            self._is_fused or (kv.length >= least and model.passes_probe(resume_trial))
         ):
             return None
         if model.tap is not None:

@@ -2,13 +2,15 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled, left_padded
+from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled, left_padded, self_attention
 from hf_hybrid_spec.models.chain_runner import ChainRunner
 from hf_hybrid_spec.models.hooks import muted
 from hf_hybrid_spec.models.ragged import KV
@@ -34,16 +36,13 @@ def probe(model: CausalLM, trial: Trial, batch: bool) -> bool | None:
     """
     exact = is_full_precision(model)
     routes = any("expert" in name for name in vars(model.config))
-    devices = [] if model.device.type == "cpu" else [model.device]
-    with muted(), torch.random.fork_rng(devices, device_type=model.device.type):
+    with _unnoticed(model):
         for text in range(_TEXTS if routes and not exact else 1):
-            size = min(model.vocab_size, 4000)
-            tokens = [(101 + 263 * index + 617 * text) % size for index in range(_PROMPT + 6)]
-            prompts = dict(enumerate([tokens[:_PROMPT], tokens[_PADDING:_PROMPT]][: 1 + batch]))
+            prompts, tokens = _texts(model, text, batch)
             start = model.prefill(prompts)[1]
-            expected = _plain_steps(model, prompts, copy.deepcopy(start.cache), tokens[_PROMPT:])
+            expected = _plain_steps(model, prompts, copy.deepcopy(start.cache), tokens)
             try:
-                error = (trial(model, prompts, start, tokens[_PROMPT:]) - expected).norm(dim=2)
+                error = (trial(model, prompts, start, tokens) - expected).norm(dim=2)
             except (MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception:
@@ -55,15 +54,58 @@ def probe(model: CausalLM, trial: Trial, batch: bool) -> bool | None:
     return False
 
 
+def ignores_step_inputs(model: CausalLM) -> bool | None:
+    """Whether the call's extra inputs matter only in the prefill.
+
+    A layer that text alone leaves empty is one that attends to them in every step.
+    """
+    prompts, tokens = _texts(model, 0, batch=False)
+    bare = CausalLM(model.module, extra=replace(model.extra, held={}, steps={}, token_axes={}))
+    with _unnoticed(model), suppress(Exception):
+        cache = bare.prefill(prompts)[1].cache
+        if any(getattr(layer, "keys", ()) is None for layer in cache.layers):
+            return False
+        given = _plain_steps(model, prompts, copy.deepcopy(cache), tokens)
+        return given.equal(_plain_steps(bare, prompts, cache, tokens))
+    return None
+
+
+def ignores_token_types(model: CausalLM) -> bool | None:
+    """Whether text is run the same with the type of the prompt's last token as with none."""
+    prompts, _ = _texts(model, 0, batch=True)  # with padding, both take the same kind of mask
+    typed, extra = model.prepare(prompts), model.extra
+    for name, types in extra.select(extra.types, list(prompts)).items():
+        typed.inputs[name] = types[:, -1:].repeat(1, _PROMPT)
+    with _unnoticed(model), suppress(Exception):
+        logits = model.prefill_prepared(list(prompts), typed)[0].logits
+        return logits.equal(model.prefill(prompts)[0].logits)
+    return None
+
+
+@contextmanager
+def _unnoticed(model: CausalLM) -> Iterator[None]:
+    devices = [] if model.device.type == "cpu" else [model.device]
+    with muted(), torch.random.fork_rng(devices, device_type=model.device.type):
+        yield
+
+
+def _texts(model: CausalLM, text: int, batch: bool) -> tuple[dict[int, list[int]], list[int]]:
+    """Prompts, and tokens to follow them."""
+    size = min(model.vocab_size, 4000)
+    tokens = [(101 + 263 * index + 617 * text) % size for index in range(_PROMPT + 6)]
+    prompts = [tokens[:_PROMPT], tokens[_PADDING:_PROMPT]][: 1 + batch]
+    return dict(enumerate(prompts)), tokens[_PROMPT:]
+
+
 def _plain_steps(
     model: CausalLM, prompts: dict[int, list[int]], cache: Any, tokens: list[int]
 ) -> Tensor:
-    logits = []
+    logits, held = [], model.extra.select(model.extra.held, list(prompts))
     for step in range(1, _STEPS + 1):
         rows = [prompt + tokens[:step] for prompt in prompts.values()]
         ids, mask = left_padded(rows, model.device).values()
         inputs = model.module.prepare_inputs_for_generation(
-            ids, next_sequence_length=1, **model.inputs(mask, cache)
+            ids, next_sequence_length=1, **model.inputs(mask, cache) | held
         )
         with model.tuned():
             logits.append(model.module(**inputs, return_dict=True).logits[:, -1])
@@ -120,7 +162,7 @@ def chain_trial(
     # Ignoring the recurrent state, as Mamba does in a wide pass, can hide within rounding error.
     states = [
         state.fill_(1.0)
-        for layer in blank.cache.layers
+        for layer in self_attention(blank.cache).layers
         for state in getattr(layer, "recurrent_states", {}).values()
         if state is not None
     ]

@@ -12,13 +12,21 @@ from weakref import WeakKeyDictionary
 import torch
 
 from hf_hybrid_spec.kernels import linear
-from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.models.causal_lm import CausalLM, has_own_layers
+from hf_hybrid_spec.models.extra_inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.models.fingerprint import structure_of
 from hf_hybrid_spec.models.fused import FusedDecoder
 from hf_hybrid_spec.models.fused_runner import FusedRunner
 from hf_hybrid_spec.models.hidden_states import HiddenStateTap
 from hf_hybrid_spec.models.hooks import HookWatch
-from hf_hybrid_spec.models.probe import Trial, chain_trial, probe, tree_trial
+from hf_hybrid_spec.models.probe import (
+    Trial,
+    chain_trial,
+    ignores_step_inputs,
+    ignores_token_types,
+    probe,
+    tree_trial,
+)
 from hf_hybrid_spec.models.ragged import RaggedRunner
 from hf_hybrid_spec.models.tree_runner import TreeRunner, layer_windows
 from hf_hybrid_spec.policy.draft import Id
@@ -59,6 +67,7 @@ class Usage:
     measured: bool = True  # whether choices may depend on a clock
     batch: bool = False  # whether there are several rows, or padding
     has_holes: bool = False  # whether padding stands between a row's tokens
+    chains: bool = False  # whether the model must keep its own cache, and the rows go in lockstep
     has_readers: bool = False  # see HookWatch
     budget: int = 256  # the most new tokens of a row
     tap: HiddenStateTap | None = None
@@ -67,8 +76,10 @@ class Usage:
 class ProfiledModel(CausalLM):
     """A model for one call, until `stack` closes. It is probed again whenever it changes."""
 
-    def __init__(self, module: Any, usage: Usage, stack: ExitStack) -> None:
-        super().__init__(module, usage.fast, usage.measured, usage.tap)
+    def __init__(
+        self, module: Any, usage: Usage, stack: ExitStack, extra: ExtraInputs = NO_EXTRA
+    ) -> None:
+        super().__init__(module, usage.fast, usage.measured, usage.tap, extra)
         self._usage, self.profile = usage, _profiles.setdefault(module, Profile())
         self.budget = usage.budget
         self.watch = HookWatch(module, stack, usage.has_readers)
@@ -78,7 +89,9 @@ class ProfiledModel(CausalLM):
 
     @cached_property
     def fused(self) -> FusedDecoder | None:
-        if not self.fast or self.device.type != "cpu" or self._counts_padding:
+        if not self.fast or self.device.type != "cpu" or self._needs_chains:
+            return None
+        if self.first_position or self.extra.offsets is not None:
             return None
         decoder = FusedDecoder.of(self.module)
         if isinstance(decoder, str):
@@ -93,10 +106,28 @@ class ProfiledModel(CausalLM):
     @cached_property
     def windows(self) -> list[int | None] | None:
         """Each layer's sliding window, if the model's own forward can take trees in this call."""
-        windows = None if self._counts_padding else layer_windows(self)
+        windows = None if self._needs_chains else layer_windows(self)
         return windows if windows is not None and self.passes_probe(tree_trial) else None
 
     @cached_property
+    def is_conditioned(self) -> bool:
+        if self.has_encoder or not self.extra.steps:
+            return self.has_encoder
+        test = partial(ignores_step_inputs, CausalLM(self.module, extra=self.extra))
+        return not self._verdict(ignores_step_inputs, test)
+
+    @cached_property
+    def ignores_token_types(self) -> bool:
+        test = partial(ignores_token_types, CausalLM(self.module, extra=self.extra))
+        return not self.extra.types or self._verdict(ignores_token_types, test)
+
+    @cached_property
+    def _needs_chains(self) -> bool:
+        """A model that counts positions itself may go by what it saw in the media."""
+        counts_media = self.extra.has_media and self.numbers_by_column
+        return self._usage.chains or self.is_conditioned or counts_media or self._counts_padding
+
+    @property
     def _counts_padding(self) -> bool:
         """Runners of trees drop the padding, which a window and some models' positions count."""
         usage = self._usage
@@ -117,12 +148,12 @@ class ProfiledModel(CausalLM):
     @property
     def is_repeatable(self) -> bool:
         """Whether keys and values depend only on the text, the weights and the structure."""
-        layers = self.new_cache().layers
         return not (
             self.module.training
+            or self.is_conditioned
             or self.structure.is_foreign
             or self.watch.sees_activations
-            or any(not type(layer).__module__.endswith(".cache_utils") for layer in layers)
+            or has_own_layers(self.new_cache())
         )
 
     @cached_property
@@ -160,15 +191,17 @@ class ProfiledModel(CausalLM):
         return linear.PADDING if packs else 1.0
 
     def passes_probe(self, trial: Trial) -> bool:
-        batch, plain = self._usage.batch, partial(CausalLM, self.module, self.fast, self.measured)
-        return self._verdict((trial, batch), lambda: probe(plain(), trial, batch))
+        def test() -> bool | None:
+            plain = CausalLM(self.module, self.fast, self.measured, extra=self.extra)
+            plain.is_conditioned = self.is_conditioned
+            return probe(plain, trial, self._usage.batch)
+
+        return self._verdict((trial, self._usage.batch), test)
 
     def _verdict(self, question: Hashable, test: Callable[[], bool | None]) -> bool:
         """A test that gave None is run again on the 2nd, 4th, 8th... use: its cause may pass."""
-        key, verdicts = (
-            (question, self.structure.key, self.device, self.dtype),
-            self.profile.verdicts,
-        )
+        key = question, self.structure.key, self.extra.signature, self.device, self.dtype
+        verdicts = self.profile.verdicts
         with self.profile.lock:
             verdict = verdicts[key] = verdicts.pop(key, _Verdict())
             if len(verdicts) > _MAX_VERDICTS:

@@ -139,7 +139,8 @@ class TreeRunner(RaggedRunner):
         for store in self._stores.values():
             store.begin(width)
         with linear.packed([len(tree) for tree in trees]):
-            logits = self._model(ids, self.masks(trees), positions, self._cache, width - skip)
+            mask, last = self.masks(trees), width - skip
+            logits = self._model(self._rows, ids, mask, positions, self._cache, last)
         return self._model.result(logits, self._rows, {id: len(f) for id, f in feeds.items()}, skip)
 
     def masks(self, trees: list[Draft]) -> Tensor | dict[str, Tensor] | None:

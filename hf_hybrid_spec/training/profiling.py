@@ -36,7 +36,9 @@ def profile(
 
 def _logits(model: CausalLM, ids: list[int], last: int) -> Tensor:
     known = [token if token < model.vocab_size else 0 for token in ids]
-    return model([known], None, [list(range(len(ids)))], model.new_cache(), last)[0].float().cpu()
+    return (
+        model([0], [known], None, [list(range(len(ids)))], model.new_cache(), last)[0].float().cpu()
+    )
 
 
 def information(train: np.ndarray, test: np.ndarray) -> tuple[float, dict[str, float]]:

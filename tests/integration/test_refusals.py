@@ -40,33 +40,6 @@ def test_options_that_fall_back(model, inputs, reason, options):
     assert_falls_back(model, reason, **inputs, **options)
 
 
-def test_embeddings_fall_back_and_keep_their_stop_strings(model, inputs):
-    embeddings, tokenizer = model.get_input_embeddings()(inputs["input_ids"]), tiny.tokenizer()
-    stop = tokenizer.decode(model.generate(inputs_embeds=embeddings, max_new_tokens=4)[0, 2:])
-    options = {"inputs_embeds": embeddings, "stop_strings": stop, "tokenizer": tokenizer}
-    assert_falls_back(model, "inputs_embeds", **options)
-
-
-def test_an_encoder_decoder_falls_back(inputs):
-    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=tiny.VOCAB, decoder_start_token_id=0, **sizes)
-    model = transformers.T5ForConditionalGeneration(config).eval()
-    assert_falls_back(model, "encoder-decoder", **inputs)
-
-
-def test_images_fall_back_and_text_alone_does_not(inputs):
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    vision = transformers.CLIPVisionConfig(image_size=8, patch_size=4, num_hidden_layers=2, **sizes)
-    config = transformers.LlavaConfig(
-        vision_config=vision, text_config=tiny.build().config, image_token_index=1
-    )
-    torch.manual_seed(0)
-    model = transformers.LlavaForConditionalGeneration(config).eval()
-    ids, image = torch.tensor([[5, 1, 1, 1, 1, 6]]), torch.rand(1, 3, 8, 8)
-    assert_falls_back(model, "`pixel_values`", input_ids=ids, pixel_values=image)
-    tiny.assert_same(model, inputs, suppress_tokens=[1])
-
-
 def test_a_batch_falls_back_for_a_generator_that_takes_one_row(model, batch):
     lookup = PromptLookupCandidateGenerator()
     with pytest.warns(FallbackWarning, match="one row"):

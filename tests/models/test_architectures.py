@@ -92,15 +92,6 @@ def test_a_draft_near_the_position_limit(lengths):
     tiny.assert_same(model, inputs, generator, max_new_tokens=200, stopping_criteria=stop)
 
 
-def test_dynamic_rope_speculates_only_below_its_limit(inputs):
-    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
-    model = tiny.build(max_position_embeddings=40, rope_parameters=rope)
-    _, generator = tiny.assert_same(model, inputs)
-    with pytest.warns(FallbackWarning, match="rescales its positions past 40"):
-        ours = model.generate(**inputs, max_new_tokens=60, candidate_generator=generator)
-    assert ours.equal(model.generate(**inputs, max_new_tokens=60))
-
-
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", TREES + CHAINS)
 def test_on_a_gpu_with_the_drafter_on_the_cpu(name, batch):

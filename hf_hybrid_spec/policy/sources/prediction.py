@@ -44,7 +44,7 @@ class Prediction:
         """What may follow `output`, which extends that of the last call. The likeliest is first."""
         self._learn(output[self._asked :])
         self._asked, self._places = len(output), []
-        hints, firsts, rest = [], {END}, 1.0
+        hints, firsts, rest = list[Hint](), {END}, 1.0
         for place in sorted(self._find(output), key=self._rank, reverse=True):
             if len(hints) < _HINTS and self._text[place.at] not in firsts:
                 firsts.add(self._text[place.at])

@@ -46,7 +46,7 @@ class Teacher:
 
     def _compute(self, ids: Tensor, predicted: int) -> dict[str, Tensor]:
         model, positions = self._model, torch.arange(len(ids))[None]
-        logits = model(ids[None], None, positions, model.new_cache(), predicted)[0]
+        logits = model([0], ids[None], None, positions, model.new_cache(), predicted)[0]
         features = self._tap.take()
         assert features is not None
         top = logits[:, self._vocabulary].topk(min(TOP, len(self._vocabulary)))
