@@ -16,7 +16,7 @@ from hf_hybrid_spec.bulk.record import TraceRecorder
 from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
 from hf_hybrid_spec.data.prompts import read_prompts
 from hf_hybrid_spec.data.traces import Trace, read_traces
-from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
+from hf_hybrid_spec.drafters.loading import kind_of
 from hf_hybrid_spec.integration import persistence
 from hf_hybrid_spec.integration.generators import setup_of
 from hf_hybrid_spec.models.loading import load_tokenizer
@@ -43,8 +43,8 @@ def run(arguments: Namespace) -> int:
     saved = arguments.output if hub.is_ours(arguments.output / hub.CONFIG) else None
     setup = setup_of(load_generator(arguments, tokenizer, saved))  # all but the table is kept
     config = setup.config
-    if isinstance(config.assistant, Eagle3Head):
-        raise ValueError("--assistant cannot be a head here; with one, the table learns online.")
+    if (kind := kind_of(config.assistant)).needs_target:
+        raise ValueError(f"--assistant cannot be {kind.name} here; the table then learns online.")
     check_same_tokens(tokenizer, config.assistant, "assistant_model")
     check_same_tokens(tokenizer, config.companion, "companion_model")
     target: Any = load_model(arguments) if arguments.prompts or arguments.temperature else None

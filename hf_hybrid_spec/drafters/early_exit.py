@@ -2,34 +2,56 @@
 
 import copy
 from collections import OrderedDict
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from hf_hybrid_spec.drafters.draft_model import ModelDrafter
+from hf_hybrid_spec.drafters.kind import Kind, Pairing
 from hf_hybrid_spec.models.hidden_states import layer_stack
+from hf_hybrid_spec.models.profile import ProfiledModel
 
+_ARGUMENT = "assistant_early_exit"
 _exits: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()  # by target and layers
 
 
-def early_exit(target: Any, count: int) -> Any:
-    exits = _exits.setdefault(target, {})
-    return exits.get(count) or exits.setdefault(count, first_layers(target, count))
+@dataclass(frozen=True)
+class EarlyExit:
+    layers: int
+
+    def __post_init__(self) -> None:
+        if type(self.layers) is not int or self.layers < 1:
+            raise ValueError(f"`{_ARGUMENT}` must be a number of layers, not {self.layers!r}.")
+
+
+def _check(exit: EarlyExit, pairing: Pairing) -> None:
+    total, model = pairing.target.config.num_hidden_layers, pairing.target.module
+    if exit.layers >= total:
+        raise ValueError(f"`{_ARGUMENT}` must be from 1 to {total - 1} here, not {exit.layers}.")
+    if layer_stack(model) is None:
+        raise ValueError(f"{type(model).__name__} has no stack of layers; leave `{_ARGUMENT}` out.")
+
+
+def _open(exit: EarlyExit, pairing: Pairing) -> ModelDrafter:
+    target = pairing.target
+    exits = _exits.setdefault(target.module, {})
+    if exit.layers not in exits:
+        exits[exit.layers] = first_layers(target.module, exit.layers)
+    own = ProfiledModel(exits[exit.layers], pairing.usage, pairing.stack)
+    return ModelDrafter(own, target.vocab_size, _ARGUMENT, pairing.prefixes)
+
+
+KIND = Kind(f"`{_ARGUMENT}`", lambda value: isinstance(value, EarlyExit), _check, _open)
 
 
 def first_layers(model: Any, count: int) -> Any:
     """`model` with an exit after `count` layers. It shares the weights, so it takes no memory."""
-    total = model.config.get_text_config(decoder=True).num_hidden_layers
-    if not 0 < count < total:
-        raise ValueError(f"`assistant_early_exit` must be from 1 to {total - 1} here, not {count}.")
-    if (name := layer_stack(model)) is None:
-        raise ValueError(
-            f"{type(model).__name__} has no stack of layers; leave `assistant_early_exit` out."
-        )
     configs: dict[int, Any] = {}
     text = copy.deepcopy(model.config, configs).get_text_config(decoder=True)
     text.num_hidden_layers = count
     if vars(text).get("layer_types"):
         text.layer_types = text.layer_types[:count]
-    *parents, last = name.split(".")
+    *parents, last = str(layer_stack(model)).split(".")
     twin = inner = _shell(model, configs)
     for parent in parents:
         setattr(inner, parent, _shell(getattr(inner, parent), configs))

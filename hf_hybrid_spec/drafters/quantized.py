@@ -7,13 +7,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from hf_hybrid_spec.drafters.loading import kind_of
+
 QUANTIZED = "quantized"
 
 
 def quantized(model: Any) -> Any:
     """A copy with 4-bit weights through bitsandbytes, or else 8-bit through optimum-quanto."""
-    if not hasattr(model, "base_model"):
-        raise ValueError('`companion_model` "quantized" cannot copy a head. Pass a language model.')
+    if (kind := kind_of(model)).needs_target:
+        raise ValueError(
+            f'`companion_model` "quantized" cannot copy {kind.name}. Pass a language model.'
+        )
     if not all(type(w) is nn.Parameter and not w.is_meta for w in model.parameters()):
         raise ValueError(
             '`companion_model` "quantized" copies `assistant_model`, which is itself quantized or '

@@ -7,13 +7,14 @@ from typing import Any
 
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.companion import ModelCompanion
-from hf_hybrid_spec.drafters.early_exit import early_exit
-from hf_hybrid_spec.drafters.loading import check_drafter, open_drafter
+from hf_hybrid_spec.drafters.kind import ASSISTANT, Pairing
+from hf_hybrid_spec.drafters.loading import open_drafter
 from hf_hybrid_spec.engine.engine import Engine
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.engine.stats import Recorder
 from hf_hybrid_spec.integration import fallback
 from hf_hybrid_spec.integration.config import GeneratorConfig, Setup
+from hf_hybrid_spec.integration.external import OutputTap
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.extra_inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.models.model_runner import ModelRunner
@@ -33,28 +34,29 @@ _told: list[bool] = []  # once in a process
 _logger = logging.getLogger(__name__)
 
 
-def _small_models(config: GeneratorConfig) -> dict[str, Any]:
-    models = {"assistant_model": config.assistant, "companion_model": config.companion}
-    drafts = MODEL in config.policy.sources
-    return {argument: model for argument, model in models.items() if drafts and model is not None}
+def _tokenizer(config: GeneratorConfig, given: Any, target: CausalLM | None) -> Any:
+    """The target's: the generator's, the call's, or the one that is stored with the model."""
+    tokenizer = given if config.tokenizer is None else config.tokenizer
+    if hasattr(tokenizer, "convert_ids_to_tokens"):
+        return tokenizer
+    return target and find_tokenizer(target.module.name_or_path)
 
 
 def open_drafters(
     setup: Setup, target: CausalLM | None, usage: Usage, stack: ExitStack
 ) -> list[BaseDrafter]:
     """Nothing, the drafter, or that and the companion. `target` is None if out of sight."""
-    config = setup.config
-    if config.early_exit is not None and MODEL in config.policy.sources:
-        if target is None:
-            raise ValueError("`assistant_early_exit` needs the target: use generate(), unchanged.")
-        config = replace(
-            config, assistant=early_exit(target.module, config.early_exit), early_exit=None
-        )
-    models = _small_models(config)
-    return [
-        open_drafter(model, name, target, usage, stack, setup.prefixes)
-        for name, model in models.items()
-    ]
+    config, asked = setup.config, setup.config.asked
+    if config.drafter is None or MODEL not in config.policy.sources:
+        return []
+    tokenizer = _tokenizer(config, asked.tokenizer, target)
+    pairing = Pairing(ASSISTANT, target, usage, stack, setup.prefixes, tokenizer)
+    drafter = open_drafter(
+        config.drafter, replace(pairing, own_tokenizer=asked.assistant_tokenizer)
+    )
+    if config.companion is None:
+        return [drafter]
+    return [drafter, open_drafter(config.companion, replace(pairing, argument="companion_model"))]
 
 
 def make_policy(
@@ -83,7 +85,11 @@ class Assembly:
         self._setup = setup
         self.drafters = open_drafters(setup, CausalLM(module), usage, stack)
         tap = self.drafters[0].tap if self.drafters else None
+        if (outputs := setup.config.asked.outputs) is not None:
+            tap = OutputTap(module, outputs)
         self.target = ProfiledModel(module, replace(usage, tap=tap), stack, extra)
+        if outputs is not None:  # they are those of its own forward, on its own cache
+            self.target.fused = self.target.windows = None
 
     def obstacle(self) -> str | None:
         """Why the target must run as plain decoding, if it must."""
@@ -134,18 +140,10 @@ class Assembly:
         return needed or not (self.target.trees and all(each.trees for each in self.drafters))
 
     def _state(self, sample: bool, tokenizer: Any) -> TargetState:
-        """What the generator knows about the target. On first sight, its drafters are checked."""
-        config, states, module = (
-            self._setup.config,
-            self._setup.speculator.states,
-            self.target.module,
-        )
+        """What the generator knows about the target."""
+        states, module = self._setup.speculator.states, self.target.module
         if sample not in states.get(module, {}):
-            tokenizer = tokenizer if config.tokenizer is None else config.tokenizer
-            if not hasattr(tokenizer, "convert_ids_to_tokens"):
-                tokenizer = find_tokenizer(module.name_or_path)
-            for argument, model in _small_models(config).items():
-                check_drafter(model, argument, module, tokenizer)
+            tokenizer = _tokenizer(self._setup.config, tokenizer, self.target)
             state = TargetState(shapes_of(tokenizer), fingerprint(tokenizer))
             states.setdefault(module, {}).setdefault(sample, state)
         return states[module][sample]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
+from hf_hybrid_spec.drafters.early_exit import EarlyExit
 from hf_hybrid_spec.drafters.loading import resolve_drafter
 from hf_hybrid_spec.drafters.quantized import QUANTIZED, quantized
 from hf_hybrid_spec.models.prefix_cache import PrefixCache
@@ -24,6 +25,17 @@ Listener = Callable[[str, list[tuple[Request, int]]], None]
 
 
 @dataclass(frozen=True)
+class Asked:
+    """What one call adds to its generator's arguments."""
+
+    drafter: Any = None
+    tokenizer: Any = None
+    assistant_tokenizer: Any = None
+    outputs: dict[str, Any] | None = None  # asked of the target, by a generator that reads them
+    changes: dict[str, Any] = field(default_factory=dict)  # that stop Transformers drafting too
+
+
+@dataclass(frozen=True)
 class GeneratorConfig:
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     tokenizer: Any = None
@@ -31,20 +43,21 @@ class GeneratorConfig:
     early_exit: int | None = None  # the target's layers that draft, if there is no assistant
     assistant: Any = None
     companion: Any = None
+    asked: Asked = field(default_factory=Asked)
 
     def __post_init__(self) -> None:
-        layers = self.early_exit
-        if layers is not None and (type(layers) is not int or layers < 1):
-            raise ValueError(f"`assistant_early_exit` must be a number of layers, not {layers!r}.")
-        if layers is not None and self.assistant is not None:
-            raise ValueError(_ONE_DRAFTER)
+        if self.early_exit is not None:
+            EarlyExit(self.early_exit)  # which checks it
         if not isinstance(self.fast_linear, bool):
             raise TypeError(f"`fast_linear` must be True or False, not {self.fast_linear!r}.")
-        if self.tokenizer is not None and not hasattr(self.tokenizer, "convert_ids_to_tokens"):
-            raise TypeError(
-                f"`tokenizer` must be a Transformers tokenizer, not {_kind(self.tokenizer)}. "
-                "Load one with AutoTokenizer.from_pretrained, or leave it out."
-            )
+        check_tokenizer("tokenizer", self.tokenizer)
+
+    @property
+    def drafter(self) -> Any:
+        """A call's own takes the place of the generator's."""
+        if self.asked.drafter is not None:
+            return self.asked.drafter
+        return self.assistant if self.early_exit is None else EarlyExit(self.early_exit)
 
     def with_models(self, assistant: Any, companion: Any) -> "GeneratorConfig":
         if assistant is not None and self.early_exit is not None:
@@ -64,16 +77,15 @@ class GeneratorConfig:
         )
         return replace(self, assistant=assistant, companion=companion)
 
-    def for_call(self, early_exit: int | None, max_draft_tokens: int | None) -> "GeneratorConfig":
-        """With what generate() was given as `assistant_early_exit` and `num_assistant_tokens`."""
+    def for_call(self, asked: Asked, max_draft_tokens: int | None) -> "GeneratorConfig":
+        """`max_draft_tokens` is what generate() was given as `num_assistant_tokens`."""
         policy = self.policy
         if max_draft_tokens is not None:
             check_count("num_assistant_tokens", max_draft_tokens)
             policy = replace(policy, max_draft_tokens=max_draft_tokens)
-        if early_exit is None:
-            return replace(self, policy=policy)
-        policy = replace(policy, sources=policy.sources | {MODEL})
-        return replace(self, policy=policy, early_exit=early_exit)
+        if asked.drafter is not None:
+            policy = replace(policy, sources=policy.sources | {MODEL})
+        return replace(self, policy=policy, asked=asked)
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,14 @@ class Setup:
 
 def _kind(value: object) -> str:
     return f"a {type(value).__name__}"
+
+
+def check_tokenizer(argument: str, value: Any) -> None:
+    if value is not None and not hasattr(value, "convert_ids_to_tokens"):
+        raise TypeError(
+            f"`{argument}` must be a Transformers tokenizer, not {_kind(value)}. "
+            "Load one with AutoTokenizer.from_pretrained, or leave it out."
+        )
 
 
 def resolve_predictor(value: Any) -> PayoffPredictor:

@@ -1,8 +1,8 @@
-"""The target's hidden states that an EAGLE-3 head drafts from."""
+"""The target's hidden states, for the drafters that read them."""
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,63 +12,94 @@ from torch import Tensor, nn
 
 from hf_hybrid_spec.kernels.patches import CALL, patched
 
+Place = tuple[nn.Module, bool]  # a module, and whether its output is meant or its input
+
 
 def layer_stack(model: Any) -> str | None:
-    """The name of the list of its decoder layers."""
+    """The name of the list of its decoder layers. An encoder may have as many."""
     total = model.config.get_text_config(decoder=True).num_hidden_layers
-    lists = ((name, each) for name, each in model.named_modules() if type(each) is nn.ModuleList)
-    return next((name for name, each in lists if len(each) == total), None)
+    lists = {
+        each: name
+        for name, each in model.named_modules()
+        if type(each) is nn.ModuleList and len(each) == total
+    }
+    ordered = *model.get_decoder().modules(), *lists
+    return next((lists[each] for each in ordered if each in lists), None)
+
+
+def _decoder(model: Any) -> nn.Module:
+    return model.get_submodule(str(layer_stack(model)).rpartition(".")[0])
+
+
+def final_norm(model: Any) -> nn.Module:
+    """What turns the last layer's output into the last of Transformers' `hidden_states`."""
+    return getattr(_decoder(model), "norm", None) or nn.Identity()
 
 
 class _Thread(threading.local):
-    heard: dict[tuple[nn.Module, bool], list[Tensor]] | None = None  # by layer, and if its output
+    tap: "HiddenStateTap | None" = None
 
 
 _thread = _Thread()
 
 
-def _call(layer: nn.Module, compiled: Any, *args: Any, **kwargs: Any) -> Any:
-    output = (compiled or layer._call_impl)(*args, **kwargs)
-    for is_output, state in (False, args), (True, output):
-        if (
-            state is not None
-            and (heard := (_thread.heard or {}).get((layer, is_output))) is not None
-        ):
-            heard.append(state if isinstance(state, Tensor) else state[0])
-    return output
+def _call(module: nn.Module, compiled: Any, *args: Any, **kwargs: Any) -> Any:
+    call, tap = compiled or module._call_impl, _thread.tap
+    if tap is None or module not in tap.modules:
+        return call(*args, **kwargs)
+    return tap.hear(module, call, args, kwargs)
 
 
 class HiddenStateTap:
     """State 0 is the first layer's input, and state i the output of the i-th layer."""
 
-    def __init__(self, layers: Sequence[nn.Module], states: Sequence[int]) -> None:
-        self.states = tuple(states)
-        self._places = [(layers[max(state - 1, 0)], state > 0) for state in states]
-        self._heard: dict[tuple[nn.Module, bool], list[Tensor]] = {}
+    def __init__(
+        self, layers: Sequence[nn.Module], states: Sequence[int], decoder: nn.Module | None = None
+    ) -> None:
+        self.states, self._decoder = tuple(states), decoder
+        self.places: list[Place] = [(layers[max(state - 1, 0)], state > 0) for state in states]
+        self.modules: set[nn.Module] = set()
+        self.heard: dict[Place, list[Any]] = {}
         self.works = True
+
+    @classmethod
+    def on(cls, model: Any, states: Sequence[int]) -> "HiddenStateTap":
+        return cls(model.get_submodule(layer_stack(model)), states, _decoder(model))
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         """To the passes of this thread."""
-        self._heard = {place: [] for place in self._places}
-        with patched(((vars(layer), CALL), partial(_call, layer)) for layer, _ in self._places):
+        self.heard = {place: [] for place in self.places}
+        self.modules = {module for module, _ in self.places}
+        self.modules |= set() if self._decoder is None else {self._decoder}
+        with patched(((vars(each), CALL), partial(_call, each)) for each in self.modules):
             try:
-                _thread.heard = self._heard
+                _thread.tap = self
                 yield
             finally:
-                _thread.heard = None
-        if self.works and not all(self._heard.values()):
+                _thread.tap = None
+        if self.works and not all(self.heard.values()):
             self.works = False
             warnings.warn(
-                "The EAGLE-3 head is not drafting: the target's layers ran without their hooks, "
+                "`assistant_model` is not drafting: the target's layers ran without their hooks, "
                 "as they may when compiled.",
                 stacklevel=2,
             )
 
+    def hear(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run one of the modules."""
+        if module is self._decoder and "logits_to_keep" in kwargs:
+            kwargs["logits_to_keep"] = 0  # or Gemma 4 skips the other tokens in its last layers
+        output = call(*args, **kwargs)
+        for is_output, state in (False, args), (True, output):
+            if state is not None and (heard := self.heard.get((module, is_output))) is not None:
+                heard.append(state if isinstance(state, Tensor) else state[0])
+        return output
+
     def take(self) -> Tensor | None:
         """[rows, tokens, states * width] of what was last listened to."""
-        heard, self._heard = self._heard, {}
+        heard, self.heard = self.heard, {}
         if not self.works:
             return None
-        states = [torch.cat(heard[place], 1) for place in self._places]
+        states = [torch.cat(heard[place], 1) for place in self.places]
         return torch.cat([state.to(states[-1].device) for state in states], 2)

@@ -1,5 +1,6 @@
 """Loading tokenizers and models by name. `argument` is what an error calls the name."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hf_hybrid_spec.models.vocabulary import has_vocabulary
+from hf_hybrid_spec.storage import hub
 
 
 class LoadError(OSError, ValueError):
@@ -38,11 +40,21 @@ def load_config(name: str) -> Any:
         return config.get_text_config(decoder=True)
 
 
-def load_model(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
+def stored_config(name: str) -> dict[str, Any]:
+    """Its config.json. If that cannot be read, whatever loads the name next says why."""
+    try:
+        return dict(json.loads((hub.download(name, [hub.CONFIG]) / hub.CONFIG).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def load_model(
+    name: str, argument: str, dtype: str | None, device: str | None, auto: Any = None
+) -> Any:
     place = pick_device(device)
     with loading(argument, name):
         options = {"dtype": pick_dtype(dtype, str(place)), "trust_remote_code": False}
-        return AutoModelForCausalLM.from_pretrained(name, **options).to(place)
+        return (auto or AutoModelForCausalLM).from_pretrained(name, **options).to(place)
 
 
 def pick_dtype(name: str | None, device: str) -> str:

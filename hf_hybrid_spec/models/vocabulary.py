@@ -1,4 +1,4 @@
-"""Finding a model's tokenizer, and checking that a drafter shares the target's."""
+"""Finding a model's tokenizer, and telling whether a drafter shares the target's."""
 
 import functools
 import logging
@@ -48,28 +48,24 @@ def shapes_of(tokenizer: Any) -> TokenShapes:
     return TokenShapes(decode)
 
 
-def check_same_vocabulary(target: Any, tokenizer: Any, small: Any, argument: str) -> None:
-    """Compare the tokenizers where both are found, and otherwise the vocabularies' sizes."""
-    if tokenizer is not None and find_tokenizer(small.name_or_path) is not None:
-        return check_same_tokens(tokenizer, small, argument)
-    sizes = [model.config.get_text_config(decoder=True).vocab_size for model in (target, small)]
-    if abs(sizes[0] - sizes[1]) > MAX_PADDING:
-        raise _mismatch(small, argument)
+@functools.lru_cache(maxsize=8)
+def same_tokens(tokenizer: Any, other: Any) -> bool:
+    shared = min(tokenizer.vocab_size, other.vocab_size)
+    sample = list(range(0, shared, max(shared // 500, 1)))
+    ours, theirs = tokenizer.convert_ids_to_tokens(sample), other.convert_ids_to_tokens(sample)
+    # A base model and its chat model may name a few special tokens differently.
+    return sum(a != b for a, b in zip(ours, theirs, strict=True)) <= len(sample) // 50
 
 
 def check_same_tokens(tokenizer: Any, small: Any, argument: str) -> None:
-    if (theirs := find_tokenizer(small.name_or_path)) is None:
-        return
-    shared = min(tokenizer.vocab_size, theirs.vocab_size)
-    sample = list(range(0, shared, max(shared // 500, 1)))
-    ours, others = tokenizer.convert_ids_to_tokens(sample), theirs.convert_ids_to_tokens(sample)
-    # A base model and its chat model may name a few special tokens differently.
-    if sum(a != b for a, b in zip(ours, others, strict=True)) > len(sample) // 50:
-        raise _mismatch(small, argument)
+    theirs = find_tokenizer(small.name_or_path)
+    if theirs is not None and not same_tokens(tokenizer, theirs):
+        raise mismatch(small, argument)
 
 
-def _mismatch(small: Any, argument: str) -> ValueError:
+def mismatch(small: Any, argument: str, advice: str | None = None) -> ValueError:
+    advice = advice or f"Choose a model from the target's family, or leave `{argument}` out."
     return ValueError(
         f"`{argument}` ({small.name_or_path or type(small).__name__}) has another tokenizer than "
-        f"the target. Choose a model from the target's family, or leave `{argument}` out."
+        f"the target. {advice}"
     )

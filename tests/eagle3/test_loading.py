@@ -114,7 +114,12 @@ def test_both_conventions_for_layer_ids(flat, tmp_path):
         ({}, {"fc.weight": torch.ones(16, 32)}, r"`fc.weight` .* \[16, 32\], not \[16, 48\]"),
         ({}, {"norm.weight": torch.full([16], torch.nan)}, "`norm.weight` .* not finite"),
         ({}, {"d2t": torch.full([24], 17)}, "`d2t` must hold"),
-        ({"num_hidden_layers": 2}, {}, "2 layers"),
+        (
+            {"num_hidden_layers": 2},
+            {"layers.1.mlp.up_proj.weight": torch.ones(1)},
+            "several layers",
+        ),
+        ({}, {"lm_head.weight": None}, "`lm_head.weight` is missing"),
         ({"speculators_model_type": "dflash"}, {}, "'dflash'"),
         ({"hf_hybrid_spec": {"format_version": 2}}, {}, "upgrade"),
     ],
@@ -159,7 +164,7 @@ def test_a_head_for_another_target_is_refused(changes, message):
 def test_what_a_head_cannot_do_is_refused(model_folder):
     with pytest.raises(ValueError, match="needs the target"):
         HybridCandidateGenerator(heads.head()).get_candidates(torch.tensor([[2, 3]]))
-    with pytest.raises(ValueError, match="cannot copy a head"):
+    with pytest.raises(ValueError, match="cannot copy an EAGLE-3 head"):
         HybridCandidateGenerator(heads.head(), companion_model="quantized")
     with pytest.raises(TypeError, match="`companion_model`"):
         HybridCandidateGenerator(heads.target(), companion_model=heads.head())

@@ -7,13 +7,15 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hf_hybrid_spec.drafters.eagle3.config import HeadConfig
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
+from hf_hybrid_spec.drafters.kind import output_device
 from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.hidden_states import HiddenStateTap, layer_stack
+from hf_hybrid_spec.models.hooks import muted
 from hf_hybrid_spec.models.profile import Usage, first_guess
 from hf_hybrid_spec.models.vocabulary import MAX_PADDING
 from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
@@ -28,6 +30,18 @@ class _Placed:
 _placed: WeakKeyDictionary[Eagle3Head, dict[Any, _Placed]] = WeakKeyDictionary()
 
 
+class _TargetsOutputLayer(nn.Module):
+    def __init__(self, target: CausalLM, vocab_size: int) -> None:
+        super().__init__()
+        self._layer, self._vocab_size = target.module.get_output_embeddings(), vocab_size
+        self._place = output_device(target), target.dtype
+
+    def forward(self, states: Tensor) -> Tensor:
+        with muted():
+            logits = self._layer(states.to(*self._place)).to(states.device)
+        return nn.functional.pad(logits, (0, self._vocab_size - logits.shape[-1]), value=-torch.inf)
+
+
 class AttachedHead:
     """A head that is on the CPU runs as a copy on the target's device and in its dtype."""
 
@@ -35,11 +49,6 @@ class AttachedHead:
         self.fast, self.measured, weight = usage.fast, usage.measured, head.fc.weight
         self.tap = tap_for(head.config, model.module)
         self._embeddings, self._device = model.module.get_input_embeddings(), model.device
-        if head.embed_tokens is None and model.config.hidden_size != head.config.layer.hidden_size:
-            raise ValueError(
-                "`assistant_model` is a head of another width than the target, so it needs its "
-                "own `embed_tokens.weight`."
-            )
         own = weight.device, weight.dtype
         place = (model.device, model.dtype) if weight.is_cpu else own
         known = _placed.setdefault(head, {})
@@ -50,6 +59,11 @@ class AttachedHead:
         self.cost = known[own, place].costs.setdefault(key, first_guess(place[0]))
         if self.fast:
             stack.enter_context(linear.attached(self.module))
+        if head.lm_head is None:
+            self.module = copy.copy(self.module)
+            borrowed = _TargetsOutputLayer(model, head.config.draft_vocab_size)
+            self.module._modules = {**self.module._modules, "lm_head": borrowed}
+            vars(self.module).pop("lm_head")
 
     def tuned(self) -> Any:
         return linear.active(self.fast, self.measured)
@@ -59,6 +73,17 @@ class AttachedHead:
         if own is None:
             return self._embeddings(ids.to(self._device)).to(weight)
         return own(ids.masked_fill(ids >= own.num_embeddings, 0).to(weight.device))
+
+
+def check_head(head: Eagle3Head, target: Any) -> None:
+    tap_for(head.config, target)
+    if target.config.get_text_config(decoder=True).hidden_size != head.config.layer.hidden_size:
+        for name in "embed_tokens", "lm_head":
+            if getattr(head, name) is None:
+                raise ValueError(
+                    "`assistant_model` is a head of another width than the target, so it needs its "
+                    f"own `{name}.weight`."
+                )
 
 
 def tap_for(config: HeadConfig, target: Any) -> HiddenStateTap:
@@ -77,7 +102,7 @@ def tap_for(config: HeadConfig, target: Any) -> HiddenStateTap:
     elif stack is None or not 0 <= min(ids) <= max(ids) <= layers:
         fault = f"the hidden states {ids} (`layer_ids`), which these {layers} layers do not give"
     else:
-        return HiddenStateTap(target.get_submodule(stack), ids)
+        return HiddenStateTap.on(target, ids)
     name = f" ({config.target_name})" if config.target_name else ""
     raise ValueError(
         f"`assistant_model` is an EAGLE-3 head for another target{name}, with {fault}. "

@@ -1,6 +1,7 @@
 """A head's files: fetching them, and checking every tensor against the network."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.drafters.eagle3.config import HeadConfig, describes_head
+from hf_hybrid_spec.models.loading import stored_config
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike
 
-EMBEDDINGS = "embed_tokens.weight"
+EMBEDDINGS, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _SAFE, _PICKLED = "model*.safetensors", "pytorch_model*.bin"
 _LAYER, _FLAT_LAYER = "layers.0.", "midlayer."
 _TRAINING_ONLY = ("verifier_lm_head.weight", "verifier_norm.weight")
@@ -27,10 +29,7 @@ def read_config(name_or_path: PathLike, **options: Unpack[hub.Download]) -> dict
 
 
 def is_head(name_or_path: PathLike) -> bool:
-    try:
-        return describes_head(read_config(name_or_path))
-    except (OSError, ValueError):  # whatever loads it next says what is wrong
-        return False
+    return describes_head(stored_config(os.fspath(name_or_path)))
 
 
 def read_tensors(name_or_path: PathLike, **options: Unpack[hub.Download]) -> dict[str, Tensor]:
@@ -52,10 +51,17 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         ) from error
 
 
+def needs_lm_head(saved: dict[str, Tensor], config: HeadConfig) -> bool:
+    """A head over the whole vocabulary may borrow the target's output layer."""
+    return _LM_HEAD in saved or config.draft_vocab_size != config.layer.vocab_size
+
+
 def matched(
     saved: dict[str, Tensor], expected: dict[str, Tensor], config: HeadConfig
 ) -> dict[str, Tensor]:
     """`saved` under the names of `expected`. Errors use the names of the checkpoint's layout."""
+    if any(name.startswith(("layers.1.", "midlayers.1.")) for name in saved):
+        raise ValueError("it has several layers, and a head has one")
     prefix = _FLAT_LAYER if any(name.startswith(_FLAT_LAYER) for name in saved) else _LAYER
     names = {name.replace(_LAYER, prefix): name for name in expected}
     saved = {name: tensor for name, tensor in saved.items() if name not in _TRAINING_ONLY}

@@ -58,7 +58,8 @@ class HeadConfig:
         check_version(ours.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
         if saved.get(_KIND, "eagle3") != "eagle3":
             raise ValueError(f"it is a speculator of the kind {saved[_KIND]!r}")
-        ids = saved.get(_LAYER_IDS) or (saved.get("eagle_config") or {}).get(_LAYER_IDS)
+        nested = saved.get("eagle_config") or {}
+        ids = saved.get(_LAYER_IDS) or nested.get(_LAYER_IDS)
         if _KIND in saved:
             values = saved["transformer_layer_config"]
             kind = values.get("model_type", "qwen3")
@@ -69,16 +70,23 @@ class HeadConfig:
             # The flat layout's trainers count from the first layer's output, so their lowest
             # state is 1. One that starts at 2 has already been renumbered for vLLM.
             ids = [i + 1 for i in ids] if ids and ids[0] != 2 else ids
-        layer = _LAYERS[kind](**{k: v for k, v in values.items() if k != "model_type"})
+        # Some declare their target's depth. The tensors tell whether there is only one layer.
+        values = {k: v for k, v in values.items() if k != "model_type"} | {"num_hidden_layers": 1}
+        if values.get("layer_types"):
+            values["layer_types"] = values["layer_types"][:1]
+        layer = _LAYERS[kind](**values)
         target = (saved.get("speculators_config") or {}).get("verifier") or {}
+        architectures = target.get("architectures") or []
+        if architectures == ["LlamaForCausalLM"] and ours.get("target_layers") is None:
+            architectures = []  # speculators has written this whatever the target was
         return cls(
             layer,
             saved.get("draft_vocab_size") or layer.vocab_size,
             saved.get("target_hidden_size") or layer.hidden_size,
             ids or None,
-            **{flag: bool(saved.get(flag)) for flag in FLAGS},
+            **{flag: bool(nested.get(flag, saved.get(flag))) for flag in FLAGS},
             target_name=target.get("name_or_path"),
-            target_architectures=target.get("architectures") or [],
+            target_architectures=architectures,
             target_layers=ours.get("target_layers"),
         )
 

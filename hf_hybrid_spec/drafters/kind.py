@@ -1,0 +1,68 @@
+"""What each kind of drafter says of itself, and what it is given for a call."""
+
+import copy
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.models.causal_lm import CausalLM
+from hf_hybrid_spec.models.prefix_cache import PrefixCache
+from hf_hybrid_spec.models.profile import Usage
+
+ASSISTANT = "assistant_model"
+FOLLOWS = "hybrid_spec_follows_target"  # marks a model that we loaded, and so may place
+_placed: WeakKeyDictionary[Any, dict[torch.device, Any]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A drafter's place beside a target, for one call: until `stack` closes."""
+
+    argument: str  # what errors call the drafter
+    target: Any  # a CausalLM, or None if it is out of sight
+    usage: Usage
+    stack: ExitStack
+    prefixes: PrefixCache | None = None
+    tokenizer: Any = None  # the target's, if it is known
+    own_tokenizer: Any = None  # the drafter's, if the call gave it
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str  # as in "it is an EAGLE-3 head"
+    recognises: Callable[[Any], bool]
+    check: Callable[[Any, Pairing], None]  # raises unless the drafter suits the target
+    open: Callable[[Any, Pairing], BaseDrafter]
+    # From a name, what errors call it, a dtype and a device. None if the name is another kind's.
+    load: Callable[[str, str, str | None, str | None], Any] = lambda *_: None
+    # From a drafter and the target's tokenizer: the arguments for Transformers' own loop, if any.
+    stock: Callable[[Any, Any], dict[str, Any] | None] = lambda *_: None
+    needs_target: bool = True  # then it can be no companion, and serves only generate()
+
+
+def placed(model: Any, target: CausalLM | None) -> Any:
+    """A model that we loaded runs as a copy on the target's device. Any other stays."""
+    if target is None or not getattr(model, FOLLOWS, False) or model.device == target.device:
+        return model
+    copies = _placed.setdefault(model, {})
+    if target.device not in copies:
+        copies[target.device] = copy.deepcopy(model).to(target.device)
+    return copies[target.device]
+
+
+def output_device(target: CausalLM) -> torch.device:
+    """Where the target's output layer takes its inputs."""
+    weight = target.module.get_output_embeddings().weight
+    return target.device if weight.is_meta else weight.device
+
+
+def for_another_target(name: str, fault: str) -> ValueError:
+    return ValueError(
+        f"`{ASSISTANT}` is {name} for another target, with {fault}. "
+        "Choose one that was trained for this model."
+    )

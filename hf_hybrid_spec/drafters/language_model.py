@@ -1,0 +1,65 @@
+"""A small language model as a kind of drafter, with the target's tokenizer or with another."""
+
+from contextlib import suppress
+from typing import Any
+
+from transformers import GenerationMixin
+
+from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.drafters.draft_model import ModelDrafter
+from hf_hybrid_spec.drafters.kind import ASSISTANT, Kind, Pairing, placed
+from hf_hybrid_spec.drafters.other_tokenizer import TranslatingDrafter, translation
+from hf_hybrid_spec.models.loading import LoadError, load_model, load_tokenizer
+from hf_hybrid_spec.models.profile import ProfiledModel
+from hf_hybrid_spec.models.vocabulary import MAX_PADDING, find_tokenizer, mismatch, same_tokens
+
+
+def _recognises(model: Any) -> bool:
+    return isinstance(model, GenerationMixin) and not model.config.is_encoder_decoder
+
+
+def _tokenizers(model: Any, pairing: Pairing) -> tuple[Any, Any] | None:
+    """The target's and the model's, if both are known."""
+    if pairing.tokenizer is None:
+        return None
+    own = pairing.own_tokenizer
+    own = find_tokenizer(model.name_or_path) if own is None else own
+    return None if own is None else (pairing.tokenizer, own)
+
+
+def _check(model: Any, pairing: Pairing) -> None:
+    tokenizers, argument = _tokenizers(model, pairing), pairing.argument
+    if tokenizers and argument != ASSISTANT and not same_tokens(*tokenizers):
+        raise mismatch(model, argument)
+    if not tokenizers and pairing.target is not None:
+        size = model.config.get_text_config(decoder=True).vocab_size
+        if abs(size - pairing.target.vocab_size) > MAX_PADDING:
+            advice = "Give generate() both, as `tokenizer` and `assistant_tokenizer`."
+            raise mismatch(model, argument, advice if argument == ASSISTANT else None)
+
+
+def _open(model: Any, pairing: Pairing) -> BaseDrafter:
+    target, tokenizers = pairing.target, _tokenizers(model, pairing)
+    own = ProfiledModel(placed(model, target), pairing.usage, pairing.stack)
+    if not tokenizers or same_tokens(*tokenizers):
+        return ModelDrafter(own, (target or own).vocab_size, pairing.argument, pairing.prefixes)
+    words = translation(*tokenizers, target.vocab_size if target else len(pairing.tokenizer))
+    inner = ModelDrafter(own, words.own_size, pairing.argument, pairing.prefixes)
+    return TranslatingDrafter(inner, words)
+
+
+def _load(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
+    model = load_model(name, argument, dtype, device)
+    with suppress(LoadError):  # this downloads it, to be found later; a model need have none
+        load_tokenizer(name, argument)
+    return model
+
+
+def _stock(model: Any, tokenizer: Any) -> dict[str, Any]:
+    own = find_tokenizer(model.name_or_path)
+    if tokenizer is None or own is None or same_tokens(tokenizer, own):
+        return {ASSISTANT: model}
+    return {ASSISTANT: model, "tokenizer": tokenizer, "assistant_tokenizer": own}
+
+
+KIND = Kind("a language model", _recognises, _check, _open, _load, _stock, needs_target=False)

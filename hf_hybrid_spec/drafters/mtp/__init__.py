@@ -1,0 +1,1 @@
+"""The multi-token prediction layers that are stored with a target."""

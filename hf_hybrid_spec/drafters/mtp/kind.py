@@ -1,0 +1,65 @@
+"""A target's MTP layers as a kind of drafter."""
+
+import os
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import transformers
+from transformers.modeling_layers import MtpModel
+
+from hf_hybrid_spec.drafters.kind import Kind, Pairing
+from hf_hybrid_spec.drafters.mtp.drafter import MtpDrafter
+from hf_hybrid_spec.drafters.row_cache import TAKE_MASKS
+from hf_hybrid_spec.models.loading import loading
+
+MTP = "mtp"  # as `assistant_model`
+_RELEASE = "5.20"
+_networks: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()  # by target
+
+
+def missing_release() -> str | None:
+    """Why this Transformers cannot lend its MTP layers, if it cannot."""
+    if hasattr(MtpModel, "forward_layer"):
+        return None
+    return f"Drafting with MTP layers needs Transformers {_RELEASE}, not {transformers.__version__}"
+
+
+def _check(_: str, pairing: Pairing) -> None:
+    if reason := missing_release():
+        raise ValueError(f"{reason}; upgrade it.")
+    if not getattr(pairing.target.config, "num_mtp_layers", None):
+        raise ValueError(
+            f"{type(pairing.target.module).__name__} has no MTP layers (`num_mtp_layers` in its "
+            f'config). Leave out `use_mtp`, or the assistant "{MTP}".'
+        )
+
+
+def _open(_: str, pairing: Pairing) -> MtpDrafter:
+    """The layers are read once, from the target's checkpoint, to where its last layer is."""
+    target, module = pairing.target, pairing.target.module
+    device = next(module.get_decoder().layers[-1].parameters()).device
+    device = target.device if device.type == "meta" else device
+    networks, key = _networks.setdefault(module, {}), (device, target.dtype)
+    if key not in networks:
+        with loading("the MTP layers of", module.name_or_path):
+            network = MtpModel.from_pretrained(module, device_map={"": device})
+        for part in network.layers, getattr(network, "shared_post_norm", None):
+            if part is not None:  # the other parts are the target's own
+                part.eval()
+                if module.config.dtype != target.dtype:  # it was converted after loading
+                    part.to(target.dtype)
+        if network.config._attn_implementation not in TAKE_MASKS:
+            network.config._attn_implementation = "sdpa"
+        networks.clear()
+        networks[key] = network
+    return MtpDrafter(networks[key], pairing)
+
+
+KIND = Kind(
+    "the target's MTP layers",
+    lambda value: isinstance(value, str) and value == MTP,
+    _check,
+    _open,
+    lambda name, *_: MTP if name == MTP and not os.path.isdir(name) else None,
+    stock=lambda *_: {"use_mtp": True},
+)

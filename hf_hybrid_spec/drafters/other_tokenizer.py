@@ -1,0 +1,172 @@
+"""A draft model with another tokenizer: it reads the same text, and is read token by token."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.engine.sampler import Sampler, SamplingConfig
+from hf_hybrid_spec.engine.sequence import Sequence, Stopping
+from hf_hybrid_spec.policy.draft import Draft, Id, Path, TopK
+from hf_hybrid_spec.policy.request import Request
+
+_OPEN_TOKENS = 8  # the longest end of a text whose spelling later tokens may change
+_BROKEN = "\ufffd"  # what a part of a character decodes as
+_ENDLESS = 2**31
+
+
+class _Speller:
+    """Converts the middle of a text. Tokenizers treat a start otherwise, so a word goes first."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._lead = tokenizer, tokenizer.encode("a", add_special_tokens=False)
+        # A text may merge with the word, and then as a rule does not with a line break.
+        self._leads = {"a": self._lead, "\n": tokenizer.encode("\n", add_special_tokens=False)}
+        self._skip = len(tokenizer.decode(self._lead))
+        self.pieces = self.decode([[token] for token in range(len(tokenizer))])
+        added = tokenizer.added_tokens_decoder.items()
+        self.special = {token for token, own in added if own.special}
+
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        texts = self._tokenizer.batch_decode(
+            [self._lead + row for row in rows], clean_up_tokenization_spaces=False
+        )
+        return [text[self._skip :] for text in texts]
+
+    def encode(self, text: str) -> list[int]:
+        encode = functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        for lead, own in self._leads.items():
+            if (tokens := encode(lead + text))[: len(own)] == own:
+                return tokens[len(own) :]
+        return encode(text)
+
+
+class Translation:
+    """The target's tokens as the draft model's, and the draft model's scores as the target's."""
+
+    def __init__(self, tokenizer: Any, own_tokenizer: Any, vocab_size: int) -> None:
+        self._target, self._own = target, own = _Speller(tokenizer), _Speller(own_tokenizer)
+        self._vocab_size, self._spellings = vocab_size, dict[int, Path]()
+        self.own_size = len(own.pieces)
+        self.start = [t for t in own_tokenizer.encode("a")[:1] if t == own_tokenizer.bos_token_id]
+        shared = {own.pieces[token] for token in own.special}
+        self._silent = {token for token in target.special if target.pieces[token] not in shared}
+        # Of two tokens with one text, the later wins: the earlier is as a rule a spare byte.
+        tokens = {piece: token for token, piece in enumerate(target.pieces[:vocab_size])}
+        table = []
+        for token, piece in enumerate(own.pieces):
+            ends = [len(piece)] if token in own.special else range(len(piece), 0, -1)
+            found = (tokens[piece[:end]] for end in ends if piece[:end] in tokens)
+            table.append(vocab_size if _BROKEN in piece else next(found, vocab_size))
+        if None not in (own_tokenizer.eos_token_id, tokenizer.eos_token_id):
+            table[own_tokenizer.eos_token_id] = min(tokenizer.eos_token_id, vocab_size)
+        self._table = torch.tensor(table)  # the longest token of the target that each begins with
+
+    def text(self, tokens: list[int]) -> str:
+        known = range(len(self._target.pieces))
+        return self._target.decode([[t for t in tokens if t in known and t not in self._silent]])[0]
+
+    def encode(self, tokens: list[int]) -> list[int]:
+        return self._own.encode(self.text(tokens)) if tokens else []
+
+    def spell(self, path: Path) -> Path:
+        """Token by token, so that a longer path's spelling begins with a shorter one's."""
+        for token in set(path) - self._spellings.keys():
+            self._spellings[token] = tuple(self.encode([token]))
+        return tuple(own for token in path for own in self._spellings[token])
+
+    def settled(self, tokens: list[int], start: int) -> int:
+        """Where the last word begins, or failing that a character, at or after `start`."""
+        first, pieces = max(start, len(tokens) - _OPEN_TOKENS), self._target.pieces
+        for index in reversed(range(first, len(tokens))):
+            pair = tokens[max(index - 1, 0)], tokens[index]
+            before, piece = (pieces[token] if token < len(pieces) else "" for token in pair)
+            if piece.startswith(" ") and (piece.strip() or before[-1:].strip()):
+                return index
+        ends = range(first, max(first - 4, start - 1), -1)  # a character has up to four bytes
+        return next((end for end in ends if self.text(tokens[start:end])[-1:] != _BROKEN), first)
+
+    def over_target(self, scores: Tensor) -> Tensor:
+        """[places, draft vocabulary] as log-probabilities [places, target vocabulary]."""
+        table = self._table = self._table.to(scores.device)
+        shares = scores.new_zeros((len(scores), self._vocab_size + 1), dtype=torch.float32)
+        return shares.index_add_(1, table, scores.float().softmax(1))[:, :-1].log()
+
+
+translation = functools.lru_cache(maxsize=4)(Translation)
+
+
+class TranslatingDrafter(BaseDrafter):
+    """The draft model follows a twin of each sequence, which ends before the text's last word.
+
+    That word's spelling may yet change, so it leads each drafted path instead of being cached.
+    """
+
+    def __init__(self, inner: BaseDrafter, translation: Translation) -> None:
+        super().__init__()
+        self._inner, self._translation = inner, translation
+        self.trees, self.cost = inner.trees, inner.cost
+        self._seen: dict[Id, tuple[int, int]] = {}  # the tokens read, and those in the twin
+        self._open: dict[Id, Path] = {}
+
+    @property
+    def passes(self) -> int:
+        return self._inner.passes
+
+    def add(self, sequence: Sequence) -> None:
+        super().add(sequence)
+        tokens, translation = sequence.request.tokens, self._translation
+        end = translation.settled(tokens, 0)
+        own = translation.start + translation.encode(tokens[:end])
+        request = Request(sequence.id, own, _ENDLESS, None)
+        sampler = Sampler(request, sequence.sampler.prompt[:, :0], SamplingConfig())
+        self._inner.add(Sequence(request, sampler, Stopping()))
+        self._seen[sequence.id], self._open[sequence.id] = (0, end), ()
+
+    def remove(self, id: Id) -> None:
+        super().remove(id)
+        self._inner.remove(id)
+        del self._seen[id], self._open[id]
+
+    def max_depth(self) -> int:
+        if not self.trees and len(self.sequences) > 1:  # the twins do not grow in lockstep
+            return 0
+        self._read()
+        return max(self._inner.max_depth() - max(map(len, self._open.values())), 0)
+
+    def backlog(self) -> int:
+        self._read()
+        return self._inner.backlog() + max(map(len, self._open.values()))
+
+    def run(self, drafts: dict[Id, Draft]) -> None:
+        self._read()
+        inner, translation = self._inner, self._translation
+        room, spelled, trees = inner.max_depth() - 1, dict[tuple[Id, Path], Path](), {}
+        for id, draft in drafts.items():
+            new = [path for path in draft.paths() if path not in self.known[id]]
+            paths = [(self._open[id] + translation.spell(path))[:room] for path in new]
+            spelled |= {(id, path): own for path, own in zip(new, paths, strict=True)}
+            nodes = {own[: depth + 1]: None for own in paths for depth in range(len(own))}
+            trees[id] = Draft.tree(list(nodes))
+        if spelled:
+            inner.run(trees)
+            self.prefill_seconds = inner.prefill_seconds
+            scores = torch.stack([inner.scores(id, own) for (id, _), own in spelled.items()])
+            self.note(translation.over_target(scores), list(spelled))
+
+    def top_k(self, scores: Tensor) -> list[TopK]:
+        return self._inner.top_k(scores)
+
+    def _read(self) -> None:
+        for id, sequence in self.sequences.items():
+            tokens, twin = sequence.request.tokens, self._inner.sequences[id]
+            read, start = self._seen[id]
+            if sequence.finished:
+                twin.stop(0)
+            elif read < len(tokens):
+                end = self._translation.settled(tokens, start)
+                twin.request.tokens += self._translation.encode(tokens[start:end])
+                self._open[id] = tuple(self._translation.encode(tokens[end:]))
+                self._seen[id], self.known[id] = (len(tokens), end), {}
