@@ -55,11 +55,11 @@ def _load(name: str, argument: str, dtype: str | None, device: str | None) -> An
     return model
 
 
-def _stock(model: Any, tokenizer: Any) -> dict[str, Any]:
+def _stock(model: Any, tokenizer: Any) -> dict[str, Any] | None:
+    """With two tokenizers, Transformers' loop may cut down the model's output layer for good."""
     own = find_tokenizer(model.name_or_path)
-    if tokenizer is None or own is None or same_tokens(tokenizer, own):
-        return {ASSISTANT: model}
-    return {ASSISTANT: model, "tokenizer": tokenizer, "assistant_tokenizer": own}
+    is_same = tokenizer is None or own is None or same_tokens(tokenizer, own)
+    return {ASSISTANT: model} if is_same else None
 
 
 KIND = Kind("a language model", _recognises, _check, _open, _load, _stock, needs_target=False)

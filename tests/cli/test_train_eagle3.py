@@ -51,6 +51,9 @@ def test_a_trained_head_drafts_better_than_an_untrained_one(train, target, run):
         accepted[name] = generator.last_stats.accepted["model"]
     assert accepted["head"] > 2 * accepted["idle"]
     assert "model " in run("generate", "--model", "target", "--assistant", "head", "hello").err
+    sizes = "--limit", "1", "--max-new-tokens", "4"
+    timed = run("bench", "--model", "target", "--assistant", "head", *sizes).out
+    assert " model " in timed and " assistant " not in timed, "Transformers cannot run a head"
     assert "already holds" in train("head", status=1).err
 
 

@@ -88,8 +88,9 @@ class Pair:
     def transformers_generator(self):
         settings = {name: value for name, value in self.asking.items() if name != "assistant_model"}
         config, _ = self.target._prepare_generation_config(None, max_length=999, **settings)
-        assistant = self.asking.get("assistant_model")
-        return self.target._get_candidate_generator(config, None, None, None, {}, assistant)
+        assistant, ids = self.asking.get("assistant_model"), torch.ones(1, 1, dtype=torch.long)
+        self.target._prepare_special_tokens(config, device="cpu")
+        return self.target._get_candidate_generator(config, ids, ids, None, {}, assistant)
 
     @torch.no_grad()
     def drafted(self, text):
@@ -121,6 +122,16 @@ def with_gemma(name="gemma4_text", vocab=VOCAB, **changes):
     network = _seeded(AutoModelForCausalLM.from_config, config)
     network.generation_config.num_assistant_tokens = 4
     return Pair(model, network, {"assistant_model": network}, network)
+
+
+def with_gemma_and_vision(name):
+    """The class that published checkpoints load as. Its two towers are equally deep."""
+    pair, vision = with_gemma(name), {**_SIZES, "num_hidden_layers": 4}
+    text = pair.target.config.to_dict()
+    config = AutoConfig.for_model("gemma4", text_config=text, vision_config=vision)
+    pair.target = _seeded(AutoModelForCausalLM.from_config, config)
+    pair.target.generation_config.eos_token_id = None
+    return pair
 
 
 def with_mtp(name="glm4_moe", vocab=VOCAB):

@@ -6,6 +6,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
+from hf_hybrid_spec.bench.methods import make_method
 from hf_hybrid_spec.drafters import language_model
 from hf_hybrid_spec.drafters.other_tokenizer import TranslatingDrafter, Translation
 from tests import tiny
@@ -53,6 +54,9 @@ def test_tokenizers_are_found_beside_the_models(model_folder, inputs, reversed_p
     generator = ModelCandidateGenerator(tmp_path, cost=tiny.FLAT)
     tiny.assert_same(model, inputs, generator, suppress_tokens=[0, 1])
     assert generator.last_stats.target_passes < 12
+    with pytest.raises(ValueError, match="cannot run this --assistant"):
+        drafter = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        make_method("assistant", drafter, [], tokenizer=tiny.tokenizer())
     with pytest.raises(TypeError, match="`assistant_tokenizer`"):
         model.generate(**inputs, assistant_tokenizer="gpt2", candidate_generator=generator)
     generator = HybridCandidateGenerator(model, companion_model=tmp_path)

@@ -63,6 +63,7 @@ def compared(monkeypatch):
         (with_dflash, "gemma4_text", ONE),
         (with_gemma, "gemma4_text", THREE),
         (with_gemma, "gemma4_unified_text", ONE),
+        (networks.with_gemma_and_vision, "gemma4_text", ONE),
         (with_mtp, "glm4_moe", THREE),
         (with_mtp, "deepseek_v3", THREE),
         (with_mtp, "mellum", ONE),
@@ -169,11 +170,15 @@ def test_rows_and_nodes_share_the_passes_of_an_mtp_layer():
 def test_rows_that_end_early_in_lockstep_and_a_prefilled_cache(make):
     pair = make()
     generator = HybridCandidateGenerator(pair.assistant, cost=tiny.FLAT, max_draft_tokens=8)
-    eos = int(pair.target.generate(**THREE, max_new_tokens=3)[0, -1])
+
+    def allowed(row, ids):
+        return [1] if (row, len(ids)) == (0, 15) else list(range(2, networks.VOCAB))
+
+    ending = {**THREE, "eos_token_id": 1, "prefix_allowed_tokens_fn": allowed}
     options = {"max_new_tokens": 12, "return_dict_in_generate": True, "output_scores": True}
-    plain = pair.target.generate(**THREE, **options, eos_token_id=eos).sequences
+    plain = pair.target.generate(**ending, **options).sequences
     options["candidate_generator"] = generator
-    assert pair.target.generate(**THREE, **options, eos_token_id=eos).sequences.equal(plain)
+    assert pair.target.generate(**ending, **options).sequences.equal(plain)
     assert generator.last_stats.drafter_passes
     first = pair.target.generate(**ONE, **options)
     options |= {tiny.CACHE: first[tiny.CACHE], "attention_mask": torch.ones_like(first.sequences)}

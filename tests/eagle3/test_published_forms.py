@@ -78,7 +78,9 @@ def test_a_head_that_we_trained_for_llama_is_still_refused_elsewhere(tmp_path):
     head = heads.head(target_architectures=["LlamaForCausalLM"], target_layers=heads.LAYERS)
     head.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="the architecture LlamaForCausalLM"):
-        heads.target("qwen3").generate(**ONE, candidate_generator=ModelCandidateGenerator(tmp_path))
+        heads.target("qwen3").generate(
+            **ONE, max_new_tokens=3, candidate_generator=ModelCandidateGenerator(tmp_path)
+        )
 
 
 def test_a_target_that_skips_tokens_in_its_last_layers_gives_all_states(monkeypatch):
