@@ -129,6 +129,7 @@ def with_gemma_and_vision(name):
     pair, vision = with_gemma(name), {**_SIZES, "num_hidden_layers": 4}
     text = pair.target.config.to_dict()
     config = AutoConfig.for_model("gemma4", text_config=text, vision_config=vision)
+    config.tie_word_embeddings = False
     pair.target = _seeded(AutoModelForCausalLM.from_config, config)
     pair.target.generation_config.eos_token_id = None
     return pair

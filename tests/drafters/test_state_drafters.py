@@ -239,6 +239,15 @@ def test_a_drafter_that_costs_more_than_it_gains_is_rested(make, monkeypatch):
 
 
 @pytest.mark.parametrize("make", KINDS)
+def test_a_companion_judges_their_drafts(make):
+    pair = make()
+    options = {"companion_model": networks.target("llama"), "max_draft_tokens": 12}
+    generator = ModelCandidateGenerator(pair.assistant, cost=tiny.FLAT, **options)
+    tiny.assert_same(pair.target, ONE, generator, max_new_tokens=24)
+    assert generator.last_stats.companion_passes
+
+
+@pytest.mark.parametrize("make", KINDS)
 def test_threads_share_a_drafter_in_bfloat16(make):
     pair = make()
     generator = ModelCandidateGenerator(pair.assistant, cost=tiny.FLAT, max_draft_tokens=12)
