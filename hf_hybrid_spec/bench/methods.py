@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_hybrid_spec.bench.peers import Arctic, PromptLookup
 from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.drafters.loading import kind_of
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator, with_policy
 from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.protocols import Policy
@@ -62,7 +63,7 @@ def make_method(
     if name == "plain+fast":
         return Method(name, fast=True)
     if name == "assistant":
-        return Method(name, "assistant_model=draft", {"assistant_model": assistant})
+        return _assisted(assistant, options.get("tokenizer"))
     if match := re.fullmatch(r"lookup-([1-9]\d*)", name):
         length = int(match[1])
         return Method(
@@ -81,6 +82,13 @@ def make_method(
             "lookup-LENGTH, lookup-LENGTH+fast and arctic-FACTOR-PROBABILITY[-tree]."
         )
     return Method(name, generator=with_policy(HybridCandidateGenerator(**options), factory))
+
+
+def _assisted(assistant: Any, tokenizer: Any) -> Method:
+    if (arguments := kind_of(assistant).stock(assistant, tokenizer)) is None:
+        raise ValueError("The method 'assistant' cannot run this --assistant; leave it out.")
+    words = (f"{k}=draft" if k == "assistant_model" else f"{k}={v!r}" for k, v in arguments.items())
+    return Method("assistant", ", ".join(words), arguments)
 
 
 def _always_judged(context: PolicyContext) -> Policy:

@@ -23,6 +23,7 @@ from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_companion, 
 from hf_hybrid_spec.data.batches import Job
 from hf_hybrid_spec.data.prompts import Prompt, read_prompts
 from hf_hybrid_spec.data.traces import Trace, read_traces
+from hf_hybrid_spec.drafters.loading import kind_of
 from hf_hybrid_spec.integration.config import resolve_predictor
 from hf_hybrid_spec.models.loading import load_tokenizer
 from hf_hybrid_spec.models.vocabulary import shapes_of
@@ -55,6 +56,8 @@ def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
     assistant = load_model(arguments, "assistant")
     companion = load_companion(arguments, assistant)
     names = arguments.methods or methods.timed(assistant is not None, companion is not None)
+    if assistant and not (arguments.methods or kind_of(assistant).stock(assistant, tokenizer)):
+        names.remove("assistant")
     chosen = [
         make_method(name, assistant, warm, companion, tokenizer=tokenizer, **options)
         for name in dict.fromkeys([PLAIN, *names])

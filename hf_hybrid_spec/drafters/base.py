@@ -12,7 +12,7 @@ from hf_hybrid_spec.policy.scheduling.cost import Cost
 class BaseDrafter:
     """The engine's Follower and the policy's Drafter."""
 
-    trees, stepwise = True, False
+    trees, stepwise, blockwise = True, False, False
     cost: Cost | None = None
     prefill_seconds = 0.0
     tap: HiddenStateTap | None = None  # for the target's hidden states, if it drafts from them

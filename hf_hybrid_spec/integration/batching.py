@@ -14,6 +14,7 @@ from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.sampler import KeyedNoise, Sampler, draw_seed
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.integration import fallback, options
+from hf_hybrid_spec.integration.asked import UNASKED, take_drafter
 from hf_hybrid_spec.integration.assembly import Assembly, usage_of
 from hf_hybrid_spec.integration.generators import begin_call, is_driven_directly, setup_for_call
 from hf_hybrid_spec.models.causal_lm import CausalLM, left_padded
@@ -52,9 +53,9 @@ class Batcher:
         merged, _ = model._prepare_generation_config(self._config)
         if merged.pad_token_id is None:  # generate() would warn of it for every prompt
             self._config.pad_token_id = min(fallback.eos_ids(merged), default=0)
-        early_exit, merged.assistant_early_exit = merged.assistant_early_exit, None
-        self._merged, self._config.assistant_early_exit = merged, None
-        self._setup = setup_for_call(generator, early_exit, options.draft_length(merged, {}))
+        self._merged, asked = merged, take_drafter(generator, merged, {"tokenizer": tokenizer})
+        vars(self._config).update(UNASKED)
+        self._setup = setup_for_call(generator, asked, options.draft_length(merged, {}))
         external = None if is_driven_directly(generator) else generator
         self._reason = fallback.for_external(external, rows=2)
         self._reason = self._reason or fallback.before_preparation(model, merged, {})

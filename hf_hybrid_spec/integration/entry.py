@@ -11,6 +11,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_hybrid_spec.engine.stats import Recorder
 from hf_hybrid_spec.integration import fallback, options, wrapper
+from hf_hybrid_spec.integration.asked import take_drafter
 from hf_hybrid_spec.integration.generate import Call
 from hf_hybrid_spec.integration.generators import (
     HybridCandidateGenerator,
@@ -110,21 +111,14 @@ class _Entry:
             arguments.get("generation_config"), **settings
         )
         self._media = Media(model, self._config, inputs)
-        self._early_exit: int | None = None
-        if is_driven_directly(generator):
-            self._early_exit, self._config.assistant_early_exit = (
-                self._config.assistant_early_exit,
-                None,
-            )
+        self._asked = take_drafter(generator, self._config, arguments)
 
     def run(self, plain: Callable[..., Any]) -> Any:
-        arguments, config = self._arguments, self._config
-        if reason := fallback.before_preparation(self._model, config, arguments):
+        arguments, config, taken = self._arguments, self._config, self._asked.changes
+        if reason := fallback.before_preparation(self._model, config, arguments | taken):
             start = fallback.prompt_columns(self._model, arguments)
             return self._fall_back(reason, start, lambda: plain(**arguments))
-        changes = options.stop_strings_as_criteria(config, arguments)
-        if self._early_exit is not None:
-            changes["assistant_early_exit"] = None
+        changes = options.stop_strings_as_criteria(config, arguments) | taken
         arguments = {n: value for n, value in arguments.items() if n not in self._media.withheld}
         result = plain(**arguments | changes | {"custom_generate": self._decode})
         end_call(self._generator)
@@ -149,7 +143,7 @@ class _Entry:
         streamer = arguments.get("streamer")
         external = None if is_driven_directly(generator) else generator
         setup = setup_for_call(
-            generator, self._early_exit, options.draft_length(self._config, arguments)
+            generator, self._asked, options.draft_length(self._config, arguments)
         )
         reason = fallback.for_external(external, len(input_ids))
         reason = reason or fallback.after_preparation(CausalLM(model), prepared)

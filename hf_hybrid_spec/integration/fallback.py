@@ -56,8 +56,6 @@ def for_external(generator: Any, rows: int) -> str | None:
     """Reasons that lie with a generator which is asked through its two methods, if there is one."""
     if generator is not None and rows > 1:
         return f"{type(generator).__name__}.get_candidates takes one row, not a batch"
-    if getattr(generator, "requires_model_outputs", False):
-        return f"{type(generator).__name__} needs the target's inner outputs"
     return None
 
 

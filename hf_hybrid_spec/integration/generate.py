@@ -69,7 +69,9 @@ class Call:
             policy = assembly.policy(bool(config.do_sample), tokenizer, lockstep)
         else:
             cap = self._setup.config.policy.max_draft_tokens
-            policy = ExternalPolicy(external, sequences[0], runner, assembly.target.vocab_size, cap)
+            policy = ExternalPolicy(
+                external, sequences[0], runner, assembly.target, cap, prepared.inputs
+            )
         engine = assembly.engine(runner, policy, recorder, lockstep)
         for sequence in sequences:
             engine.add(sequence)

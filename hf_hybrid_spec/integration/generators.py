@@ -15,6 +15,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 from hf_hybrid_spec.engine.stats import GenerationStats, Recorder
 from hf_hybrid_spec.integration import persistence
 from hf_hybrid_spec.integration.config import (
+    Asked,
     GeneratorConfig,
     Setup,
     resolve_history,
@@ -48,8 +49,8 @@ class HybridCandidateGenerator(CandidateGenerator):
     learns from them. Threads and models may share one.
 
     Args:
-        assistant_model: A small model with the target's tokenizer, an `Eagle3Head`, or the Hub id
-            or folder of either.
+        assistant_model: A small language model, an `Eagle3Head`, a DFlash drafter or a Gemma 4
+            assistant; the Hub id or folder of one; or "mtp" for the target's own MTP layers.
         companion_model: A small model that judges how much of each draft is worth verifying,
             or "quantized" for a quantized copy of `assistant_model`.
         assistant_early_exit: Draft with this many of the target's own first layers instead.
@@ -219,7 +220,7 @@ def with_policy(
     return twin
 
 
-def setup_for_call(generator: Any, early_exit: int | None, draft_length: int | None) -> Setup:
+def setup_for_call(generator: Any, asked: Asked, draft_length: int | None) -> Setup:
     """A generator that is asked through its two methods has no drafters or history of ours."""
     if is_driven_directly(generator):
         setup = setup_of(generator)
@@ -230,7 +231,7 @@ def setup_for_call(generator: Any, early_exit: int | None, draft_length: int | N
             policy = replace(config.policy, cost=own.policy.cost)
             config = GeneratorConfig(policy, fast_linear=own.fast_linear)
         setup = Setup(config, Speculator(history=None))
-    return replace(setup, config=setup.config.for_call(early_exit, draft_length))
+    return replace(setup, config=setup.config.for_call(asked, draft_length))
 
 
 def begin_call(generator: Any) -> Recorder:

@@ -41,7 +41,8 @@ class Standalone:
         with ExitStack() as stack:  # nothing may stay on the models between the caller's calls
             drafters = open_drafters(replace(setup, prefixes=None), None, usage_of(config), stack)
         if drafters:
-            target = replace(target, vocab_size=CausalLM(config.assistant).vocab_size)
+            size = max(CausalLM(config.assistant).vocab_size, len(config.tokenizer or ()))
+            target = replace(target, vocab_size=size)
         self._drafters = [config.assistant, config.companion][: len(drafters)]
         self._request = setup.speculator.request(0, ids, _BUDGET)
         sampler = Sampler(self._request, torch.tensor([ids]), SamplingConfig())

@@ -172,7 +172,7 @@ class ProfiledModel(CausalLM):
     def bytes_needed(self, prompts: dict[Id, list[int]]) -> int:
         """A generous guess at the cache and the activations of these rows."""
         heads = getattr(self.config, "num_attention_heads", 1)
-        share = (getattr(self.config, "num_key_value_heads", None) or heads) / heads
+        share = (vars(self.config).get("num_key_value_heads") or heads) / heads
         widths = 4 * share * getattr(self.config, "num_hidden_layers", 32) + 24
         tokens = len(prompts) * (max(map(len, prompts.values())) + min(self.budget, 4096))
         return int(tokens * widths * self._width * self.dtype.itemsize)

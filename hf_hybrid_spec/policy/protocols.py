@@ -51,6 +51,7 @@ class SmallModel(Protocol):
 
 class Drafter(SmallModel, Protocol):
     stepwise: bool  # whether a node needs a later pass than its parent, as under an EAGLE-3 head
+    blockwise: bool  # whether one pass tells of every depth, so asking again in a step is free
 
     def evaluate(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, TopK]]:
         """By request: its likeliest tokens after ROOT and after each node."""

@@ -5,7 +5,9 @@ import torch
 import transformers
 
 from hf_hybrid_spec import FallbackWarning, History, HybridCandidateGenerator, capture_traces
-from hf_hybrid_spec.drafters import loading
+from hf_hybrid_spec.drafters.kind import placed
+from hf_hybrid_spec.drafters.loading import resolve_drafter
+from hf_hybrid_spec.models.causal_lm import CausalLM
 from tests import tiny
 
 
@@ -67,18 +69,11 @@ def test_a_fallback_counts_its_tokens_and_points_at_the_caller(model, batch, opt
     assert generator.last_stats.new_tokens == 3 * 8
 
 
-def test_a_drafter_given_by_name_follows_the_target_and_any_other_stays(model_folder, monkeypatch):
-    target = loading.CausalLM(tiny.shared())
+def test_a_drafter_given_by_name_follows_the_target_and_any_other_stays(model_folder):
+    target = CausalLM(tiny.shared())
     target.device = torch.device("meta")  # it stands in for a GPU
-    monkeypatch.setattr(loading, "ProfiledModel", lambda model, *_: model)
-    monkeypatch.setattr(loading, "ModelDrafter", lambda model, *_: model.device.type)
-    drafters = [
-        loading.resolve_drafter(own, "assistant_model") for own in (model_folder, tiny.shared())
-    ]
-    assert [loading.open_drafter(own, "", target, None, None) for own in drafters] == [
-        "meta",
-        "cpu",
-    ]
+    drafters = [resolve_drafter(own, "assistant_model") for own in (model_folder, tiny.shared())]
+    assert [placed(own, target).device.type for own in drafters] == ["meta", "cpu"]
 
 
 def test_generators_and_histories_pickle(model, inputs, tmp_path):

@@ -91,12 +91,10 @@ def test_a_generator_that_returns_no_pair(model, inputs):
         model.generate(**inputs, max_new_tokens=5, candidate_generator=Careless())
 
 
-def test_a_drafter_with_another_tokenizer(model_folder, inputs, tmp_path):
+def test_a_drafter_with_another_tokenizer_that_is_not_known(model_folder, inputs):
     model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
-    model.save_pretrained(tmp_path)
-    tiny.tokenizer([chr(0x400 + i) for i in range(tiny.VOCAB - 2)]).save_pretrained(tmp_path)
-    for drafter in (tmp_path, tiny.build(vocab_size=5000)):
-        generator = HybridCandidateGenerator(drafter)
-        with tiny.counting(model) as passes, pytest.raises(ValueError, match="another tokenizer"):
-            model.generate(**inputs, max_new_tokens=5, candidate_generator=generator)
-        assert (1, 9) not in passes, "it raises before the prefill"
+    generator = HybridCandidateGenerator(tiny.build(vocab_size=5000))
+    message = "another tokenizer.*`assistant_tokenizer`"
+    with tiny.counting(model) as passes, pytest.raises(ValueError, match=message):
+        model.generate(**inputs, max_new_tokens=5, candidate_generator=generator)
+    assert (1, 9) not in passes, "it raises before the prefill"

@@ -34,7 +34,7 @@ def proposed(*prompts, depths=None, cost=CPU, trees=True, drafter=None, **option
 class Oracle:
     """A drafter that knows `output`, at a price in seconds."""
 
-    trees, stepwise = True, False
+    trees, stepwise, blockwise = True, False, False
 
     def __init__(self, request, output, seconds=None):
         self.request, self.output, self.passes = request, output, 0

@@ -24,7 +24,9 @@ class Eagle3Head(nn.Module):
 
     d2t: Tensor  # draft token i is the target's token i + d2t[i]
 
-    def __init__(self, config: HeadConfig, own_embeddings: bool = False) -> None:
+    def __init__(
+        self, config: HeadConfig, own_embeddings: bool = False, own_lm_head: bool = True
+    ) -> None:
         super().__init__()
         self.config, sizes = config, config.layer
         width, features = sizes.hidden_size, config.states * config.target_hidden_size
@@ -47,7 +49,9 @@ class Eagle3Head(nn.Module):
             setattr(layer.self_attn, name, nn.Linear(2 * width, outputs, sizes.attention_bias))
         self.layers: Any = nn.ModuleList([layer])
         self.norm = norm(width)
-        self.lm_head = nn.Linear(width, config.draft_vocab_size, bias=False)
+        self.lm_head: Any = (
+            nn.Linear(width, config.draft_vocab_size, bias=False) if own_lm_head else None
+        )
         self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
         with torch.device("cpu"):  # not a submodule, so that `to` cannot round its frequencies
             self._rotary = (llama.LlamaRotaryEmbedding(sizes),)
@@ -79,7 +83,9 @@ class Eagle3Head(nn.Module):
                 config.layer.rope_parameters["rope_theta"] = float(rope_theta)
             saved = checkpoint.read_tensors(name_or_path, **options)
             with torch.device("meta"):
-                head = cls(config, own_embeddings=checkpoint.EMBEDDINGS in saved)
+                head = cls(
+                    config, checkpoint.EMBEDDINGS in saved, checkpoint.needs_lm_head(saved, config)
+                )
             head.load_state_dict(checkpoint.matched(saved, head.state_dict(), config), assign=True)
         except OSError:
             raise

@@ -18,6 +18,8 @@ DRAFTER_NEW_NODES = 8  # the most that one of those looks at for the first time,
 DRAFTER_MIN_CHANCE = 0.06
 PAYBACK_TOKENS = 32  # catching the drafter up is spread over at most this many coming tokens
 
+Asked = dict[Id, tuple[Draft, list[Node]]]  # for each row, a draft and its nodes
+
 
 class Goodput(Policy):
     """Pools all sources into one tree a row, and verifies as much of it as pays, or none."""
@@ -70,27 +72,34 @@ class Goodput(Policy):
         gate, max_depth, spent = self._context.state.drafter_gate, drafter.max_depth(), 0.0
         plan, trees = forest.plan, self._trees
         for turn in range(DRAFTER_PASSES if max_depth else 0):
-            asked = {
-                id: tree.draft(_worth_asking(tree, drafter, max_depth))
-                for id, tree in trees.items()
-            }
-            miss = sum(_miss_probability(trees[id], nodes) for id, (_, nodes) in asked.items())
+            asked, miss = self._unseen(drafter, max_depth)
             drafts = {id: draft for id, (draft, _) in asked.items()}
             seconds = self._price(drafter, drafts)
             tokens, time = plan.tokens, plan.time
             rate = tokens / (time + spent)
             if miss <= 0 or (seconds and not gate.pays(turn, miss, rate * seconds)):
                 break
-            tops = drafter.evaluate(drafts)
-            for id, (_, nodes) in asked.items():
-                tree = trees[id]
-                tree.merge((n, tops[id][i]) for i, n in enumerate([tree.root, *nodes], ROOT))
-            forest.grow()
+            self._merge(drafter, forest, asked)
+            while drafter.blockwise and (rest := self._unseen(drafter, max_depth))[1] > 0:
+                self._merge(drafter, forest, rest[0])
             spent += seconds
             gate.observe(turn, miss, plan.tokens - tokens - rate * (plan.time - time))
         companion = self._context.companion
         if companion is not None and any(tree.root.evaluated for tree in trees.values()):
             self._judge(companion, forest, spent)
+
+    def _unseen(self, drafter: Drafter, max_depth: int) -> tuple[Asked, float]:
+        """What to ask the draft model now, and the chance that the target leaves a tree there."""
+        trees = self._trees
+        asked = {id: own.draft(_worth_asking(own, drafter, max_depth)) for id, own in trees.items()}
+        return asked, sum(_miss_probability(trees[id], nodes) for id, (_, nodes) in asked.items())
+
+    def _merge(self, drafter: Drafter, forest: Forest, asked: Asked) -> None:
+        tops = drafter.evaluate({id: draft for id, (draft, _) in asked.items()})
+        for id, (_, nodes) in asked.items():
+            tree = self._trees[id]
+            tree.merge((n, tops[id][i]) for i, n in enumerate([tree.root, *nodes], ROOT))
+        forest.grow()
 
     def _judge(self, companion: Companion, forest: Forest, spent: float) -> None:
         """Let the companion judge what the drafter has seen, if a better plan should pay for it."""
@@ -152,6 +161,8 @@ def _worth_asking(tree: DraftTree, drafter: Drafter, max_depth: int) -> list[Nod
         evaluated = {node.index for node in (tree.root, *planned) if node.evaluated}
         planned = [node for node in planned if node.parent in evaluated]
     planned = [node for node in planned if node.depth < max_depth]
+    if drafter.blockwise:
+        return planned
     new = [
         index
         for index, node in enumerate(planned)

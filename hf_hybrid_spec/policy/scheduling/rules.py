@@ -101,6 +101,6 @@ def model_drafts(context: PolicyContext, depths: dict[int, int]) -> dict[int, Dr
 
 def _model_shape(context: PolicyContext) -> tuple[int, int]:
     """The depth of the model's draft, and its branches at each level."""
-    if context.drafter is not None and context.drafter.stepwise:
+    if context.drafter is not None and (context.drafter.stepwise or context.drafter.blockwise):
         return HEAD_DEPTH, HEAD_BRANCHES if context.target.trees else 1
     return MODEL_DRAFT_TOKENS, 1
