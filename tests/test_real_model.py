@@ -6,10 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperForConditionalGeneration
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
+from hf_hybrid_spec import HybridCandidateGenerator
 from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS
 from hf_hybrid_spec.data.prompts import read_prompts
 from hf_hybrid_spec.models.causal_lm import left_padded
@@ -48,14 +47,6 @@ def test_a_batch_with_a_bfloat16_drafter_loaded_by_name(model):
 def test_sampling_draws_plain_samplings_tokens(model):
     options = {"do_sample": True, "temperature": 0.5, "max_new_tokens": 40}
     tiny.assert_same(model, prompts("edit"), HybridCandidateGenerator(), **options)
-
-
-def test_whisper_takes_a_generator_as_its_assistant_and_says_why_it_falls_back():
-    model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
-    options = {"input_features": torch.zeros(1, 80, 3000), "language": "en", "max_new_tokens": 3}
-    with pytest.warns(FallbackWarning, match="encoder-decoder"):
-        ours = model.generate(**options, assistant_model=HybridCandidateGenerator())
-    assert ours.equal(model.generate(**options))
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)

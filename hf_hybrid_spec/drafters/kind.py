@@ -19,6 +19,10 @@ FOLLOWS = "hybrid_spec_follows_target"  # marks a model that we loaded, and so m
 _placed: WeakKeyDictionary[Any, dict[torch.device, Any]] = WeakKeyDictionary()
 
 
+class Unfit(Exception):
+    """Why a drafter that suits the target must sit out this one call."""
+
+
 @dataclass(frozen=True)
 class Pairing:
     """A drafter's place beside a target, for one call: until `stack` closes."""
@@ -43,6 +47,7 @@ class Kind:
     # From a drafter and the target's tokenizer: the arguments for Transformers' own loop, if any.
     stock: Callable[[Any, Any], dict[str, Any] | None] = lambda *_: None
     needs_target: bool = True  # then it can be no companion, and serves only generate()
+    follows_layers: bool = True  # whether it reads or shares those of a decoder-only target
 
 
 def placed(model: Any, target: CausalLM | None) -> Any:

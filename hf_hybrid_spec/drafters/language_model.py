@@ -15,7 +15,7 @@ from hf_hybrid_spec.models.vocabulary import MAX_PADDING, find_tokenizer, mismat
 
 
 def _recognises(model: Any) -> bool:
-    return isinstance(model, GenerationMixin) and not model.config.is_encoder_decoder
+    return isinstance(model, GenerationMixin)
 
 
 def _tokenizers(model: Any, pairing: Pairing) -> tuple[Any, Any] | None:
@@ -62,4 +62,13 @@ def _stock(model: Any, tokenizer: Any) -> dict[str, Any] | None:
     return {ASSISTANT: model} if is_same else None
 
 
-KIND = Kind("a language model", _recognises, _check, _open, _load, _stock, needs_target=False)
+KIND = Kind(
+    "a language model",
+    _recognises,
+    _check,
+    _open,
+    _load,
+    _stock,
+    needs_target=False,
+    follows_layers=False,
+)

@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 
-from hf_hybrid_spec.drafters import dflash, early_exit, gemma4, language_model
+from hf_hybrid_spec.drafters import dflash, early_exit, encoder_decoder, gemma4, language_model
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.eagle3 import kind as eagle3
-from hf_hybrid_spec.drafters.kind import ASSISTANT, FOLLOWS, Kind, Pairing
+from hf_hybrid_spec.drafters.kind import ASSISTANT, FOLLOWS, Kind, Pairing, Unfit
 from hf_hybrid_spec.drafters.mtp import kind as mtp
 from hf_hybrid_spec.models.loading import loading
 
 # The first that recognises a drafter, or loads a name, has it.
-KINDS = (early_exit.KIND, mtp.KIND, eagle3.KIND, dflash.KIND, gemma4.KIND, language_model.KIND)
+KINDS = (
+    *(early_exit.KIND, mtp.KIND, eagle3.KIND, dflash.KIND, gemma4.KIND),
+    *(encoder_decoder.KIND, language_model.KIND),
+)
 
 
 def kind_of(drafter: Any, argument: str = ASSISTANT) -> Kind:
@@ -53,5 +56,9 @@ def open_drafter(drafter: Any, pairing: Pairing) -> BaseDrafter:
     kind = kind_of(drafter, pairing.argument)
     if kind.needs_target and pairing.target is None:
         raise ValueError(f"Drafting with {kind.name} needs the target: use generate(), unchanged.")
+    if kind.follows_layers and pairing.target.has_encoder:
+        raise ValueError(f"An encoder-decoder model cannot draft with {kind.name}.")
+    if kind.follows_layers and "inputs_embeds" in pairing.target.extra.prompt:
+        raise Unfit(f"{kind.name} needs the prompt's tokens, and this call has `inputs_embeds`")
     kind.check(drafter, pairing)
     return kind.open(drafter, pairing)

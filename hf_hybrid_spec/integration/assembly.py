@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.companion import ModelCompanion
-from hf_hybrid_spec.drafters.kind import ASSISTANT, Pairing
+from hf_hybrid_spec.drafters.kind import ASSISTANT, Pairing, Unfit
 from hf_hybrid_spec.drafters.loading import open_drafter
 from hf_hybrid_spec.engine.engine import Engine
 from hf_hybrid_spec.engine.sequence import Sequence
@@ -15,6 +15,7 @@ from hf_hybrid_spec.engine.stats import Recorder
 from hf_hybrid_spec.integration import fallback
 from hf_hybrid_spec.integration.config import GeneratorConfig, Setup
 from hf_hybrid_spec.integration.external import OutputTap
+from hf_hybrid_spec.integration.warning import warn
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.extra_inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.models.model_runner import ModelRunner
@@ -51,9 +52,12 @@ def open_drafters(
         return []
     tokenizer = _tokenizer(config, asked.tokenizer, target)
     pairing = Pairing(ASSISTANT, target, usage, stack, setup.prefixes, tokenizer)
-    drafter = open_drafter(
-        config.drafter, replace(pairing, own_tokenizer=asked.assistant_tokenizer)
-    )
+    own = replace(pairing, own_tokenizer=asked.assistant_tokenizer)
+    try:
+        drafter = open_drafter(config.drafter, own)
+    except Unfit as reason:
+        warn(f"`{ASSISTANT}` is left out of this call: {reason}.", UserWarning)
+        return []
     if config.companion is None:
         return [drafter]
     return [drafter, open_drafter(config.companion, replace(pairing, argument="companion_model"))]
@@ -83,7 +87,7 @@ class Assembly:
         extra: ExtraInputs = NO_EXTRA,
     ) -> None:
         self._setup = setup
-        self.drafters = open_drafters(setup, CausalLM(module), usage, stack)
+        self.drafters = open_drafters(setup, CausalLM(module, extra=extra), usage, stack)
         tap = self.drafters[0].tap if self.drafters else None
         if (outputs := setup.config.asked.outputs) is not None:
             tap = OutputTap(module, outputs)

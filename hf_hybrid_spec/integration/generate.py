@@ -30,12 +30,12 @@ class Call:
 
     def __init__(self, module: Any, setup: Setup, prepared: Prepared, stack: ExitStack) -> None:
         self._setup, self._prepared, self._stack = setup, prepared, stack
-        extra = ExtraInputs.of(module, prepared.ids, prepared.inputs)
+        extra = ExtraInputs.of(module, prepared.ids, prepared.inputs, prepared.source)
         self._prompts = prompts = Prompts(prepared, CausalLM(module, extra=extra))
         rows, limits = len(prepared.ids), prompts.limits
         usage = usage_of(
             setup.config,
-            batch=rows > 1 or prompts.is_padded,
+            batch=prompts.is_padded or (rows > 1 and not module.config.is_encoder_decoder),
             has_holes=prompts.has_holes,
             # Scaling goes by the longest row, and ties by the cache's columns.
             chains=limits is not None and (rows > 1 or limits.is_top_k),

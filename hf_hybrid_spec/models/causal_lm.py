@@ -22,6 +22,7 @@ _POSITION_LIMITS = (
     *("max_position_embeddings", "max_seq_len"),
 )
 _UNLIMITED = 2**31
+_STEP_PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 
 
 @dataclass
@@ -100,7 +101,8 @@ class CausalLM:
         self.passes = self.reused = 0  # the second counts prompt tokens that were not run again
         self.config = module.config.get_text_config(decoder=True)
         parameters = inspect.signature(type(module).forward).parameters
-        self.cache_keyword = next((k for k in CACHE_KEYWORDS if k in parameters), CACHE_KEYWORDS[0])
+        known = (k for own in (parameters, _STEP_PARAMETERS) for k in CACHE_KEYWORDS if k in own)
+        self.cache_keyword = next(known)
         self.takes_positions = (
             extra.has_positions if self.has_encoder else self.names.positions in parameters
         )

@@ -17,6 +17,7 @@ from hf_hybrid_spec.policy.draft import Id
 
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")  # the first replaces the others
 _USUAL = {*CACHE_KEYWORDS, "use_cache", "logits_to_keep", "cache_position"}
+_TYPES = "token_type_ids"
 _DATA = Tensor | bool | int | float | str | None
 
 
@@ -53,10 +54,13 @@ class ExtraInputs:
     held: dict[str, Any] = field(default_factory=dict)  # as generate() has them after the prefill
     steps: dict[str, Any] = field(default_factory=dict)  # as a step of one token gets them
     token_axes: dict[str, int] = field(default_factory=dict)  # of those that cover each token
+    source: Tensor | None = None  # what the encoder was given, if there is one
     unforeseeable: str | None = None  # an input whose value in later steps we cannot tell
 
     @classmethod
-    def of(cls, module: Any, ids: Tensor, inputs: dict[str, Any]) -> "ExtraInputs":
+    def of(
+        cls, module: Any, ids: Tensor, inputs: dict[str, Any], source: Tensor | None = None
+    ) -> "ExtraInputs":
         """From what generate() has prepared."""
         names, offsets = Names.of(module), None
         prompt, positions = names.others(inputs), inputs.get(names.positions)
@@ -65,10 +69,10 @@ class ExtraInputs:
         types = {
             name: value
             for name, value in prompt.items()
-            if isinstance(value, Tensor) and value.shape == ids.shape and "token_type" in name
+            if isinstance(value, Tensor) and value.shape == ids.shape and _TYPES in name
         }
         steps = _foresee(module, ids, inputs, prompt) if prompt else {}
-        return cls(len(ids), prompt, types, positions is not None, offsets, **steps)
+        return cls(len(ids), prompt, types, positions is not None, offsets, source=source, **steps)
 
     @property
     def has_media(self) -> bool:
@@ -137,6 +141,9 @@ def _foresee(
             step = module.prepare_inputs_for_generation(
                 torch.nn.functional.pad(ids, (0, width)), next_sequence_length=width, **inputs
             )
+            for name in step.keys() & extra.keys():  # some releases leave it to the model to cut
+                if _TYPES in name and step[name] is not None:
+                    step[name] = step[name][..., -width:]
             found.append((names.others(inputs), names.others(step)))
     except Exception:  # they need the outputs of a real pass
         return {"unforeseeable": next(iter(extra))}

@@ -34,8 +34,9 @@ class Limits:
             if kind == "longrope":
                 length = own.get("original_max_position_embeddings", length)
                 switch = length - position
-                if 0 <= length - columns < budget - 1 and _restarts(model, length):
+                if 0 <= length - columns < budget - 1 and (again := _run_again(model, length)):
                     restart = length - columns
+                    end = end if again > length else 0  # some releases lose the text there
             elif "dynamic" in kind:
                 end = length - position
             else:
@@ -59,8 +60,9 @@ class Limits:
         return min(at - count for at in (self.switch, self.restart, self.end) if at > count)
 
 
-def _restarts(model: CausalLM, length: int) -> bool:
+def _run_again(model: CausalLM, length: int) -> int:
+    """How many tokens the first step past `length` runs without a cache."""
     ids = torch.zeros((1, length + 1), dtype=torch.long, device=model.device)
     inputs = model.inputs(torch.ones_like(ids), model.new_cache())
     step = model.module.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs)
-    return step.get(model.cache_keyword) is None
+    return step[model.names.ids].shape[1] * (step.get(model.cache_keyword) is None)

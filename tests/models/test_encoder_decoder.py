@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
+from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator, ModelCandidateGenerator
 from tests import tiny
 from tests.zoo import building
 from tests.zoo.inputs import text_or_speech
@@ -105,3 +105,47 @@ def test_beams_and_a_static_cache_fall_back():
         with pytest.warns(FallbackWarning, match=r"beam|[sS]tatic"):
             ours = model.generate(**options, candidate_generator=HybridCandidateGenerator())
         assert ours.equal(model.generate(**options))
+
+
+@pytest.mark.parametrize("lengths", [(11,), (5, 13)])
+@pytest.mark.parametrize("kind", ["t5", "whisper"])
+def test_as_its_own_drafter_it_reads_each_rows_source(kind, lengths):
+    generator = ModelCandidateGenerator(shared(kind), policy="score", cost=tiny.FLAT)
+    assert_same(shared(kind), text_or_speech(shared(kind), *lengths), generator, max_new_tokens=25)
+    assert generator.last_stats.accepted == generator.last_stats.drafted
+
+
+def test_a_drafter_by_name_and_with_several_answers(tmp_path):
+    tiny.imitator(shared("bart"), 0.002).save_pretrained(tmp_path)
+    generator = HybridCandidateGenerator(tmp_path, sources=["model"], cost=tiny.FLAT)
+    options = {"do_sample": True, "top_k": 1, "num_return_sequences": 2}
+    assert_same(shared("bart"), text_or_speech(shared("bart"), 5, 9), generator, **options)
+
+
+def test_a_bare_decoder_reads_what_the_target_has_encoded(tmp_path):
+    model = shared("whisper")
+    model.save_pretrained(tmp_path)
+    decoder = transformers.WhisperForCausalLM.from_pretrained(tmp_path)
+    generator = ModelCandidateGenerator(decoder, policy="score", cost=tiny.FLAT)
+    assert_same(model, text_or_speech(model, 1, 1), generator, max_new_tokens=25)
+    assert generator.last_stats.accepted == generator.last_stats.drafted
+
+
+def test_a_drafter_without_a_source_is_left_out():
+    model, inputs = shared("t5"), text_or_speech(shared("t5"), 11)
+    encoded = {"encoder_outputs": model.get_encoder()(**inputs)}
+    generator = HybridCandidateGenerator(model, cost=tiny.FLAT)
+    generator.history.warm(model.generate(**inputs, max_new_tokens=24))
+    with pytest.warns(UserWarning, match="left out of this call: its encoder needs `input_ids`"):
+        assert_same(model, encoded, generator)
+
+
+def test_drafters_of_another_kind(inputs):
+    generator = HybridCandidateGenerator(building.build("causal", "llama"), cost=tiny.FLAT)
+    source = text_or_speech(shared("t5"), 5, 11)
+    generator.history.warm(shared("t5").generate(**source, max_new_tokens=24))
+    assert_same(shared("t5"), source, generator)
+    with pytest.raises(ValueError, match="can only draft for another"):
+        tiny.shared().generate(**inputs, candidate_generator=HybridCandidateGenerator(shared("t5")))
+    with pytest.raises(ValueError, match="cannot draft with"):
+        shared("t5").generate(**source, assistant_early_exit=1, candidate_generator=generator)

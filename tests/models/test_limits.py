@@ -36,6 +36,13 @@ def long_llama():
 @pytest.mark.parametrize("build", [phi3, long_llama])
 def test_longrope_speculates_on_both_sides_of_its_switch(build, lengths):
     model, inputs = build(), tiny.prompts(*lengths)
+    ids, cache = torch.ones(1, LIMIT + 1).long(), transformers.DynamicCache(config=model.config)
+    step = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **{tiny.CACHE: cache})
+    if max(lengths) <= LIMIT and tiny.CACHE not in step and step["input_ids"].shape[1] == 1:
+        with pytest.warns(FallbackWarning, match="rescales"):  # this release loses the text there
+            ours = model.generate(**inputs, max_new_tokens=30, candidate_generator=tiny.primed(ids))
+        assert ours.equal(model.generate(**inputs, max_new_tokens=30))
+        return
     _, generator = tiny.assert_same(model, inputs, max_new_tokens=50)
     assert generator.last_stats.target_passes < 25
     options = {"max_new_tokens": 50, "return_dict_in_generate": True, "output_logits": True}

@@ -1,5 +1,6 @@
 import copy
 import functools
+import inspect
 from contextlib import contextmanager
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
 from tests import tiny
+from tests.eagle3 import heads
 from tests.zoo import building
 from tests.zoo.inputs import text_or_speech, with_images
 
@@ -59,6 +61,9 @@ def encodings(model):
 @pytest.mark.parametrize("lengths", [(11,), (5, 13)])
 @pytest.mark.parametrize("kind", RUNNERS)
 def test_images_alone_and_in_padded_batches(kind, lengths):
+    takes = inspect.signature(shared(kind).prepare_inputs_for_generation).parameters
+    if kind == "mllama" and "next_sequence_length" not in takes:
+        pytest.skip("in this release its mask grows with the text, so the call falls back")
     generator = assert_same_logits(shared(kind), with_images(shared(kind), *lengths))
     assert generator.last_stats.runner == RUNNERS[kind]
 
@@ -229,3 +234,16 @@ def test_an_input_that_changes_at_each_step_is_named(inputs):
     with pytest.warns(FallbackWarning, match="the model input `clock`"):
         ours = model.generate(**options, candidate_generator=knowing())
     assert ours.equal(model.generate(**options))
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen2_5_vl"])
+def test_a_head_reads_the_states_of_an_image_too(kind):
+    model = shared(kind)
+    head = heads.head(building.VOCAB, layer={"hidden_size": 64})
+    generator, inputs = knowing(assistant_model=head), with_images(model, 20)
+    for _ in range(2):
+        assert assert_same_logits(model, inputs, generator).last_stats.drafter_passes
+    assert generator.last_stats.reused_tokens
+    embeddings = model.get_input_embeddings()(torch.arange(20, 30)[None]).detach()
+    with pytest.warns(UserWarning, match=r"left out of this call.*`inputs_embeds`"):
+        assert_same_logits(model, {"inputs_embeds": embeddings}, generator)

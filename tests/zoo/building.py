@@ -17,7 +17,7 @@ VOCAB, LAYERS, MAX_PARAMETERS = 512, 6, 40e6
 # A setting is cut down to the first of these that its name matches.
 _CAPS = [
     (VOCAB, r"(\w+_)?vocab_size(_base|_per_layer_input)?|encoder_hash_byte_group_vocab"),
-    (24, r"index_topk|indexer_budget|keep_window_size"),
+    (32, r"index_topk|indexer_budget|keep_window_size"),
     (16, r"(sliding_|attention_|local_attention_)?window(_size|_len)?|(\w+_)?chunk_size"),
     (8, r"mamba_(n_heads|num_heads|d_state)|(ssm_)?state_size|qk_\w+_head_dim|rotary_dim"),
     (2, r"(\w+_)?(kv|key_value)_heads|linear_num_key_heads|num_query_groups"),
@@ -41,10 +41,14 @@ def _special(kind):
     """Settings that checkpoints have and the defaults lack, or that must shrink together."""
     shared = {"num_kv_shared_layers": 2}
     shared["layer_types"] = _alternating("sliding_attention", "full_attention")
-    if re.fullmatch(r"(qwen2\w*_vl|paddleocr_vl|hunyuan_vl|glm4v|glm_ocr|cosmos3_edge)_text", kind):
+    if re.fullmatch(
+        r"(qwen2\w*_(vl|omni)|paddleocr_vl|hunyuan_vl|glm4v|glm_ocr|cosmos3_edge)_text", kind
+    ):
         return {"rope_parameters": {"mrope_section": [2, 3, 3], "rope_theta": 1e4}}
+    if re.fullmatch(r"(qwen2_5_(vl|omni)|exaone4_5)_vision\w*", kind):
+        return {"window_size": 56}
     experts = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
-    indexer = {"budget": 24, "compress_ratio": 2, "head_dim": 16, "kv_heads": 1, "n_heads": 64}
+    indexer = {"budget": 32, "compress_ratio": 2, "head_dim": 16, "kv_heads": 1, "n_heads": 64}
     convolutions = {"layer_types": _alternating("conv", "full_attention")}
     vision = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
     hybrid = {"layers_block_type": _alternating("linear_attention", "hybrid")}
@@ -61,7 +65,9 @@ def _special(kind):
         "gemma3": {"mm_tokens_per_image": 4},
         "gemma4": {"vision_config": {"model_type": "gemma4_vision"} | vision},
         "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 128},
-        "qwen2_5_vl_vision": {"window_size": 56},
+        "qwen2_5_omni_thinker": {"vision_start_token_id": 21},
+        "llama4_vision_model": {"intermediate_size": 256},
+        "vipllava": {"vision_feature_layers": [-1, -2]},
         "lfm2": convolutions,
         "lfm2_moe": convolutions,
         "llama4_text": {"floor_scale": 8},
@@ -91,13 +97,13 @@ def _smaller(name, value, default, config, depth):
     return value[:depth] if is_by_layer else value
 
 
-def _shrunk(config, depth):
+def _shrunk(config, depth, decodes=True):
     defaults = {field.name: field.default for field in dataclasses.fields(config)}
     settings = {}
     for name, value in vars(config).items():
         if isinstance(value, PreTrainedConfig):
             writes = value is config.get_text_config(decoder=True)
-            settings[name] = _shrunk(value, depth if writes else 2)
+            settings[name] = _shrunk(value, depth if writes else 2, writes)
         elif name in defaults and not name.startswith(("_", "per_layer")):
             settings[name] = _smaller(name, value, defaults[name], config, depth)
     settings = {name: value for name, value in settings.items() if value is not None}
@@ -105,7 +111,7 @@ def _shrunk(config, depth):
         settings["num_key_value_heads"] = settings.get("num_attention_heads")
     if "head_dim" in defaults and "qk_rope_head_dim" not in defaults:
         settings["head_dim"] = 16
-    if "is_decoder" in defaults and not config.is_encoder_decoder:
+    if "is_decoder" in defaults and decodes and not config.is_encoder_decoder:
         settings["is_decoder"] = True
     return type(config)(**settings | _special(config.model_type))
 

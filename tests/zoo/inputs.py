@@ -13,9 +13,12 @@ def text_or_speech(model, *lengths):
     name, config = model.main_input_name, model.config
     random = torch.Generator().manual_seed(1)
     if name == "pixel_values":
-        shape = 3, config.vision_config.image_size, config.vision_config.image_size
+        size = (getattr(config, "vision_config", None) or config.encoder).image_size
+        shape = 3, size, size
     elif name == "input_features" and config.is_encoder_decoder:
-        shape = getattr(config, "num_mel_bins", 80), 3000
+        shape = {"whisper": (80, 3000), "speech_to_text": (100, 80)}.get(config.model_type)
+        bins = getattr(getattr(config, "encoder_config", None), "num_mel_bins", 160)
+        shape = shape or (100, bins)
     elif name != "input_ids" and config.is_encoder_decoder:
         shape = (4000,)
     else:
@@ -88,7 +91,8 @@ def _around_placeholders(model, text, media):
         features = tree_leaves(encoder.get_image_features(**media, return_dict=True).pooler_output)
         count = sum(own[..., 0].numel() for own in features) // rows
     texts = [(ids[mask > 0] + 10).tolist() for ids, mask in zip(*text.values(), strict=True)]
-    texts = [[20, 21] + [token] * count + own for own in texts]
+    start = getattr(config, "vision_start_token_id", 21)
+    texts = [[20, start] + [token] * count + own for own in texts]
     width = max(map(len, texts))
     ids = torch.tensor([[0] * (width - len(own)) + own for own in texts])
     inputs, is_image = {"input_ids": ids, "attention_mask": (ids > 0).long()}, (ids == token) * 1

@@ -69,11 +69,12 @@ def check(task, kind):
     for make in (inputs.text_or_speech, inputs.with_images)[: 1 + takes_images]:
         for lengths in ((11,), (5, 13)):
             try:
-                verdict = compare(model, make(model, *lengths))
+                given = make(model, *lengths)
+                verdict = compare(model, given) if given else Verdict(UNBUILT, "no image fits")
             except Exception as error:
                 verdict = Verdict(UNBUILT, f"{error!r:.150}")
             verdicts.append(verdict._replace(saw_image=make is inputs.with_images))
-    worst = min(reversed(verdicts), key=lambda verdict: KINDS.index(verdict.kind))
+    worst = min(verdicts, key=lambda verdict: KINDS.index(verdict.kind))
     return worst._replace(saw_image=any(v.saw_image and v.kind != UNBUILT for v in verdicts))
 
 
