@@ -9,7 +9,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-oldest test-wheel test-git lint
+.PHONY: demo test test-oldest test-models test-wheel test-git lint
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
@@ -23,6 +23,10 @@ test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
 		"import transformers; assert transformers.__version__ == '$(OLDEST_TRANSFORMERS)'"
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not real and not ray" \
 		--disable-plugin-autoload -p xdist
+
+# A tiny random model of every type. Offline, since some default configs would fetch a backbone.
+test-models: $(VENV)/.installed-dev
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.zoo.sweep
 
 # Each installs the package in a clean environment of its own, and runs the demo there.
 test-wheel test-git:

@@ -32,13 +32,12 @@ class Call:
         self._setup, self._prepared, self._stack = setup, prepared, stack
         extra = ExtraInputs.of(module, prepared.ids, prepared.inputs, prepared.source)
         self._prompts = prompts = Prompts(prepared, CausalLM(module, extra=extra))
-        rows, limits = len(prepared.ids), prompts.limits
+        rows = len(prepared.ids)
         usage = usage_of(
             setup.config,
             batch=prompts.is_padded or (rows > 1 and not module.config.is_encoder_decoder),
             has_holes=prompts.has_holes,
-            # Scaling goes by the longest row, and ties by the cache's columns.
-            chains=limits is not None and (rows > 1 or limits.is_top_k),
+            chains=prompts.need_chains,
             budget=prepared.stopping()[0],
             has_readers=prepared.runs_users_code,
         )

@@ -34,6 +34,18 @@ class Prompts:
         position = columns if positions is None else int(positions.max()) + 1
         return Limits.of(self._model, position, columns, prepared.stopping()[0])
 
+    @property
+    def need_chains(self) -> bool:
+        """Scaling goes by the longest row, and top-k's ties by the cache's columns. Media without
+        placeholders, as GIT's, get columns that only the model knows.
+        """
+        prepared, extra, limits = self._prepared, self._model.extra, self.limits
+        if limits is not None and (len(self.mask) > 1 or limits.is_top_k):
+            return True
+        if not extra.has_media or "inputs_embeds" in extra.prompt:
+            return False
+        return placeholders(self._model.module.config).isdisjoint(prepared.ids.flatten().tolist())
+
     def are_past_limits(self, target: ProfiledModel) -> bool:
         """Whether no draft fits before a limit, or none can be got past it."""
         if (limits := self.limits) is None:

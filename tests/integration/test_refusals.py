@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.generation.candidate_generator import (
     CandidateGenerator,
     PromptLookupCandidateGenerator,
@@ -98,3 +99,20 @@ def test_a_drafter_with_another_tokenizer_that_is_not_known(model_folder, inputs
     with tiny.counting(model) as passes, pytest.raises(ValueError, match=message):
         model.generate(**inputs, max_new_tokens=5, candidate_generator=generator)
     assert (1, 9) not in passes, "it raises before the prefill"
+
+
+@pytest.fixture
+def two_processes():
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.usefixtures("two_processes")
+def test_of_several_processes_only_those_that_share_their_passes_fall_back(inputs):
+    tiny.assert_same(tiny.build(), inputs)
+    sharded, parallel = tiny.build(), tiny.build()
+    sharded._is_fsdp_managed_module = True
+    parallel._device_mesh = torch.distributed.init_device_mesh("cpu", (2,))
+    for model in (sharded, parallel):
+        assert_falls_back(model, "the same passes", **inputs)
