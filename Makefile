@@ -1,7 +1,8 @@
 # Each target sets up all that it needs in a virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
-# The release that the figures in docs/ were measured with. `TORCH=torch` takes the newest.
+# The release that the figures in docs/ were measured with. Where it has no wheel, or with
+# `TORCH=torch`, the newest is taken.
 TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS = 5.17.0
 
@@ -40,7 +41,7 @@ lint: $(VENV)/.installed-dev
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) "$(TORCH)"
+	$(INSTALL) "$(TORCH)" || $(INSTALL) torch
 	$(INSTALL) -e .
 	touch $@
 

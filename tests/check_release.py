@@ -2,7 +2,8 @@
 
     python tests/check_release.py wheel|git [REQUIREMENT...]
 
-`git` installs the last commit. Requirements, such as a PyTorch release, are installed with it.
+`git` installs the last commit. Requirements, such as a PyTorch release, are installed first,
+where they can be.
 """
 
 import shutil
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -41,7 +43,9 @@ def main(kind, *requirements):
             run("pip", "wheel", "--quiet", "--no-deps", folder / "source")
             shutil.rmtree(folder / "source")
             (source,) = folder.glob("*.whl")
-        run("pip", "install", "--quiet", "--no-compile", *requirements, source)
+        with suppress(subprocess.CalledProcessError):
+            run("pip", "install", "--quiet", "--no-compile", "pip", *requirements)
+        run("pip", "install", "--quiet", "--no-compile", source)
         run("python", "-c", SHIPPED)
         run("hf-hybrid-spec", *DEMO)
 

@@ -1,0 +1,46 @@
+"""The manual's commands are complete, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from hf_hybrid_spec.cli.main import build_parser
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
+pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def commands(page):
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+        for line in block.replace("\\\n", " ").splitlines():
+            if words := shlex.split(line, comments=True):
+                yield words
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pages
+def test_commands_run_as_written(page):
+    targets = re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    for program, *words in commands(page):
+        assert not [word for word in words if re.fullmatch(r"[A-Z_]+|[\d.]+[MB]", word)]
+        if program == "hf-hybrid-spec" and "--help" not in words:
+            build_parser().parse_args(words)
+        elif program == "make":
+            assert words[0] in " ".join(targets).split()
+        elif program == "python" and words[0].endswith(".py"):
+            script = (ROOT / words[0]).read_text()
+            assert all(f'"{word}"' in script for word in words if word.startswith("--"))
+
+
+@pages
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / path if path else page
+        assert linked.exists() and (not anchor or anchor in anchors(linked)), (path, anchor)
