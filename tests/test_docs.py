@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from hf_hybrid_spec.cli.main import build_parser
+from hf_hybrid_spec.cli.main import parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
@@ -31,7 +31,7 @@ def test_commands_run_as_written(page):
     for program, *words in commands(page):
         assert not [word for word in words if re.fullmatch(r"[A-Z_]+|[\d.]+[MB]", word)]
         if program == "hf-hybrid-spec" and "--help" not in words:
-            build_parser().parse_args(words)
+            parser().parse_args(words)
         elif program == "make":
             assert words[0] in " ".join(targets).split()
         elif program == "python" and words[0].endswith(".py"):
