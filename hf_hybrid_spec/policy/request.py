@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hf_hybrid_spec.policy.draft import ROOT, Hint, Id, Outcome, TopK
+from hf_hybrid_spec.policy.sources.grammar import Grammar
 from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.policy.sources.prediction import Prediction
 from hf_hybrid_spec.policy.sources.recycled import Context, RecycledTokens
@@ -19,6 +20,7 @@ class Request:
         budget: int,
         history: History | None,
         prediction: Sequence[Sequence[int]] = (),
+        grammar: Grammar | None = None,
     ) -> None:
         """`prediction` holds texts that the output may copy, likeliest from their start."""
         self.id = id
@@ -29,6 +31,7 @@ class Request:
         self._history = None if history is None else store_of(history)
         self._index = SuffixIndex()
         self._prediction = Prediction(prediction) if any(map(len, prediction)) else None
+        self._grammar = grammar
         self.recycled = RecycledTokens() if self._history is None else self._history.recycled
 
     @property
@@ -55,6 +58,10 @@ class Request:
 
     def hints(self, max_depth: int) -> list[Hint]:
         return [] if self._prediction is None else self._prediction.hints(self.output, max_depth)
+
+    def grammar(self) -> Grammar | None:
+        """At the end of the output, if one holds there."""
+        return self._grammar if self._grammar and self._grammar.catch_up(self.output) else None
 
     def learn(self, outcome: Outcome, recycle: bool) -> None:
         """From the pass that emitted the last tokens."""

@@ -16,6 +16,7 @@ from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.policy.scheduling.goodput import Goodput
 from hf_hybrid_spec.policy.scheduling.rules import OneSourceRule
 from hf_hybrid_spec.policy.scheduling.throttle import Throttle
+from hf_hybrid_spec.policy.sources.grammar import Grammar
 from hf_hybrid_spec.policy.sources.history import History, store_of
 
 PolicyFactory = Callable[[PolicyContext], Policy]
@@ -47,9 +48,14 @@ class Speculator:
         return Speculator, (self.predictor, self.history, self.factory, self.companion_tables)
 
     def request(
-        self, id: Id, prompt: Sequence[int], budget: int, prediction: Sequence[Sequence[int]] = ()
+        self,
+        id: Id,
+        prompt: Sequence[int],
+        budget: int,
+        prediction: Sequence[Sequence[int]] = (),
+        grammar: Grammar | None = None,
     ) -> Request:
-        return Request(id, prompt, budget, self.history, prediction)
+        return Request(id, prompt, budget, self.history, prediction, grammar)
 
     def policy(
         self,

@@ -1,7 +1,7 @@
 // What the free sources propose under a node, and the numbers that describe each proposal.
 #pragma once
 
-#include "tree.h"
+#include "estimation.h"
 
 enum { SIBLINGS = 6 };  // the most continuations of the suffix cache under one node
 enum { AHEAD = 64 };  // the most that is expanded at once below a sure node
@@ -167,20 +167,29 @@ bool grow(Forest *forest, const Tree *tree, Node *node) {
     return true;
 }
 
-// Lays a chain with chances of its own over a row's tree, which has yet to be scored.
+// Lays a chain with chances of its own under a node. The forest must be scored afterwards.
 void add_hint(
-    Forest *forest, int row, const int32_t *tokens, const double *chances, int count, int hinter
+    Forest *forest, const Tree *tree, Node *node,
+    const int32_t *tokens, const double *chances, int count, int hinter
 ) {
-    const Tree *tree = forest->trees[row];
-    Node *node = &forest->nodes[row];
     grow(forest, tree, node);
-    for (int i = 0; i < MIN(count, tree->max_depth); i++) {
+    for (int i = 0; i < count && node->depth < tree->max_depth; i++) {
         if (!node->expanded) expand(forest, tree, node, MIN_PROPOSAL_AHEAD);
         Node *child = child_with(forest, node, tokens[i]);
         if (!child && !(child = add_child(forest, node, tokens[i], MODEL))) return;
         if (chances[i] > child->hint) child->hint = chances[i], child->hinter = hinter;
+        if (child->index < forest->scored) estimate_children(forest, node);
         node = child;
     }
+}
+
+// Takes out a scored node that cannot be accepted, with all below it.
+void forbid(Forest *forest, const Node *node) {
+    Node *parent = &forest->nodes[node->parent];
+    int32_t *link = &parent->first_child;
+    while (*link != node->index) link = &forest->nodes[*link].next_sibling;
+    *link = node->next_sibling;
+    estimate_children(forest, parent);
 }
 
 // Asks the free sources for more wherever the plan ends. Returns whether it ended anywhere.

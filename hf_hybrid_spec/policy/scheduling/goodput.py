@@ -9,6 +9,7 @@ from hf_hybrid_spec.policy.native.library import library
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.protocols import Companion, Drafter, Policy, SmallModel
 from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.scheduling.constraints import Constraints
 from hf_hybrid_spec.policy.scheduling.cost import charged
 from hf_hybrid_spec.policy.scheduling.rules import model_drafts
 from hf_hybrid_spec.policy.scheduling.tree import DraftTree, Forest, RowState
@@ -51,8 +52,11 @@ class Goodput(Policy):
         trees = forest.plant([(self._states[id], depth) for id, depth in max_depth.items()])
         self._trees = dict(zip(max_depth, trees, strict=True))
         forest.grow()
+        constraints = Constraints(forest, self._trees, self.requests)
+        constraints.apply()
         if self._context.drafter is not None:
             self._consult(self._context.drafter, forest)
+            constraints.apply()
         return {id: tree.planned_draft() for id, tree in self._trees.items()}
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:

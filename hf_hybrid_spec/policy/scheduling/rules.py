@@ -10,6 +10,7 @@ from hf_hybrid_spec.policy.estimation.chain_features import RecentChains, descri
 from hf_hybrid_spec.policy.estimation.predictor import parts_of
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.sources.grammar import Grammar
 from hf_hybrid_spec.policy.sources.suffix_chain import MATCHES, best_chain
 
 MODEL_DRAFT_TOKENS = 5
@@ -35,9 +36,10 @@ class OneSourceRule(Policy):
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         drafts, to_model = {}, {}
+        grammars = {id: self.requests[id].grammar() for id in max_depth}
         for id, depth in max_depth.items():
             depth = min(depth, self._config.max_draft_tokens)
-            tokens, source = self._hinted(id, depth)
+            tokens, source = self._hinted(id, depth, grammars[id])
             if not tokens and SUFFIX in self._config.sources:
                 tokens, source = self._cache_draft(id, depth), SUFFIX
             if tokens:
@@ -45,17 +47,20 @@ class OneSourceRule(Policy):
                 drafts[id] = Draft.chain(list(known), source)
             else:
                 to_model[id] = depth
-        return drafts | model_drafts(self._context, to_model)
+        drafts |= model_drafts(self._context, to_model)
+        return {id: _allowed(draft, grammars[id]) for id, draft in drafts.items()}
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
         for id, outcome in outcomes.items():
             self._recent[id].note(len(outcome.path) if SUFFIX in outcome.draft.sources else None)
             self.requests[id].learn(outcome, recycle=self._predicts)
 
-    def _hinted(self, id: Id, depth: int) -> tuple[list[int], str]:
-        """The likely part of the request's own first hint, which comes before either source."""
-        for tokens, chances, source in self.requests[id].hints(depth)[:1]:
-            return tokens[: sum(path > 0.5 for path in accumulate(chances, mul))], source
+    def _hinted(self, id: Id, depth: int, grammar: Grammar | None) -> tuple[list[int], str]:
+        """The likely part of the request's own hints, which come before either source."""
+        hints = self.requests[id].hints(depth)[:1] + ([grammar.hint(depth)] if grammar else [])
+        for tokens, chances, source in hints:
+            if likely := sum(path > 0.5 for path in accumulate(chances, mul)):
+                return tokens[:likely], source
         return [], SUFFIX
 
     def _cache_draft(self, id: Id, depth: int) -> list[int]:
@@ -71,6 +76,13 @@ class OneSourceRule(Policy):
             chain = best_chain(request.matches(MATCHES), depth)
             taken = context.drafter is None or chain.score >= _model_shape(context)[0]
         return chain.tokens if taken else []
+
+
+def _allowed(draft: Draft, grammar: Grammar | None) -> Draft:
+    if grammar is None:
+        return draft
+    paths = [path for path in draft.paths()[1:] if grammar.allowed(path) == len(path)]
+    return Draft.tree(paths, *draft.sources[:1])
 
 
 def model_drafts(context: PolicyContext, depths: dict[int, int]) -> dict[int, Draft]:

@@ -11,7 +11,7 @@ from ctypes import addressof, byref, sizeof
 import numpy as np
 
 from hf_hybrid_spec.policy.context import PolicyContext
-from hf_hybrid_spec.policy.draft import HINTERS, RECYCLED, SOURCES, SUFFIX, Draft, TopK
+from hf_hybrid_spec.policy.draft import HINTERS, RECYCLED, SOURCES, SUFFIX, Draft, Hint, TopK
 from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.policy.estimation.predictor import parts_of
 from hf_hybrid_spec.policy.native import structs
@@ -124,9 +124,8 @@ class DraftTree:
         self._native.plant(
             forest.address, row, own.address, earlier and earlier.address, state.copies
         )
-        for tokens, chances, source in state.request.hints(self.max_depth):
-            given = int32s(tokens), array("d", chances).tobytes(), len(tokens)
-            self._native.add_hint(forest.address, row, *given, _SOURCES.index(source))
+        for hint in state.request.hints(self.max_depth):
+            self.add_hint(self.root, hint)
 
     @property
     def root(self) -> Node:
@@ -138,6 +137,15 @@ class DraftTree:
             children.append(child := self._forest.nodes[index])
             index = child.next_sibling
         return children
+
+    def add_hint(self, node: Node, hint: Hint) -> None:
+        """The forest must be scored afterwards."""
+        chain = int32s(hint.tokens), array("d", hint.chances).tobytes(), len(hint.tokens)
+        place = self._forest.address, byref(self._state), byref(node)
+        self._native.add_hint(*place, *chain, _SOURCES.index(hint.source))
+
+    def forbid(self, node: Node) -> None:
+        self._native.forbid(self._forest.address, byref(node))
 
     def expand_along(self, tokens: list[int], least: float) -> list[list[Node]]:
         """The unscored proposals in each token's place, until one of the tokens is not among them.
