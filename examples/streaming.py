@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextIteratorStreamer
 
-from hf_hybrid_spec import GenerationStats, HybridCandidateGenerator
+from hf_hybrid_spec import HybridCandidateGenerator
 
 PROMPT = "Fix the spelling: The meeting on Friday has been moved to the large confrence room."
 
@@ -18,18 +18,14 @@ def main(name: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     )
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     generator = HybridCandidateGenerator()
-
-    def answer() -> GenerationStats | None:
-        model.generate(
-            **inputs, max_new_tokens=40, streamer=streamer, candidate_generator=generator
-        )
-        return generator.last_stats  # each thread sees its own last call
+    options = {"max_new_tokens": 40, "streamer": streamer, "candidate_generator": generator}
 
     with ThreadPoolExecutor() as pool:
-        call = pool.submit(answer)
+        call = pool.submit(model.generate, **inputs, **options)
         for text in streamer:
             print(text, end="", flush=True)
-        print(f"\n{call.result()}")
+        call.result()  # raises if the call did
+    print(f"\n{generator.last_stats}")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hf_hybrid_spec.bulk.actor import GenerateActor
     from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
     from hf_hybrid_spec.engine.stats import GenerationStats
+    from hf_hybrid_spec.integration.attach import attach, detach
     from hf_hybrid_spec.integration.capture import capture_traces
     from hf_hybrid_spec.integration.entry import generate
     from hf_hybrid_spec.integration.fallback import FallbackWarning
@@ -33,7 +34,9 @@ __all__ = [
     "ModelCandidateGenerator",
     "PayoffPredictor",
     "SuffixCandidateGenerator",
+    "attach",
     "capture_traces",
+    "detach",
     "generate",
     "install",
     "uninstall",
@@ -50,7 +53,9 @@ _HOMES = {
     "ModelCandidateGenerator": "integration.generators",
     "PayoffPredictor": "policy.estimation.predictor",
     "SuffixCandidateGenerator": "integration.generators",
+    "attach": "integration.attach",
     "capture_traces": "integration.capture",
+    "detach": "integration.attach",
     "generate": "integration.entry",
 }
 

@@ -6,10 +6,15 @@ from dataclasses import dataclass, field
 
 from hf_hybrid_spec.policy.draft import TARGET, Draft, Id
 
+_COUNTS = (
+    *("calls", "new_tokens", "reused_tokens"),
+    *("target_passes", "drafter_passes", "companion_passes"),
+)
+
 
 @dataclass(repr=False)
 class GenerationStats:
-    """The record of one call. It prints as a small table."""
+    """The record of one call, or the sums over many. It prints as a small table."""
 
     new_tokens: int = 0  # over all rows, without padding
     target_passes: int = 0  # the prefill counts as one
@@ -23,6 +28,17 @@ class GenerationStats:
     fallback_reason: str | None = None  # why the call ran as plain decoding
     runner: str | None = None  # how the target ran: "fused", "trees" or "chains"
     reused_tokens: int = 0  # of the prompts, that the target did not run again
+    calls: int = 1
+    fallbacks: Counter[str] = field(default_factory=Counter)  # calls, by their `fallback_reason`
+
+    def add(self, other: "GenerationStats", times: int = 1) -> None:
+        """Sum what can be summed. The lists would grow for ever."""
+        for name in _COUNTS:
+            setattr(self, name, getattr(self, name) + times * getattr(other, name))
+        for name in "drafted", "accepted", "seconds", "fallbacks":
+            for key, value in getattr(other, name).items():
+                getattr(self, name)[key] += times * value
+        self.fallbacks, self.runner = +self.fallbacks, other.runner or self.runner
 
     def __repr__(self) -> str:
         if self.fallback_reason is not None:
@@ -41,6 +57,8 @@ class GenerationStats:
             ),
             f"{'phase':<10}{'seconds':>9}",
             *(f"{phase:<10}{seconds:>9.3f}" for phase, seconds in self.seconds.items()),
+            *([f"{'calls':<10}{self.calls:>9}"] * (self.calls != 1)),
+            *(f"{'plain':<10}{count:>9}  {why}" for why, count in self.fallbacks.most_common()),
         ]
         return "\n".join(lines)
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import count, islice, takewhile
 from typing import Any, NamedTuple
@@ -13,10 +13,12 @@ from torch import Tensor
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.sampler import KeyedNoise, Sampler, draw_seed
 from hf_hybrid_spec.engine.sequence import Sequence
-from hf_hybrid_spec.integration import fallback, options
+from hf_hybrid_spec.integration import fallback, options, wrapper
 from hf_hybrid_spec.integration.asked import UNASKED, take_drafter
 from hf_hybrid_spec.integration.assembly import Assembly, usage_of
 from hf_hybrid_spec.integration.generators import begin_call, is_driven_directly, setup_for_call
+from hf_hybrid_spec.integration.prediction import Texts
+from hf_hybrid_spec.integration.tally import Record
 from hf_hybrid_spec.models.causal_lm import CausalLM, left_padded
 from hf_hybrid_spec.models.model_runner import ModelRunner
 from hf_hybrid_spec.policy.draft import TARGET, Id, TopK
@@ -29,6 +31,7 @@ class Task(NamedTuple):
     ids: list[int]
     budget: int | None = None  # None: what the generation config says
     error: Exception | None = None  # why it cannot run
+    prediction: Texts = ()
     place: int = 0  # among the tasks, which `run` fills in
 
 
@@ -49,7 +52,6 @@ class Batcher:
         self._model, self._generator, self._tokenizer = model, generator, tokenizer
         self._config = copy.deepcopy(config)
         self._config.update(num_beams=1, num_return_sequences=1, return_dict_in_generate=False)
-        vars(self._config).pop("candidate_generator", None)
         merged, _ = model._prepare_generation_config(self._config)
         if merged.pad_token_id is None:  # generate() would warn of it for every prompt
             self._config.pad_token_id = min(fallback.eos_ids(merged), default=0)
@@ -74,12 +76,19 @@ class Batcher:
         tasks: Iterable[Task],
         rows: int | None = None,
         on_tokens: Callable[[Task, int], None] | None = None,
+        record: Record | None = None,
     ) -> Iterator[list[Result]]:
         """Results in the tasks' order, each as soon as those before it have ended.
 
         `on_tokens` is told how many tokens a task has just got.
         """
-        self.recorder = begin_call(self._generator)
+        self.recorder = record or begin_call(self._generator)
+        with closing(self.recorder):
+            yield from self._in_order(tasks, rows, on_tokens)
+
+    def _in_order(
+        self, tasks: Iterable[Task], rows: int | None, on_tokens: Callable[[Task, int], None] | None
+    ) -> Iterator[list[Result]]:
         rows = rows or (CPU_ROWS if self._model.device.type == "cpu" else ACCELERATOR_ROWS)
         numbered = (task._replace(place=place) for place, task in enumerate(tasks))
         ended, given = dict[int, Result](), 0
@@ -160,7 +169,8 @@ class Batcher:
         if "custom_generate" in arguments:
             arguments |= options.stop_strings_as_criteria(self._merged, arguments)
         inputs = left_padded(prompts, CausalLM(self._model).device)
-        return self._model.generate(**inputs, generation_config=config, **arguments)
+        with wrapper.bypassed():
+            return self._model.generate(**inputs, generation_config=config, **arguments)
 
     def _sequence(self, task: Task, target: CausalLM) -> Sequence | Result:
         """With the processors and criteria that generate() prepares for this prompt alone."""
@@ -187,7 +197,7 @@ class Batcher:
             fallback.announce(reason, self.recorder.stats)
             return self._plainly([task])[0]
         budget, stopping = prepared.stopping()
-        request = self._setup.speculator.request(next(self._ids), task.ids, budget)
+        request = self._setup.speculator.request(next(self._ids), task.ids, budget, task.prediction)
         noise = KeyedNoise(draw_seed(), 0) if prepared.config.do_sample else None
         return Sequence(
             request, Sampler(request, prepared.ids, prepared.sampling(0), noise), stopping

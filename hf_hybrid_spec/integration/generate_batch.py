@@ -12,13 +12,16 @@ from transformers.utils.logging import get_logger, tqdm
 
 from hf_hybrid_spec.integration import fallback
 from hf_hybrid_spec.integration.batching import Batcher, Task
-from hf_hybrid_spec.integration.generators import begin_call
+from hf_hybrid_spec.integration.prediction import Texts
+from hf_hybrid_spec.integration.tally import Record
 
 
 def generate_batch(
     plain: Callable[..., Any],
     model: Any,
     generator: Any,
+    prediction: Texts,
+    record: Record,
     inputs: list[list[int]],
     generation_config: Any = None,
     continuous_batching_config: Any = None,
@@ -31,7 +34,7 @@ def generate_batch(
     batching = continuous_batching_config
     if persistent_manager or getattr(batching, "return_logprobs", False):
         name = "persistent_manager" if persistent_manager else "return_logprobs"
-        fallback.announce(f"`{name}` needs Transformers' own engine", begin_call(generator).stats)
+        fallback.announce(f"`{name}` needs Transformers' own engine", record.stats)
         flags = record_timestamps, progress_bar, persistent_manager, warmup
         return plain(inputs, generation_config, batching, *flags, **settings)
     tokenizer = settings.pop("tokenizer", None)
@@ -43,7 +46,7 @@ def generate_batch(
     )
     suffixes = [*(f"__child#{number}" for number in range((copies or 1) - 1)), ""]
     tasks = [
-        Task(f"req_{index}{suffix}", [int(token) for token in ids])
+        Task(f"req_{index}{suffix}", [int(token) for token in ids], prediction=prediction)
         for index, ids in enumerate(inputs)
         for suffix in suffixes
     ]
@@ -58,7 +61,7 @@ def generate_batch(
     rows = getattr(batching, "max_requests_per_batch", None)
     batcher, sources = Batcher(model, generator, config, tokenizer), {}
     with tqdm(total=len(tasks), disable=not progress_bar, unit="request") as bar:
-        for results in batcher.run(tasks, rows, on_tokens):
+        for results in batcher.run(tasks, rows, on_tokens, record):
             for result in results:
                 output, now = outputs[result.task.key], time.perf_counter()
                 sources[output.request_id] = result.sources
@@ -73,5 +76,5 @@ def generate_batch(
                         "%s failed: %s", output.request_id, output.error
                     )
             bar.update(len(results))
-    batcher.recorder.stats.token_sources = [sources[name] for name in outputs]
+    record.stats.token_sources = [sources[name] for name in outputs]
     return outputs

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.generation.candidate_generator import CandidateGenerator
 
-from hf_hybrid_spec.engine.stats import GenerationStats, Recorder
+from hf_hybrid_spec.engine.stats import GenerationStats
 from hf_hybrid_spec.integration import persistence
 from hf_hybrid_spec.integration.config import (
     Asked,
@@ -24,6 +24,7 @@ from hf_hybrid_spec.integration.config import (
     resolve_sources,
 )
 from hf_hybrid_spec.integration.standalone import Standalone
+from hf_hybrid_spec.integration.tally import Record, Tally
 from hf_hybrid_spec.policy.context import PolicyConfig
 from hf_hybrid_spec.policy.draft import MODEL, SUFFIX
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
@@ -35,7 +36,6 @@ from hf_hybrid_spec.storage.files import PathLike
 
 
 class _Thread(threading.local):
-    stats: GenerationStats | None = None
     standalone: Standalone | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,8 +45,8 @@ class _Thread(threading.local):
 class HybridCandidateGenerator(CandidateGenerator):
     """Makes `model.generate()` faster without changing its output.
 
-    Pass it as `candidate_generator=` or `assistant_model=`. Keep it between calls, because it
-    learns from them. Threads and models may share one.
+    Pass it as `candidate_generator=` or `assistant_model=`, or `attach` it. Keep it between calls,
+    because it learns from them. Threads and models may share one.
 
     Args:
         assistant_model: A small language model, an `Eagle3Head`, a DFlash drafter or a Gemma 4
@@ -88,7 +88,7 @@ class HybridCandidateGenerator(CandidateGenerator):
         fast_linear: bool = True,
         prefix_cache: int | bool | None = None,
     ) -> None:
-        self._thread = _Thread()
+        self._thread, self._tally = _Thread(), Tally()
         drafts = assistant_model is not None or assistant_early_exit is not None
         choices = PolicyConfig(
             sources=resolve_sources(sources, drafts),
@@ -143,8 +143,13 @@ class HybridCandidateGenerator(CandidateGenerator):
 
     @property
     def last_stats(self) -> GenerationStats | None:
-        """The record of this thread's last call, or None before its first."""
-        return self._thread.stats
+        """The record of this thread's last call, or of a later one that another thread streamed."""
+        return self._tally.last()
+
+    @property
+    def total_stats(self) -> GenerationStats:
+        """The sums over all calls so far, in all threads."""
+        return self._tally.total()
 
     @property
     def num_drafting_tokens(self) -> int:
@@ -234,12 +239,11 @@ def setup_for_call(generator: Any, asked: Asked, draft_length: int | None) -> Se
     return replace(setup, config=setup.config.for_call(asked, draft_length))
 
 
-def begin_call(generator: Any) -> Recorder:
-    recorder = Recorder()
-    if isinstance(generator, HybridCandidateGenerator):
-        generator._thread.stats = recorder.stats
+def begin_call(generator: Any, streamed: bool = False) -> Record:
+    """The call's record, which the caller closes."""
     end_call(generator)
-    return recorder
+    is_ours = isinstance(generator, HybridCandidateGenerator)
+    return Record(generator._tally if is_ours else Tally(), streamed)
 
 
 def end_call(generator: Any) -> None:

@@ -1,6 +1,7 @@
 """Translating generate()'s arguments into what the engine works with."""
 
 import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +17,11 @@ from transformers.generation import logits_process
 
 from hf_hybrid_spec.engine.sampler import SamplingConfig
 from hf_hybrid_spec.engine.sequence import Stopping
+from hf_hybrid_spec.integration.grammars import grammar_of
 from hf_hybrid_spec.integration.media import Media
 from hf_hybrid_spec.integration.warning import warn
 from hf_hybrid_spec.models.extra_inputs import Names
+from hf_hybrid_spec.policy.sources.grammar import Grammar
 
 # These treat each row alone and keep no state. Subclasses do not count: they may do either.
 _STATELESS = {
@@ -51,6 +54,8 @@ class Prepared:
     names: Names = field(default_factory=Names)
     source: Tensor | None = None  # what an encoder was given
     media: Media | None = None
+    prediction: Sequence[Sequence[int]] = ()  # the call's, for every row
+    tokenizer: Callable[[], Any] = lambda: None  # finds the target's, which may take a while
 
     @property
     def mask(self) -> Tensor:
@@ -79,6 +84,11 @@ class Prepared:
         processors = [_for_row(processor, row) for processor in self.processors]
         stateless = [processor for processor in processors if type(processor) in _STATELESS]
         return SamplingConfig(bool(self.config.do_sample), processors, stateless)
+
+    def grammar(self, row: int) -> Grammar | None:
+        if not (self.keeps_state and self.runs_users_code):
+            return None
+        return grammar_of(self.processors, row, len(self.ids), self.tokenizer())
 
     def stopping(self) -> tuple[int, Stopping]:
         """Length and EOS become plain numbers, so that checking them does not wait for a GPU."""

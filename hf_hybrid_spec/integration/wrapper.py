@@ -1,4 +1,4 @@
-"""The wrappers that teach `generate` and `generate_batch` the `candidate_generator` argument.
+"""The wrappers that bring calls of `generate` and `generate_batch` to a candidate generator.
 
 They must be in place at import: in the one-line call, Python looks up `model.generate` before it
 builds the generator. Transformers takes seconds to import, so this module waits for it instead.
@@ -6,30 +6,27 @@ builds the generator. Transformers takes seconds to import, so this module waits
 
 import functools
 import inspect
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import wrapt
 
 Method = Callable[..., Any]
 
+KEYWORD = "candidate_generator"
+# By model. Nothing is stored on the model, so it is saved, copied and freed as before.
+attached: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
 _MODULE = "transformers.generation.utils"
 _enabled = _watches_subclasses = False
 _patched: dict[tuple[type, str], tuple[Method, Method]] = {}  # the class's own method, and ours
-
-
-@dataclass
-class _Offer:
-    """A generator on its way through a model's own generate(), which may not pass arguments on."""
-
-    generator: Any
-    taken: bool = False
-
-
-_offer: ContextVar[_Offer | None] = ContextVar("offer", default=None)
+# What the enclosing call leaves to those inside it: an `entry.Offer`, or False for no generator.
+_inner: ContextVar[Any] = ContextVar("inner", default=None)
+_told: ContextVar[set[str] | None] = ContextVar("told", default=None)
+_told_by_model: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 def install() -> None:
@@ -54,11 +51,50 @@ def is_installed() -> bool:
     return _enabled
 
 
+def enclosing() -> Any:
+    return _inner.get()
+
+
+def offering(offer: Any) -> AbstractContextManager[None]:
+    return _setting(_inner, offer)
+
+
+def bypassed() -> AbstractContextManager[None]:
+    """Calls in here get no generator from their model or from a GenerationConfig."""
+    return offering(False)
+
+
+def warning_once(model: Any) -> AbstractContextManager[None]:
+    """For calls that did not ask for a generator, and whose author cannot change them."""
+    return _setting(_told, _told_by_model.setdefault(model, set()))
+
+
+def is_news(warning: str) -> bool:
+    if (told := _told.get()) is None:
+        return True
+    known = warning in told
+    told.add(warning)
+    return not known
+
+
 def configured_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The one on the call's GenerationConfig, which is all that some libraries let users set."""
-    configs = (*args[1:2], kwargs.get("generation_config"))
-    found = (getattr(config, "candidate_generator", None) for config in configs)
+    found = (getattr(each, KEYWORD, None) for each in (*args[1:2], kwargs.get("generation_config")))
     return next((generator for generator in found if generator is not None), None)
+
+
+def standing_generator(model: Any) -> Any:
+    """The one for all of a model's calls."""
+    return attached.get(model, getattr(getattr(model, "generation_config", None), KEYWORD, None))
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _patch(module: Any) -> None:
@@ -66,80 +102,64 @@ def _patch(module: Any) -> None:
     if not _enabled:
         return
     mixin = module.GenerationMixin
-    _wrap(mixin, "generate", _generate)
+    _wrap(module.GenerationConfig, "to_json_string", _leaving_out_generator)
+    _wrap(mixin, "generate", _routed, "dispatch")
     for owner in mixin.__mro__:
-        _wrap(owner, "generate_batch", _generate_batch)
+        _wrap(owner, "generate_batch", _routed, "dispatch_batch")
     classes = mixin.__subclasses__()
     for kind in classes:
         classes += kind.__subclasses__()
-        _wrap(kind, "generate", _own_generate)
+        _wrap(kind, "generate", _routed, "pass_on")
     if not _watches_subclasses:
 
         def init_subclass(cls: Any, **options: Any) -> None:
             super(mixin, cls).__init_subclass__(**options)
             if _enabled:
-                _wrap(cls, "generate", _own_generate)
+                _wrap(cls, "generate", _routed, "pass_on")
 
         _watches_subclasses, mixin.__init_subclass__ = True, classmethod(init_subclass)
 
 
-def _wrap(owner: type, name: str, route: Method) -> None:
+def _wrap(owner: type, name: str, wrapper: Callable[..., Method], *options: str) -> None:
     original: Any = vars(owner).get(name)
-    if not inspect.isfunction(original) or (owner, name) in _patched:
-        return
+    if inspect.isfunction(original) and (owner, name) not in _patched:
+        setattr(owner, name, ours := functools.wraps(original)(wrapper(original, *options)))
+        _patched[owner, name] = original, ours
 
-    @functools.wraps(original)
+
+def _leaving_out_generator(original: Method) -> Method:
+    """Saving, printing and comparing a GenerationConfig all go through its JSON."""
+
+    def ours(
+        self: Any, use_diff: bool = True, ignore_metadata: bool = False, keys_to_pop: Any = None
+    ) -> str:
+        return original(self, use_diff, ignore_metadata, [*(keys_to_pop or ()), KEYWORD])
+
+    return ours
+
+
+def _routed(original: Method, route: str) -> Method:
+    """`route` names a function in `entry`, which imports Transformers."""
+
     def ours(self: Any, *args: Any, **kwargs: Any) -> Any:
-        offer = _offer.get()
-        if not (_enabled and (offer or _may_carry_generator(args, kwargs))):
+        if not (_enabled and _may_concern_us(self, args, kwargs)):
             return original(self, *args, **kwargs)
-        from hf_hybrid_spec.integration.entry import ending_streamer, take_generator
+        from hf_hybrid_spec.integration import entry
 
-        token = _offer.set(None)
-        try:
-            with ending_streamer(args, kwargs) if offer is None else nullcontext():
-                generator, args, kwargs = take_generator(args, kwargs)
-                if offer is not None:
-                    generator, offer.taken = (
-                        offer.generator if generator is None else generator,
-                        True,
-                    )
-                plain = functools.partial(original, self)
-                if generator is None:
-                    return plain(*args, **kwargs)
-                return route(plain, self, generator, args, kwargs)
-        finally:
-            _offer.reset(token)
+        plain = functools.partial(original, self)
+        return entry.enter(getattr(entry, route), plain, self, args, kwargs)
 
-    setattr(owner, name, ours)
-    _patched[owner, name] = original, ours
+    return ours
 
 
-def _may_carry_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _may_concern_us(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return (
-        "candidate_generator" in kwargs
-        or any(hasattr(v, "get_candidates") for v in (*args, kwargs.get("assistant_model")))
+        bool(enclosing())
+        or KEYWORD in kwargs
+        or any(
+            hasattr(value, "get_candidates")
+            or (hasattr(value, "generate") and standing_generator(value) is not None)
+            for value in (model, *args, kwargs.get("assistant_model"))
+        )
         or configured_generator(args, kwargs) is not None
     )
-
-
-def _generate(*call: Any) -> Any:
-    from hf_hybrid_spec.integration.entry import dispatch
-
-    return dispatch(*call)
-
-
-def _generate_batch(plain: Method, model: Any, generator: Any, args: Any, kwargs: Any) -> Any:
-    from hf_hybrid_spec.integration.generate_batch import generate_batch
-
-    return generate_batch(plain, model, generator, *args, **kwargs)
-
-
-def _own_generate(plain: Method, model: Any, generator: Any, args: Any, kwargs: Any) -> Any:
-    from hf_hybrid_spec.integration.entry import report_bypass
-
-    _offer.set(offer := _Offer(generator))
-    result = plain(*args, **kwargs)
-    if not offer.taken:
-        report_bypass(model, generator)
-    return result

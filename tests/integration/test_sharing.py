@@ -1,6 +1,7 @@
 """One generator over many calls, threads, models and failures."""
 
 import gc
+import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,7 @@ def test_memory_is_flat_over_500_calls_once_the_history_is_full():
         for seed in seeds:
             inputs = tiny.prompts(6, seed=seed)
             model.generate(**inputs, max_new_tokens=3, candidate_generator=generator)
+        sys._clear_type_cache()  # it keeps thousands of names alive, more or fewer by chance
         gc.collect()
         return len(gc.get_objects()), tracemalloc.get_traced_memory()[0]
 

@@ -1,0 +1,126 @@
+"""Finding the matcher that a logits processor holds, and driving a copy of it.
+
+None of the libraries is imported here: a processor that uses one has done so.
+"""
+
+import string
+import sys
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+from hf_hybrid_spec.policy.sources.grammar import Grammar, Matcher
+
+_ANCHOR = "\x01"  # it joins with no text, and takes the space that SentencePiece puts first
+_MOST_FORCED = 256
+
+
+def grammar_of(processors: Sequence[Any], row: int, rows: int, tokenizer: Any) -> Grammar:
+    """Processors make their matchers in their first call, so these are looked for later."""
+    spelling = None if tokenizer is None else _Spelling(tokenizer)
+
+    def fork() -> Matcher | None:
+        for processor in processors:
+            held = partial(_held, processor, row, rows)
+            if hasattr(matcher := held("xgrammar", "GrammarMatcher"), "fork"):
+                return _XGrammar(matcher)
+            if matcher := held("llguidance", "LLMatcher"):
+                return _LLGuidance(matcher)
+            guide, index = held("outlines_core", "Guide"), held("outlines_core", "Index")
+            if guide and index and spelling:
+                return _OutlinesCore(guide, index, spelling)
+        return None
+
+    return Grammar(fork, spelling)
+
+
+def _held(processor: Any, row: int, rows: int, library: str, name: str) -> Any:
+    """The attribute of that class, or this row's entry in a list of them."""
+    kind = getattr(sys.modules.get(library), name, ())
+    for value in getattr(processor, "__dict__", {}).values():
+        if isinstance(value, list | tuple) and len(value) == rows:
+            value = value[row]
+        if isinstance(value, kind):
+            return value
+    return None
+
+
+class _Spelling:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._known = tokenizer, dict[str, list[tuple[int, int]]]()
+
+    def encode(self, text: str) -> list[tuple[int, int]]:
+        if text not in self._known:
+            start, ids = len(self._anchor), self._ids(_ANCHOR + text)
+            ends = range(start + 1, len(ids) + 1) if ids[:start] == self._anchor else ()
+            skipped = len(self.decode(self._anchor))
+            self._known[text] = [(ids[e - 1], len(self.decode(ids[:e])) - skipped) for e in ends]
+        return self._known[text]
+
+    def decode(self, tokens: list[int]) -> str:
+        known = [token for token in tokens if token < self._size]
+        return self._tokenizer.decode(known, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def _anchor(self) -> list[int]:
+        return self._ids(_ANCHOR)
+
+    @cached_property
+    def _size(self) -> int:
+        return len(self._tokenizer)
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+class _XGrammar:
+    def __init__(self, matcher: Any) -> None:
+        self._matcher, self._stops = matcher.fork(), set(matcher.stop_token_ids)
+        self.rollback = self._matcher.rollback
+
+    def accept(self, token: int) -> bool:
+        """It would log a warning for each token that it is asked about once it has stopped."""
+        ends = token in self._stops or self._matcher.is_terminated()
+        return not ends and self._matcher.accept_token(token)
+
+    def forced(self) -> str:
+        return self._matcher.find_jump_forward_string()[:_MOST_FORCED]
+
+
+class _LLGuidance:
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher.deep_copy()
+        self.rollback = self._matcher.rollback
+
+    def accept(self, token: int) -> bool:
+        return self._matcher.try_consume_tokens([token]) == 1
+
+    def forced(self) -> str:
+        return self._matcher.compute_ff_bytes().decode(errors="ignore")[:_MOST_FORCED]
+
+
+class _OutlinesCore:
+    """The default of outlines. Its automaton knows only tokens, so characters are tried in turn."""
+
+    def __init__(self, guide: Any, index: Any, spelling: _Spelling) -> None:
+        self._states, self._next = [guide.get_state()], index.get_next_state
+        spelled = {char: spelling.encode(char) for char in string.printable}
+        self._chars = {char: own[0][0] for char, own in spelled.items() if len(own) == 1}
+
+    def accept(self, token: int) -> bool:
+        if (state := self._next(self._states[-1], token)) is not None:
+            self._states.append(state)
+        return state is not None
+
+    def rollback(self, count: int) -> None:
+        del self._states[-count:]
+
+    def forced(self) -> str:
+        text, state = "", self._states[-1]
+        while len(text) < _MOST_FORCED:
+            steps = ((char, self._next(state, token)) for char, token in self._chars.items())
+            allowed = (step for step in steps if step[1] is not None)
+            if (only := next(allowed, None)) is None or next(allowed, None):
+                break
+            text, state = text + only[0], only[1]
+        return text

@@ -1,0 +1,66 @@
+"""A generator's statistics over its calls and threads."""
+
+import copy
+import math
+import threading
+from collections import Counter
+from itertools import count
+from typing import Any
+
+from hf_hybrid_spec.engine.stats import GenerationStats, Recorder
+
+_clock = count()
+
+
+class _Own(threading.local):
+    stats: GenerationStats | None = None
+    ended = math.inf
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.own, self.lock, self.sums = _Own(), threading.Lock(), GenerationStats(calls=0)
+        self.streamed: tuple[int, GenerationStats] | None = None  # with the time that it began
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tally, ()
+
+    def last(self) -> GenerationStats | None:
+        """A streamed call runs in a thread of its own, and is of interest to the one that reads.
+
+        That is taken to be any thread which has been without a call for the whole of it.
+        """
+        own, streamed = self.own, self.streamed
+        if streamed is not None and (own.stats is None or streamed[0] > own.ended):
+            return streamed[1]
+        return own.stats
+
+    def total(self) -> GenerationStats:
+        with self.lock:
+            return copy.deepcopy(self.sums)
+
+
+class Record(Recorder):
+    """Of one of the user's calls, however many calls of Transformers' generate() that makes."""
+
+    def __init__(self, tally: Tally, streamed: bool) -> None:
+        super().__init__()
+        self._tally, self._streamed, self._began = tally, streamed, next(_clock)
+        self._counted = GenerationStats(calls=0)
+        tally.own.stats, tally.own.ended = self.stats, math.inf
+
+    def show(self) -> None:
+        """Bring the tally up to date. A streamer's reader may ask before the call has returned."""
+        tally, reason = self._tally, self.stats.fallback_reason
+        self.stats.fallbacks = Counter([] if reason is None else [reason])
+        with tally.lock:
+            tally.sums.add(self._counted, -1)
+            tally.sums.add(self.stats)
+            if self._streamed:
+                tally.streamed = self._began, self.stats
+        self._counted = GenerationStats(calls=0)
+        self._counted.add(self.stats)
+
+    def close(self) -> None:
+        self.show()
+        self._tally.own.ended = next(_clock)
