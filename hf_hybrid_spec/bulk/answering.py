@@ -11,6 +11,7 @@ from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.integration.batching import Batcher, Result, Task
 from hf_hybrid_spec.integration.fallback import eos_ids
 from hf_hybrid_spec.integration.generators import HybridCandidateGenerator
+from hf_hybrid_spec.integration.prediction import encode
 from hf_hybrid_spec.models.causal_lm import position_limit
 from hf_hybrid_spec.policy.draft import TARGET
 
@@ -51,9 +52,10 @@ class Answerer:
 
     def _task(self, prompt: Prompt) -> Task:
         try:
-            return Task(*Job.of(prompt, self._tokenizer, self._cap, self._limit))
+            job = Job.of(prompt, self._tokenizer, self._cap, self._limit)
         except ValueError as error:
             return Task(prompt, [], error=error)
+        return Task(*job, prediction=[encode(text, self._tokenizer) for text in prompt.prediction])
 
     def _answer(self, result: Result) -> Answer:
         output, length = result.tokens, len(result.task.ids)

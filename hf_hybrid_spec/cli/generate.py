@@ -8,6 +8,7 @@ from transformers import TextStreamer
 from hf_hybrid_spec.cli import generate_file
 from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
 from hf_hybrid_spec.data.batches import decoding
+from hf_hybrid_spec.data.lines import MAX_RAW_ROW, read_pieces
 from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.models.causal_lm import left_padded
 from hf_hybrid_spec.models.loading import load_tokenizer
@@ -19,11 +20,16 @@ def run(arguments: Namespace) -> int:
     if arguments.prompt is None:
         if not (arguments.prompts and arguments.output):
             raise ValueError("Give a prompt, or --prompts and --output.")
+        if arguments.prediction:
+            raise ValueError('With --prompts, give each row a "prediction", not --prediction.')
         return generate_file.run(arguments)
     if given := [flag for flag in _FOR_FILES if getattr(arguments, flag) is not None]:
         raise ValueError(f"--{given[0].replace('_', '-')} does not go with a single prompt.")
     if not arguments.prompt.strip():
         raise ValueError("The prompt is empty.")
+    prediction = [
+        "".join(read_pieces(path, MAX_RAW_ROW, "UTF-8 text")) for path in arguments.prediction or ()
+    ]
     tokenizer = load_tokenizer(arguments.model)
     ((_, ids, budget),) = encode(arguments, [Prompt.from_text(arguments.prompt)], tokenizer)
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
@@ -33,6 +39,7 @@ def run(arguments: Namespace) -> int:
         max_new_tokens=budget,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         candidate_generator=generator,
+        prediction=prediction,
     )
     print(f"\n{generator.last_stats}", file=sys.stderr)
     return 0

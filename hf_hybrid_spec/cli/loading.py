@@ -42,9 +42,13 @@ def load_generator(
     return HybridCandidateGenerator.from_pretrained(saved, **options)
 
 
-def load_companion(arguments: Namespace, assistant: Any) -> Any:
-    if arguments.companion is not None and assistant is None:
+def check_companion(arguments: Namespace) -> None:
+    if arguments.companion is not None and arguments.assistant is None:
         raise ValueError("--companion judges the tokens of a draft model, so give --assistant too.")
+
+
+def load_companion(arguments: Namespace, assistant: Any) -> Any:
+    check_companion(arguments)
     if arguments.companion == QUANTIZED:
         return quantized(assistant)
     return load_model(arguments, "companion")

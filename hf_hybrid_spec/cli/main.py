@@ -18,6 +18,12 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {text!r}")
+    return int(text)
+
+
 def temperature(text: str) -> float:
     try:
         return checked_temperature(text)
@@ -61,6 +67,14 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "from-scratch": {"action": "store_true", "help": "do not start from the default predictor"},
     "traces": {**_FILES, "help": "traces, as `record` writes them"},
     "history": {**_FILES, "help": "traces whose outputs warm the history"},
+    "prediction": {
+        "type": Path,
+        "action": "append",
+        "metavar": "FILE",
+        "help": "text that the answer may copy, such as the file to edit; may be repeated",
+    },
+    "host": {"default": "127.0.0.1", "help": "default: %(default)s, this machine only"},
+    "port": {"type": port, "default": 8000, "help": "default: %(default)s"},
     "output": {"type": Path},
     "limit": {"type": positive, "metavar": "N", "help": "only the first N rows of each file"},
     "max-new-tokens": {"type": positive, "metavar": "N", "help": "the most tokens in an answer"},
@@ -112,11 +126,17 @@ def parser() -> argparse.ArgumentParser:
         "generate",
         "Stream the answer to one prompt, or work through a file of --prompts.",
         "model! prompts field output limit batch-size workers ray-address history temperature "
-        + running,
+        f"prediction {running}",
         batch_size={"default": 8},
         history={"nargs": None, "help": "a saved History to start from"},
         output={"help": "a JSON Lines file to write or resume"},
     ).add_argument("prompt", nargs="?")
+    command(
+        "serve",
+        "Run Transformers' OpenAI-compatible server, decoding with the generator.",
+        "model! host port history assistant companion predictor dtype device",
+        history={"nargs": None, "help": "a saved History to start from"},
+    )
     command(
         "bench",
         "Compare decoding methods on your model and prompts, or replay --traces under a --cost.",

@@ -17,9 +17,11 @@ def row_too_long(path: Path, line: int) -> ValueError:
     )
 
 
-def read_pieces(path: Path, most_bytes: float) -> Iterator[str]:
+def read_pieces(
+    path: Path, most_bytes: float, forms: str = "JSON Lines, CSV, .xlsx or .parquet"
+) -> Iterator[str]:
     """Its text, with every line ending as a newline."""
-    not_text = f"{path} is not a text file; save it as JSON Lines, CSV, .xlsx or .parquet."
+    not_text = f"{path} is not a text file; save it as {forms}."
     line, held, blank = 1, "", 0
     try:
         for piece in decoded(read_chunks(path, most_bytes)):

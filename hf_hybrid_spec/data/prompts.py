@@ -29,7 +29,7 @@ RESPONSE_FIELDS = ("response", "completion", "output", "answer")
 _LISTS = FIELDS[:3]
 _BUDGETS = ("max_new_tokens", "max_completion_tokens", "max_output_tokens", "max_tokens")
 _INPUTS = ("input", "context")  # what an instruction is about
-OTHER_FIELDS = ("system", "tools", "body", "history", *_INPUTS, *_BUDGETS)
+OTHER_FIELDS = ("system", "tools", "body", "history", "prediction", *_INPUTS, *_BUDGETS)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Prompt:
     response: str | None = None  # read only from logs
     origin: str = field(default="The prompt", repr=False, compare=False)  # for error messages
     reply: Message | None = field(default=None, compare=False)  # a response that calls tools
+    prediction: tuple[str, ...] = ()  # texts that the answer may copy
     version_1: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
@@ -153,11 +154,36 @@ def parse_prompt(
         tools=[tools] if isinstance(tools, dict) else tools if isinstance(tools, list) else None,
         response=response if responses else None,
         reply=reply if responses else None,
+        prediction=_prediction(row),
         version_1={
             "id": str(number if name is None else name),
             "max_new_tokens": _budget(row, _BUDGETS[:1]),
         },
     )
+
+
+def prediction_texts(value: Any) -> tuple[str, ...]:
+    """Text, a list of texts, or OpenAI's object, whose parts make one text."""
+    if isinstance(value, dict):
+        value = value.get("content", value)
+        if isinstance(value, list):
+            parts = [part.get("text") if isinstance(part, dict) else part for part in value]
+            value = "".join(_texts(parts))
+    return _texts(value if isinstance(value, list) else [value])
+
+
+def _texts(values: list[Any]) -> tuple[str, ...]:
+    if wrong := [value for value in values if not isinstance(value, str)]:
+        raise ValueError(f'"prediction" must be text or a list of texts, not {wrong[0]!r:.40}')
+    return tuple(values)
+
+
+def _prediction(row: dict[str, Any]) -> tuple[str, ...]:
+    try:
+        return prediction_texts(row.get("prediction", []))
+    except ValueError:  # other tools keep labels and scores in such a column
+        warnings.warn('"prediction" is not used here, as it is not text.', stacklevel=2)
+        return ()
 
 
 def _filled(row: dict[str, Any]) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -23,6 +24,14 @@ def test_generate_streams_the_plain_answer(run, model, model_folder):
     assert "40 new tokens in" in result.err
 
 
+def test_generate_drafts_from_a_prediction_file(run, model_folder, tmp_path):
+    arguments = "generate", "--model", model_folder, "--max-new-tokens", 40, "hello"
+    (tmp_path / "old.txt").write_text(answer := run(*arguments).out, "utf-16")
+    result = run(*arguments, "--prediction", "old.txt")
+    assert result.out == answer
+    assert int(re.search(r"prediction +\d+ +(\d+)", result.err)[1]) > 5
+
+
 def test_demo_checks_the_outputs(run, model_folder):
     result = run("demo", "--model", model_folder, "--max-new-tokens", 20)
     assert "4 of 4 outputs equal" in result.out
@@ -44,6 +53,8 @@ def test_demo_colours_each_token_by_its_source():
         (["generate", "--device", "abacus", "hi"], "--device 'abacus'"),
         (["generate", "--assistant", "./missing", "hi"], "--assistant './missing'"),
         (["generate", "--predictor", ".", "hi"], "Cannot load a `predictor`"),
+        (["generate", "--prediction", "missing.py", "hi"], "missing.py"),
+        (["generate", "--prompts", "a", "--output", "b", "--prediction", "c"], "give each row"),
         (["bench", "--prompts", "missing.jsonl"], "missing.jsonl"),
         (["bench", "--methods", "magic"], "Unknown method 'magic'"),
         (["bench", "--methods", "model"], "needs --assistant"),

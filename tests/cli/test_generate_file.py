@@ -57,6 +57,15 @@ def test_rows_equal_plain_decoding_prompt_by_prompt(run):
     assert "Wrote 21 rows" in result.out
 
 
+def test_a_row_drafts_from_its_prediction(generate):
+    generate(write("in.jsonl", {"prompt": "hello"}))
+    before = rows()["1"]
+    OUT.unlink()
+    generate(write("in.jsonl", {"prompt": "hello", "prediction": before["text"]}))
+    assert rows()["1"]["text"] == before["text"]
+    assert rows()["1"]["drafted_tokens"] > max(before["drafted_tokens"], 10)
+
+
 @pytest.mark.parametrize("cut", [1, 2, 40])
 def test_it_resumes_after_a_torn_line_with_another_batch_size(generate, prompt_file, cut):
     path = prompt_file("in", *TEXTS)

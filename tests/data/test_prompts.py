@@ -266,3 +266,16 @@ def test_a_max_tokens_that_is_no_number_sets_no_limit_and_says_so(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"prompt": "a", "max_tokens": "many"}')
     with pytest.warns(UserWarning, match='"max_tokens" is no limit'):
         assert prompts.read_prompts([path])[0].max_new_tokens is None
+
+
+def test_predictions(tmp_path):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    body = {"messages": [USER], "prediction": {"type": "content", "content": parts}}
+    given = [{"prompt": "hi", "Prediction": own} for own in (" old\n", ["a", "b"], None, 0.5)]
+    path = tmp_path / "in.jsonl"
+    path.write_text("\n".join(map(json.dumps, [*given, {"body": body}])))
+    with pytest.warns(UserWarning, match='"prediction" is not used here'):
+        found = [prompt.prediction for prompt in read_prompts([path])]
+    assert found == [(" old\n",), ("a", "b"), (), (), ("ab",)]
+    (path := tmp_path / "in.csv").write_text('prompt,prediction\nhi,"def f():\n  pass"\nho,\n')
+    assert [prompt.prediction for prompt in read_prompts([path])] == [("def f():\n  pass",), ()]
