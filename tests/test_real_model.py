@@ -12,7 +12,7 @@ from hf_hybrid_spec import HybridCandidateGenerator
 from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS
 from hf_hybrid_spec.data.prompts import read_prompts
 from hf_hybrid_spec.models.causal_lm import left_padded
-from tests import tiny
+from tests import recipes, schemas, tiny
 
 pytestmark = pytest.mark.real
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,3 +62,35 @@ def test_the_readmes_code_runs_and_speculates():
     names = {}
     exec(code.replace("360M", "135M"), names)
     tiny.assert_speculated(names["generator"], names["generator"].last_stats.new_tokens)
+
+
+@pytest.mark.parametrize("title", recipes.LIGHT)
+def test_a_recipe(title):
+    recipes.assert_same(title)
+
+
+def test_every_recipe_has_a_test():
+    assert list(recipes.CODE) == ["Recipes", *recipes.LIGHT, *recipes.HEAVY, recipes.SERVED]
+
+
+def test_predictions_from_a_cold_generator(model):
+    tokenizer, options = AutoTokenizer.from_pretrained(NAME), {"max_new_tokens": 100}
+    inputs = prompts("chat")  # so there is nothing to copy from the prompt
+    plain = model.generate(**inputs, **options)
+    answer = plain[0, inputs["input_ids"].shape[1] :]
+    words = (text := tokenizer.decode(answer, skip_special_tokens=True)).split(" ")
+    edits = (1, ["purple"]), (0, ["very", "odd"]), (2, []), (1, ["a", "mere", "cup"]), (1, ["Bob"])
+    for place, (dropped, written) in zip(range(5, 0, -1), edits, strict=True):
+        at = place * len(words) // 6
+        words[at : at + dropped] = written
+    for prediction, share in (text, 6), (" ".join(words), 4):
+        generator = HybridCandidateGenerator(cost=schemas.CPU_COST)
+        call = {"prediction": prediction, "candidate_generator": generator}
+        assert model.generate(**inputs, **options, **call).equal(plain)
+        print(generator.last_stats)
+        assert generator.last_stats.target_passes <= len(answer) / share
+
+
+def test_a_json_schema_from_a_cold_generator(model):
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    schemas.assert_halved(model, tokenizer, "person", lambda own: schemas.Guided(tokenizer, own))

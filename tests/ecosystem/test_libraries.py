@@ -1,0 +1,83 @@
+"""Other people's libraries on SmolLM2-135M-Instruct. `make test-ecosystem` installs them."""
+
+import json
+
+import outlines
+import pytest
+import torch
+import xgrammar
+from outlines.backends import get_json_schema_logits_processor
+from transformers import WhisperForConditionalGeneration
+
+from hf_hybrid_spec import attach
+from tests import recipes, schemas
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    names = recipes.run(recipes.CODE["Recipes"].replace("attach(model)", "None"))
+    return names["model"], names["tokenizer"]
+
+
+@pytest.mark.parametrize("title", recipes.HEAVY[:-1])
+def test_a_recipe(title):
+    names = recipes.assert_same(title)
+    if title.startswith("JSON"):
+        assert names["generator"].total_stats.accepted["grammar"]
+    if title == "smolagents":
+        assert names["name"] in json.dumps(names["engine"].to_dict())
+
+
+def test_two_steps_of_grpo(tmp_path, monkeypatch):
+    """A batch's samples are other draws than plain ones, so each call is repeated at top_k=1."""
+
+    def checked(**arguments):
+        narrowed = arguments | {"top_k": 1}
+        assert generate(**narrowed).equal(generate(**narrowed, candidate_generator=None))
+        weights.append(model.model.norm.weight.clone())
+        output = generate(**arguments)
+        print(generator.last_stats)
+        assert generator.last_stats.accepted.total()
+        return output
+
+    monkeypatch.chdir(tmp_path)
+    names, weights = recipes.run(recipes.CODE["Recipes"]), []
+    model, generator = names["model"], names["generator"]
+    generate, model.generate = model.generate, checked
+    assert recipes.run(recipes.CODE["TRL's GRPO"], names=names)["result"].global_step == 2
+    assert len(weights) == 2 and not weights[0].equal(weights[1])
+    recipes.assert_speculated(generator)
+
+
+def test_whispers_long_audio_is_one_call():
+    model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    audio = {"input_features": torch.zeros(1, 80, 7000), "attention_mask": torch.ones(1, 7000)}
+    options = {**audio, "language": "en", "return_timestamps": True, "max_new_tokens": 12}
+    plain, generator = model.generate(**options), attach(model)
+    assert model.generate(**options).equal(plain)
+    stats = generator.last_stats
+    assert len(stats.token_sources) > 1 and stats.new_tokens >= plain.numel()
+    assert generator.total_stats.calls == 1
+    recipes.assert_speculated(generator)
+
+
+@pytest.mark.parametrize("case", schemas.CASES)
+@pytest.mark.parametrize("backend", ["xgrammar", "llguidance", "outlines_core"])
+def test_a_schema_through_outlines(loaded, backend, case):
+    wrapped = outlines.from_transformers(*loaded)
+    schemas.assert_halved(
+        *loaded,
+        case,
+        lambda own: get_json_schema_logits_processor(backend, wrapped, json.dumps(own)),
+    )
+
+
+@pytest.mark.parametrize("case", schemas.CASES)
+def test_a_schema_with_xgrammars_own_processor(loaded, case, capfd):
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(loaded[1]))
+    schemas.assert_halved(
+        *loaded,
+        case,
+        lambda own: xgrammar.contrib.hf.LogitsProcessor(compiler.compile_json_schema(own)),
+    )
+    assert "grammar_matcher" not in capfd.readouterr().err, "xgrammar logged a warning"
