@@ -10,13 +10,19 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-oldest test-models test-wheel test-git lint
+.PHONY: demo test test-ecosystem test-oldest test-models test-wheel test-git lint
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2
+
+# These libraries are large, so they get an environment of their own.
+test-ecosystem:
+	$(MAKE) VENV=$(VENV)/ecosystem $(VENV)/ecosystem/.installed
+	$(VENV)/ecosystem/bin/python -m pip install --quiet -e ".[ecosystem]"
+	$(VENV)/ecosystem/bin/python -m pytest -q tests/ecosystem
 
 # The plugins that the newer packages declare are missing from the older ones that hide them.
 test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed

@@ -95,7 +95,8 @@ class Call:
         seed = draw_seed() if keyed else None
         sources = self._prompts.sources()
         for row, prompt in enumerate(self._prompts.tokens()):
-            request = self._setup.speculator.request(row, prompt, budget, sources[row])
+            known = [*prepared.prediction, *sources[row]], prepared.grammar(row)
+            request = self._setup.speculator.request(row, prompt, budget, *known)
             noise = None if seed is None else KeyedNoise(seed, row)
             sampler = Sampler(request, prepared.ids[row : row + 1], prepared.sampling(row), noise)
             sequences.append(Sequence(request, sampler, stopping))
