@@ -9,7 +9,11 @@ import pytest
 from hf_hybrid_spec.cli.main import parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("model_cards/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("model_cards/*.md")),
+]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 

@@ -13,6 +13,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 
 from hf_hybrid_spec.integration import fallback, options, wrapper
 from hf_hybrid_spec.integration.asked import take_drafter
+from hf_hybrid_spec.integration.assembly import usage_of
 from hf_hybrid_spec.integration.generate import Call
 from hf_hybrid_spec.integration.generate_batch import generate_batch
 from hf_hybrid_spec.integration.generators import (
@@ -23,7 +24,7 @@ from hf_hybrid_spec.integration.generators import (
     setup_for_call,
     setup_of,
 )
-from hf_hybrid_spec.integration.media import Media
+from hf_hybrid_spec.integration.media import Media, tuned_encoder
 from hf_hybrid_spec.integration.prediction import Texts, read_prediction, tokenizer_of
 from hf_hybrid_spec.integration.tally import Record
 from hf_hybrid_spec.integration.wrapper import Method
@@ -169,7 +170,10 @@ class _Entry:
             return self._fall_back(reason, start, lambda: plain(**arguments))
         changes = options.stop_strings_as_criteria(config, arguments) | taken
         arguments = {n: value for n, value in arguments.items() if n not in self._media.withheld}
-        result = plain(**arguments | changes | {"custom_generate": self._decode})
+        length = options.draft_length(config, self._arguments)
+        self._setup = setup_for_call(self._generator, self._asked, length)
+        with tuned_encoder(self._model, usage_of(self._setup.config)) as self._encoding:
+            result = plain(**arguments | changes | {"custom_generate": self._decode})
         end_call(self._generator)
         return result
 
@@ -183,6 +187,7 @@ class _Entry:
         inputs_tensor: Tensor,
         **model_kwargs: Any,
     ) -> Any:
+        self._encoding.close()
         arguments, generator = self._arguments, self._generator
         given = input_ids, logits_processor, stopping_criteria, generation_config
         model_kwargs |= self._media.withheld
@@ -193,14 +198,11 @@ class _Entry:
         )
         streamer = arguments.get("streamer")
         external = None if is_driven_directly(generator) else generator
-        setup = setup_for_call(
-            generator, self._asked, options.draft_length(self._config, arguments)
-        )
         reason = fallback.for_external(external, len(input_ids))
         reason = reason or fallback.after_preparation(CausalLM(model), prepared)
         if reason is None:
             with ExitStack() as stack:
-                call = Call(model, setup, prepared, stack)
+                call = Call(model, self._setup, prepared, stack)
                 if (reason := call.obstacle()) is None:
                     result = call.run(
                         self._recorder, streamer, arguments.get("tokenizer"), external

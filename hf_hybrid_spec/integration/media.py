@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
+from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.models.causal_lm import MediaKey
 from hf_hybrid_spec.models.extra_inputs import ExtraInputs, Names
+from hf_hybrid_spec.models.profile import Usage
 
 _PIXELS = ("pixel_values", "pixel_values_images", "pixel_values_videos", "image_patches")
 _PLACEHOLDER = re.compile(r".*(image|img|video|audio|vision|patch).*_(id|index)")
@@ -71,6 +74,19 @@ class Media:
                 part = part.dtype, part.shape
             digest.update(repr(part).encode())
         return MediaKey(digest.digest(), end)
+
+
+def tuned_encoder(module: Any, usage: Usage) -> ExitStack:
+    """Until it is closed, the encoder that generate() runs has our matmuls.
+
+    Only in float32: the call may yet fall back, and must then round as plain decoding does.
+    """
+    stack = ExitStack()
+    if usage.fast and module.config.is_encoder_decoder and module.dtype is torch.float32:
+        stack.enter_context(linear.attached(module))
+        with torch.no_grad():
+            stack.enter_context(linear.active(measured=usage.measured))
+    return stack
 
 
 def placeholders(config: PreTrainedConfig) -> set[int]:

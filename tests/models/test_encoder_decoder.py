@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator, ModelCandidateGenerator
+from hf_hybrid_spec.kernels import gemm, linear
 from tests import tiny
 from tests.zoo import building
 from tests.zoo.inputs import text_or_speech
@@ -149,3 +150,16 @@ def test_drafters_of_another_kind(inputs):
         tiny.shared().generate(**inputs, candidate_generator=HybridCandidateGenerator(shared("t5")))
     with pytest.raises(ValueError, match="cannot draft with"):
         shared("t5").generate(**source, assistant_early_exit=1, candidate_generator=generator)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_the_encoder_gets_our_matmul_and_is_left_as_it_was(fast, monkeypatch):
+    model, widths, matmul = shared("t5"), [], gemm.linear
+    monkeypatch.setattr(linear, "SMALLEST", 1)
+    monkeypatch.setattr(gemm, "linear", lambda x, *a: widths.append(x.shape[1]) or matmul(x, *a))
+    inputs = text_or_speech(model, 77)
+    generator = HybridCandidateGenerator(cost=tiny.FLAT, fast_linear=fast)
+    generator.history.warm(model.generate(**inputs, max_new_tokens=24))
+    assert_same(model, inputs, generator)
+    assert widths[:1] == [77] * fast
+    tiny.assert_unpatched(model)
