@@ -10,7 +10,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-ecosystem test-oldest test-models test-wheel test-git lint
+.PHONY: demo test test-ecosystem test-oldest test-models test-wheel test-git lint gpu-check gpu-check-tiny
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
@@ -38,6 +38,13 @@ test-models: $(VENV)/.installed-dev
 # Each installs the package in a clean environment of its own, and runs the demo there.
 test-wheel test-git:
 	$(PYTHON) tests/check_release.py $(@:test-%=%) "$(TORCH)"
+
+# This one installs nothing: it runs in the environment of PYTHON, whose PyTorch must see a GPU.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
+
+gpu-check-tiny: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_check --tiny
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,8 +1,11 @@
 """What every drafter shares: the sequences that it follows, and its scores for one step."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.scoring import Scorer
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.models.hidden_states import HiddenStateTap
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Path, TopK
@@ -16,10 +19,12 @@ class BaseDrafter:
     cost: Cost | None = None
     prefill_seconds = 0.0
     tap: HiddenStateTap | None = None  # for the target's hidden states, if it drafts from them
+    reader: Callable[[], object] | None = None  # reads a pass's scores, if no tops are wanted
 
     def __init__(self) -> None:
         self.sequences: dict[Id, Sequence] = {}
         self.known: dict[Id, dict[Path, tuple[TopK, Tensor]]] = {}  # after each drafted path
+        self._expected: tuple[list[tuple[Id, Path]], Scorer | None] | None = None
 
     @property
     def passes(self) -> int:
@@ -58,13 +63,26 @@ class BaseDrafter:
         """[target vocabulary], after these drafted tokens of the current step."""
         return self.known[id][path][1]
 
+    def expect(self, places: list[tuple[Id, Path]]) -> None:
+        """Before the pass that these are to be noted after, so that it needs only one upload."""
+        own = [(self.sequences[id].sampler, path) for id, path in places]
+        is_idle = all(sampler.is_argmax or sampler.prompt.is_cpu for sampler, _ in own)
+        self._expected = places, None if is_idle else Scorer(own)
+
     def note(self, logits: Tensor, places: list[tuple[Id, Path]]) -> None:
         """Take [places, target vocabulary], as each sequence's processors and noise see it."""
-        samplers = [self.sequences[id].sampler for id, _ in places]
-        if not all(sampler.is_argmax for sampler in samplers):
+        if self._expected is None or self._expected[0] is not places:
+            self.expect(places)
+        assert self._expected is not None
+        scorer, self._expected = self._expected[1], None
+        scores, samplers = logits, [self.sequences[id].sampler for id, _ in places]
+        if scorer is not None:
+            scores = scorer(logits.clone())
+        elif not all(sampler.is_argmax for sampler in samplers):
             previews = zip(samplers, logits, places, strict=True)
-            logits = torch.stack(
-                [sampler.preview(own, path) for sampler, own, (_, path) in previews]
-            )
-        for (id, path), top, own in zip(places, self.top_k(logits), logits, strict=True):
+            scores = torch.stack([own.preview(row, path) for own, row, (_, path) in previews])
+        tops = self.top_k(scores) if self.reader is None else [TopK()] * len(places)
+        for (id, path), top, own in zip(places, tops, scores, strict=True):
             self.known[id][path] = {token: share for token, share in top.items() if share > 0}, own
+        if self.reader is not None:
+            self.reader()

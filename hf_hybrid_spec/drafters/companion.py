@@ -33,7 +33,21 @@ class ModelCompanion:
         return self._own.prefill_seconds
 
     def judge(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, Agreement]]:
-        self._own.run(drafts)
+        result: dict[Id, dict[int, Agreement]] = {}
+
+        def read() -> None:
+            known = self._own.known
+            if all(path in known[id] for id, draft in drafts.items() for path in draft.paths()):
+                result.update(self._agreements(drafts))
+
+        self._own.reader = read  # so that its pass is read once, and timed with that wait
+        try:
+            self._own.run(drafts)
+        finally:
+            self._own.reader = None
+        return result or self._agreements(drafts)
+
+    def _agreements(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, Agreement]]:
         places = [
             (row, node, path)
             for row, draft in drafts.items()

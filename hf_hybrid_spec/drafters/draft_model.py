@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.engine.logits import top_k
+from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.models.model_runner import ModelRunner
 from hf_hybrid_spec.models.prefix_cache import PrefixCache
 from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel
@@ -85,20 +86,23 @@ class ModelDrafter(BaseDrafter):
                 feeds[id] = Draft(self._in_vocabulary(tree.tokens), tree.parents, tree.sources)
         if not feeds:
             return
-        forward = self._runner.forward(feeds, max(min(len(pending[id]) for id in feeds) - 1, 0))
-        self._runner.commit({id: list(range(len(pending[id]))) for id in feeds})
-        places = {
-            (id, path): forward.starts[id] + len(pending[id]) + node
+        nodes = {
+            (id, path): len(pending[id]) + node
             for id in feeds
             for node, path in enumerate(drafts.get(id, Draft()).paths(), ROOT)
             if path not in self.known[id]
         }
+        self.expect(places := list(nodes))
+        forward = self._runner.forward(feeds, max(min(len(pending[id]) for id in feeds) - 1, 0))
+        self._runner.commit({id: list(range(len(pending[id]))) for id in feeds})
         if places:
-            scores = forward.logits[list(places.values())]
+            scores = rows_of(
+                forward.logits, (forward.starts[id] + nodes[id, p] for id, p in places)
+            )
             if extra := self._vocab_size - scores.shape[1]:  # a negative pad cuts
                 scores = torch.nn.functional.pad(scores, (0, extra), value=-torch.inf)
-            self.note(scores, list(places))
-        if self.cost is not None:
+            self.note(scores, places)
+        if self.cost is not None and not forward.cold:
             size = len(pending) * max(map(len, feeds.values()))
             self.cost.observe(size, time.perf_counter() - start)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.engine.logits import TargetLogits
 from hf_hybrid_spec.engine.sampler import NO_TOKEN
+from hf_hybrid_spec.engine.scoring import Draws
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Outcome
 
@@ -23,6 +24,22 @@ class Batch(Protocol):
     @property
     def is_argmax(self) -> bool:
         """Whether `process` has nothing to do."""
+
+    @property
+    def needs_logits(self) -> bool:
+        """Whether `process` does more than the rows could each do for themselves."""
+
+
+def plan_draws(
+    sequences: dict[Id, Sequence], drafts: dict[Id, Draft], batch: Batch | None
+) -> Draws | None:
+    """An accelerator draws at every node, to be waited for once; a CPU only at accepted ones."""
+    if next(iter(sequences.values())).sampler.prompt.is_cpu or (batch and batch.needs_logits):
+        return None
+    samplers = {id: own.sampler for id, own in sequences.items()}
+    if all(own.is_argmax for own in samplers.values()):
+        return None
+    return Draws(samplers, drafts) if all(own.is_stateless for own in samplers.values()) else None
 
 
 def accept(
@@ -61,14 +78,18 @@ def _choose(
 ) -> list[int]:
     """The token after each row's node."""
     samplers = [sequences[id].sampler for id in nodes]
-    if all(sampler.is_argmax for sampler in samplers) and (batch is None or batch.is_argmax):
-        return [logits.best(id, node) for id, node in nodes.items()]
-    rows = {id: logits.at(id, node) for id, node in nodes.items()}
-    together = None if batch is None else batch.process(rows)
-    drawn = [
-        sampler.draw(sampler.process(own) if together is None else together[index])
-        for index, (sampler, own) in enumerate(zip(samplers, rows.values(), strict=True))
-    ]
-    if NO_TOKEN in (tokens := torch.stack(drawn).tolist()):
+    if logits.is_drawn or (
+        all(sampler.is_argmax for sampler in samplers) and (batch is None or batch.is_argmax)
+    ):
+        tokens = [logits.best(id, node) for id, node in nodes.items()]
+    else:
+        rows = {id: logits.at(id, node) for id, node in nodes.items()}
+        together = None if batch is None else batch.process(rows)
+        drawn = [
+            sampler.draw(sampler.process(own) if together is None else together[index])
+            for index, (sampler, own) in enumerate(zip(samplers, rows.values(), strict=True))
+        ]
+        tokens = torch.stack(drawn).tolist()
+    if NO_TOKEN in tokens:
         raise RuntimeError("Cannot sample: the scores hold `nan` or `inf`, or allow no token.")
     return tokens

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterable
 
-from hf_hybrid_spec.engine.acceptance import Batch, accept
+from hf_hybrid_spec.engine.acceptance import Batch, accept, plan_draws
 from hf_hybrid_spec.engine.logits import TargetLogits
 from hf_hybrid_spec.engine.runner import Follower, Runner
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.engine.stats import Recorder
+from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.policy.draft import Draft, Id, Outcome
 from hf_hybrid_spec.policy.protocols import Policy
 
@@ -69,7 +70,8 @@ class Engine:
                 if id in forward.hidden:
                     follower.follow(id, forward.hidden[id])
         drafts = {id: Draft() for id in new}
-        outcomes = accept(new, drafts, TargetLogits(forward, drafts), batch=batch)
+        logits = TargetLogits(forward, drafts, plan_draws(new, drafts, batch))
+        outcomes = accept(new, drafts, logits, batch=batch)
         self._policy.observe(outcomes)
         self._recorder.lap("prefill")
         return outcomes
@@ -96,9 +98,10 @@ class Engine:
         every = {id: drafts.get(id, every[id]) for id in running}
         feeds = {id: draft.after(running[id].request.tokens[-1:]) for id, draft in every.items()}
         start = time.perf_counter()
+        draws = plan_draws(running, every, batch)
         forward = self._runner.forward(feeds)
-        logits = TargetLogits(forward, every)
-        seconds = time.perf_counter() - start
+        logits = TargetLogits(forward, every, draws)
+        seconds = None if forward.cold else time.perf_counter() - start
         self._recorder.count(drafts)
         self._recorder.lap("verify")
         if any(drafts.values()) and (forward.void or logits.has_nan):
@@ -110,7 +113,7 @@ class Engine:
         self._runner.commit(paths)
         for follower in self._followers:
             for id, hidden in forward.hidden.items():
-                follower.follow(id, hidden[paths[id]])
+                follower.follow(id, rows_of(hidden, paths[id]))
         self._recorder.lap("emit")
         self._policy.observe({id: outcomes[id] for id in drafts}, seconds)
         return outcomes

@@ -1,5 +1,6 @@
 """A pass's logits, and the few numbers of them that go to the host."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.engine.scoring import Draws
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
 from hf_hybrid_spec.policy.native.library import library
 from hf_hybrid_spec.policy.tops import LAYOUT, PAD, TOP, PackedTops, top_tokens
@@ -23,6 +25,7 @@ class Summary(NamedTuple):
     best: list[int]  # its `argmax`
     finite: list[bool]  # whether its maximum is; if not, it has no top tokens
     tops: bytes  # packed
+    drawn: Sequence[int] = ()  # tokens that were fetched with the rest
 
 
 def top_k(logits: Tensor, count: int = TOP) -> tuple[list[int], list[TopK]]:
@@ -55,9 +58,10 @@ def _on_cpu(logits: Tensor, count: int) -> Summary:
     return Summary(best, finite, top_tokens(values, maxima, block, count))
 
 
-def _on_device(logits: Tensor, count: int) -> Summary:
+def _on_device(logits: Tensor, count: int, drawn: Tensor | None = None) -> Summary:
     """One transfer fetches everything, so a GPU is waited for once."""
     rows, vocab = logits.shape
+    count = min(count, vocab)
     if vocab % _BLOCK:
         logits = torch.nn.functional.pad(logits, (0, -vocab % _BLOCK), value=-torch.inf)
     blocks = logits.reshape(rows, -1, _BLOCK)
@@ -69,23 +73,38 @@ def _on_device(logits: Tensor, count: int) -> Summary:
     values, places = near[:, 1:].flatten(1).topk(count)
     tokens = chosen[:, 1:].gather(1, places // _BLOCK) * _BLOCK + places % _BLOCK
     probabilities = values.float().softmax(1).view(torch.int32)
-    fetched = torch.cat([best.int(), tokens.int(), probabilities], 1).cpu().numpy()
+    packed = torch.cat([best.int(), tokens.int(), probabilities], 1).flatten()
+    if drawn is not None:
+        packed = torch.cat([packed, drawn.to(packed)])
+    fetched, rest = np.split(packed.cpu().numpy(), [rows * (1 + 2 * count)])
+    fetched = fetched.reshape(rows, -1)
     finite = ~np.isnan(fetched[:, count + 1].view("f4"))
     tops = np.zeros((rows, 2, TOP), np.int32)
     tops[:, 0] = PAD
     tops[finite, :, :count] = fetched[finite, 1:].reshape(-1, 2, count)
-    return Summary(fetched[:, 0].tolist(), finite.tolist(), tops.tobytes())
+    return Summary(fetched[:, 0].tolist(), finite.tolist(), tops.tobytes(), rest.tolist())
 
 
 class TargetLogits:
     """What the target expects after each row's last token (ROOT) and after each drafted node."""
 
-    def __init__(self, forward: Forward, drafts: dict[Id, Draft]) -> None:
+    def __init__(
+        self, forward: Forward, drafts: dict[Id, Draft], draws: Draws | None = None
+    ) -> None:
         self._forward, self._starts = forward, forward.starts
-        self._best, finite, self._tops = _summarize(forward.logits, TOP)
+        if draws is None:
+            places, summary = list[int](), _summarize(forward.logits, TOP)
+        else:
+            places, tokens = draws(forward)
+            summary = _on_device(forward.logits, TOP, tokens)
+        self._best, finite, self._tops, drawn = summary
         self.has_nan = not all(finite) and not all(
             all(finite[self._starts[id] :][: len(own) + 1]) for id, own in drafts.items()
         )
+        self.is_drawn = bool(places) and not self.has_nan  # whether `best` is the samplers' choice
+        if self.is_drawn:
+            for place, token in zip(places, drawn, strict=True):
+                self._best[place] = token
 
     def at(self, id: Id, node: int) -> Tensor:
         return self._forward.at(id, node - ROOT)

@@ -1,9 +1,11 @@
 """Choosing a sequence's next token from the target's logits, as plain decoding does."""
 
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +13,7 @@ from hf_hybrid_spec.policy.request import Request
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 NO_TOKEN = -1
+_ODD = -0x61C88647, 0x21F0AAAD, 0x735A2D97, 0x7FEB352D  # multipliers that mix 32 bits well
 
 
 def draw_seed() -> int:
@@ -25,20 +28,61 @@ class KeyedNoise:
     """
 
     def __init__(self, seed: int, row: int) -> None:
-        self._key = seed, row
+        self._prefix = f"{seed} {row} "
         self._drawn: dict[int, Tensor] = {}
+
+    def key(self, position: int) -> tuple[int, ...]:
+        """Two signed 32-bit numbers."""
+        digest = blake2b(f"{self._prefix}{position}".encode(), digest_size=8).digest()
+        return struct.unpack("<2i", digest)
 
     def add(self, scores: Tensor, position: int, final: bool) -> Tensor:
         noise = self._drawn.pop(position, None)
         if noise is None:
-            (seed,) = np.random.SeedSequence([*self._key, position]).generate_state(1, "u8")
-            generator = torch.Generator(scores.device).manual_seed(int(seed))
-            uniform = torch.empty_like(scores, dtype=torch.float32).uniform_(generator=generator)
-            # The winners come from near zero, where the uniform's steps are finest for `log1p`.
-            noise = uniform.clamp_(min=2.0**-25).neg_().log1p_().neg_().log_().neg_()
+            first, second = self.key(position)
+            noise = gumbel(first, second, scores)
         if not final:
             self._drawn[position] = noise
         return scores + noise
+
+
+def gumbel(first: Tensor | int, second: Tensor | int, like: Tensor) -> Tensor:
+    """[vocab] for one key, or [keys, vocab] for halves [keys, 1].
+
+    It hashes the key with each token, so any number of keys take the same few kernels.
+    """
+    tokens = torch.arange(like.shape[-1], dtype=torch.int32, device=like.device)
+    bits = tokens.mul_(_ODD[0]).bitwise_xor(first).mul_(_ODD[1])
+    bits.bitwise_xor_((bits >> 16).bitwise_and_(0xFFFF)).add_(second).mul_(_ODD[2])
+    bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(_ODD[3])
+    # The winners come from near zero, where the uniform's steps are finest for `log1p`.
+    negative = bits.float().abs_().mul_(-(2.0**-31)).clamp_(2.0**-24 - 1, -(2.0**-32))
+    return negative.log1p_().neg_().log_().neg_()
+
+
+def highest(scores: Tensor) -> Tensor:
+    """The token of each [vocab], or NO_TOKEN where the scores allow none."""
+    best, token = scores.max(-1)
+    return token.masked_fill(~best.isfinite(), NO_TOKEN)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stateless processor, and the places that one call of it can serve.
+
+    Those have equal `key`s of their numbers of columns; the key None means that it does nothing.
+    The call's ids are as long as the longest. A shorter text repeats its last token, and the first
+    `skip` columns repeat the one after them.
+    """
+
+    processor: Processor
+    key: Callable[[int], Hashable]
+    reads_tokens: bool = True  # otherwise only the shape of the ids matters
+    skip: int = 0
+
+    @classmethod
+    def by_length(cls, processor: Processor) -> "Stage":
+        return cls(processor, lambda columns: (id(processor), columns))
 
 
 @dataclass(frozen=True)
@@ -46,6 +90,11 @@ class SamplingConfig:
     sample: bool = False
     processors: Sequence[Processor] = ()  # each is called once for each token, in order
     stateless: Sequence[Processor] = ()  # those of them that may be called at any time
+    stage_of: Callable[[Processor], Stage] = Stage.by_length
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return list(map(self.stage_of, self.stateless))
 
 
 @dataclass(frozen=True)
@@ -61,6 +110,14 @@ class Sampler:
     def is_argmax(self) -> bool:
         return not (self.config.processors or self.config.sample)
 
+    @property
+    def is_stateless(self) -> bool:
+        """Whether `preview` tells the very token that would be chosen."""
+        config = self.config
+        return len(config.stateless) == len(config.processors) and bool(
+            self.noise or not config.sample
+        )
+
     def ids(self, ahead: Sequence[int] = ()) -> Tensor:
         """[1, columns]: the prompt, the tokens so far, and `ahead`."""
         return torch.cat([self.prompt, self.prompt.new_tensor([[*self.request.output, *ahead]])], 1)
@@ -75,8 +132,7 @@ class Sampler:
             return scores.argmax()
         if self.noise is None:
             return torch.multinomial(scores[None].softmax(1), 1)[0, 0]
-        best, token = self.noise.add(scores, self.request.generated, final=True).max(0)
-        return token.where(best.isfinite(), NO_TOKEN)
+        return highest(self.noise.add(scores, self.request.generated, final=True))
 
     def preview(self, logits: Tensor, ahead: Sequence[int]) -> Tensor:
         """Scores whose argmax is the token that a target with these logits would emit."""

@@ -37,10 +37,8 @@ class Columns:
         returns = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if returns and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if returns and config.output_logits else None
-        self.is_argmax, self.done = (
-            not (prepared.processors or needs_whole_columns(prepared)),
-            False,
-        )
+        self.needs_logits, self.done = needs_whole_columns(prepared), False
+        self.is_argmax = not (prepared.processors or self.needs_logits)
         # Without an EOS to pad after, a row that a criterion stops writes on until all stop.
         self._pads = any(hasattr(criterion, "eos_token_id") for criterion in prepared.criteria)
         self._stopped = set[Id]()

@@ -6,12 +6,17 @@ are never gaps to compact, and no pass copies the whole cache.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.transfer import Upload
+
 _SPARE = 64  # slots allocated beyond those needed, or a sixteenth if that is more
 _MAX_BUFFER_BYTES = 2**25  # tensors share a buffer so that moves are quick, but growing copies it
+_MAX_MEMBERS = 16
 
 
 @dataclass
@@ -34,8 +39,11 @@ class RaggedKVCache:
         self.lengths: list[int] = []
         self._buffers: list[_Buffer] = []
         self._views: dict[int, Tensor] = {}  # by tensor: [rows, heads, slots, head size]
-        self._width = self._end = 0
-        self._ragged: dict[torch.device, Tensor] | None = None
+        self._width = self._end = self._stop = 0
+        self._slots: dict[torch.device, Upload] = {}  # of the pass's nodes, if the rows are ragged
+        # Kept nodes are moved when the next pass begins, so that they share its upload.
+        self._moves: list[tuple[int, int, int]] = []  # the row, from where, to where
+        self._moving: list[tuple[_Buffer, Upload]] = []
 
     def add(self, rows: list[list[Tensor]]) -> None:
         """Append rows of tensors [heads, columns, head size].
@@ -58,52 +66,51 @@ class RaggedKVCache:
 
     def select(self, rows: list[int]) -> None:
         """Keep these rows, in an order that `compacted` gave."""
+        self._move()
         self.lengths = [self.lengths[row] for row in rows]
+        self._moves = [(rows.index(row), a, b) for row, a, b in self._moves if row in rows]
         for buffer in self._buffers:
             for place, row in enumerate(rows):
                 if place != row:
                     buffer.data[:, place] = buffer.data[:, row]
             self._fit(buffer, 0)
 
-    def begin(self, width: int) -> None:
-        """Make room for a pass of `width` nodes a row."""
+    def begin(self, width: int, stop: int = 0) -> None:
+        """Make room for a pass of `width` nodes a row, which sees at least the slots to `stop`."""
         self._width, self._end = width, max(self.lengths) + width
-        self._ragged = {} if min(self.lengths) + width < self._end else None
+        self._stop, self._slots = max(stop, self._end), {}
         for buffer in self._buffers:
-            if self._end > buffer.data.shape[3]:
-                self._fit(buffer, self._end)
+            if self._stop > buffer.data.shape[3]:
+                self._fit(buffer, self._stop)
+        if min(self.lengths) + width < self._end:
+            slots = np.add.outer(self.lengths, np.arange(width))
+            self._slots = self._uploads(slots[:, None, :, None])
+        self._plan_moves()
 
     @property
     def is_plain_step(self) -> bool:
         """Whether the pass adds one token to rows of one length."""
-        return self._width == 1 and self._ragged is None
+        return self._width == 1 and not self._slots
 
     def write(self, index: int, states: Tensor, start: int) -> Tensor:
-        """Store the pass's states, and return the slots from `start` to the pass's end."""
+        """Store the pass's states, and return the slots that it sees, from `start` on."""
+        self._move()
         view = self._views[index]
-        if self._ragged is None:
-            view.narrow(2, self._end - self._width, self._width).copy_(states)
+        if self._slots:
+            view.scatter_(2, self._slots[view.device].get().expand_as(states), states)
         else:
-            if view.device not in self._ragged:
-                slots = torch.tensor(self.lengths)[:, None] + torch.arange(self._width)
-                self._ragged[view.device] = slots[:, None, :, None].to(view.device)
-            view.scatter_(2, self._ragged[view.device].expand_as(states), states)
-        return view.narrow(2, start, self._end - start)
+            view.narrow(2, self._end - self._width, self._width).copy_(states)
+        return view.narrow(2, start, self._stop - start)
 
     def keep(self, paths: list[list[int]]) -> None:
         """Keep these nodes of the pass. A pass of which nothing is kept may have left NaN."""
-        moves = [
+        self._moves = [
             (row, length + node, length + place)
             for row, (length, path) in enumerate(zip(self.lengths, paths, strict=True))
             for place, node in enumerate(path)
             if node != place
         ]
-        if moves:
-            table = torch.tensor(moves).T
-            for buffer in self._buffers:
-                rows, source, destination = table = table.to(buffer.data.device)
-                buffer.data[:, rows, :, destination] = buffer.data[:, rows, :, source]
-        elif not any(paths):
+        if not any(paths):
             for buffer in self._buffers:
                 for row, length in enumerate(self.lengths):
                     buffer.data[:, row, :, length : length + self._width] = 0
@@ -111,20 +118,43 @@ class RaggedKVCache:
 
     def read(self, row: int, start: int) -> list[Tensor]:
         """Views of a row's slots from `start` on, each [heads, columns, head size]."""
+        self._plan_moves()
+        self._move()
         end = self.lengths[row]
         return [self._views[index][row, :, start:end] for index in range(len(self._views))]
+
+    def _uploads(self, values: np.ndarray) -> dict[torch.device, Upload]:
+        devices = {buffer.data.device for buffer in self._buffers}
+        return {device: Upload(values, device) for device in devices}
+
+    def _plan_moves(self) -> None:
+        if self._moves:
+            tables = self._uploads(np.array(self._moves).T)
+            self._moving = [(buffer, tables[buffer.data.device]) for buffer in self._buffers]
+            self._moves = []
+
+    def _move(self) -> None:
+        """No buffer is moved twice, even if memory runs out and the pass is repeated."""
+        while self._moving:
+            buffer, table = self._moving[-1]
+            rows, source, destination = table.get()
+            buffer.data[:, rows, :, destination] = buffer.data[:, rows, :, source]
+            self._moving.pop()
 
     def _plan(self, tensors: list[Tensor], slots: int) -> None:
         alike = defaultdict(list)
         for index, tensor in enumerate(tensors):
             alike[tensor.shape, tensor.dtype, tensor.device].append(index)
         for ((heads, _, size), dtype, device), indices in alike.items():
-            count = _MAX_BUFFER_BYTES // (heads * max(slots, 1) * size * dtype.itemsize)
-            count = min(max(count, 1), 16)
+            count = self._share(heads * max(slots, 1) * size * dtype.itemsize, device)
             for start in range(0, len(indices), count):
                 members = indices[start : start + count]
                 data = torch.empty((len(members), 0, heads, 0, size), dtype=dtype, device=device)
                 self._buffers.append(_Buffer(data, members))
+
+    def _share(self, nbytes: int, device: torch.device) -> int:
+        """How many tensors of this size go in one buffer."""
+        return min(max(_MAX_BUFFER_BYTES // nbytes, 1), _MAX_MEMBERS)
 
     def _fit(self, buffer: _Buffer, slots: int) -> None:
         """Give the buffer at least this many slots, and a row for each length."""
@@ -134,3 +164,53 @@ class RaggedKVCache:
             more = 0, 0, 0, more_slots, 0, 0, 0, max(rows - held[1], 0)
             buffer.data = torch.nn.functional.pad(buffer.data, more)
         self._views.update(zip(buffer.members, buffer.data[:, :rows], strict=True))
+
+
+class StaticKVCache(RaggedKVCache):
+    """Has one of a few shapes, and for each shape the same addresses, as CUDA graphs need.
+
+    `memory` holds the buffers' storage, and may come from an earlier call. Rows that have left stay
+    as spare ones.
+    """
+
+    def __init__(self, memory: dict[Any, Tensor], ahead: int) -> None:
+        """At first there is room for `ahead` more tokens."""
+        super().__init__()
+        self._memory, self._ahead = memory, ahead
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and slots."""
+        return self._buffers[0].data.shape[1], min(each.data.shape[3] for each in self._buffers)
+
+    def tensors(self) -> dict[int, Tensor]:
+        """Each whole, for a pass that has begun, and that writes its states itself."""
+        self._move()
+        return self._views
+
+    def _share(self, nbytes: int, device: torch.device) -> int:
+        return _MAX_MEMBERS if device.type in ("cpu", "cuda") else 1  # see `_fit`
+
+    @torch.inference_mode(False)  # a later call may be outside it
+    def _fit(self, buffer: _Buffer, slots: int) -> None:
+        count, rows, heads, held, size = buffer.data.shape
+        if len(self.lengths) <= rows and slots <= held:
+            return
+        capacity = _capacity(slots + self._ahead) if slots > held else held
+        shape = torch.Size([count, max(rows, len(self.lengths)), heads, capacity, size])
+        old, key = buffer.data, (buffer.members[0], buffer.data.dtype, buffer.data.device)
+        if key in self._memory and len(self._memory[key]) >= shape.numel():
+            old = old.clone()
+        else:
+            self._memory[key] = old.new_empty(shape.numel())
+        buffer.data = self._memory[key][: shape.numel()].view(shape).zero_()
+        buffer.data[:, :rows, :, :held] = old
+        # The compiler refuses to write to inputs that share a storage. DLPack gives each its own.
+        for index, view in zip(buffer.members, buffer.data, strict=True):
+            self._views[index] = torch.from_dlpack(view) if count > 1 else view.detach()
+
+
+def _capacity(slots: int) -> int:
+    """The next of 128, 192, 256, 384, 512, 768..."""
+    step = max(1 << max(slots - 1, 1).bit_length() >> 2, 64)
+    return max(-(-slots // step) * step, 128)

@@ -4,12 +4,74 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.transfer import Upload
 from hf_hybrid_spec.policy.draft import ROOT, Draft
+
+# CUDA's memory-efficient attention pads an unaligned mask in every layer, and cuDNN's makes a plan
+# for each new shape.
+_ALIGNMENT = 64
 
 
 def first_visible(lengths: list[int], window: int | None) -> int:
     """The earliest slot that any row can still attend to."""
     return 0 if window is None else max(min(lengths) - window + 1, 0)
+
+
+def visible_slots(
+    lengths: list[int], width: int, window: int | None, device: torch.device
+) -> range:
+    """What a masked pass attends over."""
+    start, stop = first_visible(lengths, window), max(lengths) + width
+    return range(start, stop if device.type == "cpu" else stop + (start - stop) % _ALIGNMENT)
+
+
+class TreeMask:
+    """Five numbers for each node go to the device, which works out the mask from them.
+
+    A 4D mask replaces the model's own, so the sliding window is built in. With `columns`, the
+    length of each row's whole text, `window` is the size of a chunk of it instead. A short tree is
+    padded with children of ROOT.
+    """
+
+    def __init__(
+        self,
+        trees: list[Draft],
+        width: int,
+        lengths: list[int],
+        window: int | None,
+        device: torch.device,
+        columns: list[int] | None = None,
+    ) -> None:
+        table, ends = np.zeros((5, len(trees), width), np.int64), np.array(lengths)[:, None]
+        table[:3] = np.array([_numbered(tree, width) for tree in trees]).swapaxes(0, 1)
+        depths = table[2]
+        if window is not None:
+            reach = window - 1 if columns is None else (depths.T + columns).T % window
+            table[3] = ends + depths - reach
+        table[2] += ends
+        table[4] = ends + np.arange(width)
+        self._table, self._is_local = Upload(table[:, :, None], device), window is not None
+
+    def build(self, visible: range, dtype: torch.dtype, nodes: Tensor | None = None) -> Tensor:
+        """[rows, 1, nodes, visible slots], for all nodes or for these [rows, some] of them.
+
+        It is additive: a boolean one is silently wrong under eager attention.
+        """
+        # Each [rows, 1, 1, width]. A node would lie at `kept` if it were accepted, and sees nothing
+        # before `first`.
+        number, beyond, kept, first, slots = self._table.get().unsqueeze(2)
+        asking, first = (
+            (each if nodes is None else each.gather(3, nodes[:, None, None])).mT
+            for each in (number, first)
+        )
+        cache = torch.arange(visible.start, visible.stop, device=slots.device)
+        unseen, unrelated = cache >= slots[..., :1], (asking < number) | (asking >= beyond)
+        if self._is_local:
+            unseen, unrelated = unseen | (cache < first), unrelated | (kept < first)
+        lowest, shape = torch.finfo(dtype).min, unrelated.shape
+        mask = unseen.to(dtype).mul_(lowest).expand(*shape[:3], -1)
+        places = (slots - visible.start).expand(shape)
+        return mask.scatter(3, places, unrelated.to(dtype).mul_(lowest))
 
 
 def tree_mask(
@@ -19,11 +81,7 @@ def tree_mask(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Tensor:
-    """[rows, 1, nodes, slots], over the slots from `first_visible` to the pass's end.
-
-    It is additive: a boolean one is silently wrong under eager attention. A 4D mask replaces the
-    model's own, so the sliding window is built in. A short feed is padded with children of ROOT.
-    """
+    """A TreeMask over the slots from `first_visible` on, in fewer steps where nothing is sent."""
     width = max(map(len, feeds))
     start, end = first_visible(lengths, window), max(lengths) + width
     # Every node sees the slots before `first`, so only the rest is worked out.
@@ -44,3 +102,16 @@ def tree_mask(
     hide = torch.from_numpy(hidden).to(device)
     mask[:, 0, :, first - start :].masked_fill_(hide, torch.finfo(dtype).min)
     return mask
+
+
+def _numbered(tree: Draft, width: int) -> tuple[list[int], list[int], list[int]]:
+    """Each node's number in depth-first order, the first beyond its subtree, and its depth."""
+    parents, sizes = tree.parents + [ROOT] * (width - len(tree)), [1] * (width + 1)
+    for node in reversed(range(len(tree))):
+        sizes[parents[node]] += sizes[node]
+    numbers, beyond, free, depths = [0] * width, [0] * width, [0] * (width + 1), [-1] * (width + 1)
+    for node, parent in enumerate(parents):  # ROOT indexes the spare last entries
+        numbers[node], depths[node] = free[parent], depths[parent] + 1
+        free[parent] = beyond[node] = numbers[node] + sizes[node]
+        free[node] = numbers[node] + 1
+    return numbers, beyond, depths[:width]

@@ -59,7 +59,8 @@ class RaggedRunner(Runner):
     def adopt(self, prefilled: Prefilled) -> None:
         """Take the rows out of a Transformers cache."""
         length, batches = prefilled.cache.get_seq_length(), list[Tensor]()
-        for layer in prefilled.cache.layers:
+        layers = stored_layers(prefilled.cache)
+        for layer in layers:
             batches += layer.keys, layer.values
         masks = _real_columns(prefilled.mask, len(prefilled.rows), length)
         rows = {
@@ -69,7 +70,7 @@ class RaggedRunner(Runner):
             )
         }
         batches.clear()
-        for layer in prefilled.cache.layers:
+        for layer in layers:
             layer.keys, layer.values, layer.is_initialized = None, None, False
         self.load(rows)
 
@@ -103,6 +104,14 @@ class RaggedRunner(Runner):
             for row in rows:  # frees our copy as the caller's grows
                 row.tensors[2 * index : 2 * index + 2] = [torch.empty(0)] * 2
             fill_layer(given.cache, index, keys, values, masks.shape[1])
+
+
+def stored_layers(cache: Any) -> list[Any]:
+    """Without the places of last layers that read an earlier one's keys and values (Gemma 4)."""
+    layers = list(cache.layers)
+    while layers and type(layers[-1]).__name__ == "DummyLayer":  # not in early releases
+        layers.pop()
+    return layers
 
 
 def fill_layer(cache: Any, index: int, keys: Tensor, values: Tensor, length: int) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hf_hybrid_spec.models.kv_cache import RaggedKVCache, compacted
-from hf_hybrid_spec.models.masks import first_visible, tree_mask
+from hf_hybrid_spec.models.masks import TreeMask, first_visible, tree_mask
 from hf_hybrid_spec.policy.draft import ROOT, Draft
 
 SHAPES = [(2, 4), (2, 4), (1, 3)]  # heads and head size
@@ -61,6 +61,9 @@ def test_a_node_sees_its_row_and_its_ancestors_within_the_window(seed, window):
     ]
     mask = tree_mask(trees, lengths, window, torch.float16, torch.device("cpu"))
     start = first_visible(lengths, window)
+    planned = TreeMask(trees, 7, lengths, window, torch.device("cpu"))
+    wider = planned.build(range(start, 30), torch.float16)
+    assert wider[..., : mask.shape[3]].equal(mask) and wider[..., mask.shape[3] :].all()
     assert set(mask.unique().tolist()) == {0, torch.finfo(torch.float16).min}
     for row, (tree, length) in enumerate(zip(trees, lengths, strict=True)):
         for node in range(7):

@@ -12,6 +12,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from hf_hybrid_spec.drafters.eagle3 import checkpoint
 from hf_hybrid_spec.drafters.eagle3.config import HeadConfig
+from hf_hybrid_spec.models.attention import grouped_attention
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike, write_files
 
@@ -126,9 +127,12 @@ class Eagle3Head(nn.Module):
         """The next states. `keys` and `values` include those of these tokens themselves."""
         layer, joined = self.layers[0], self._joined(states, embedded)
         queries = self._rotated(self._heads(layer.self_attn.q_proj(joined)), "q_norm", positions)
-        seen = nn.functional.scaled_dot_product_attention(
-            queries, keys, values, mask, enable_gqa=queries.shape[1] != keys.shape[1]
-        )
+        if queries.is_cpu:
+            seen = nn.functional.scaled_dot_product_attention(
+                queries, keys, values, mask, enable_gqa=queries.shape[1] != keys.shape[1]
+            )
+        else:
+            seen = grouped_attention(queries, keys, values, mask[(None,) * (4 - mask.ndim)])
         residual = joined.chunk(2, -1)[1] if self.config.norm_before_residual else states
         states = residual + layer.self_attn.o_proj(seen.transpose(1, 2).flatten(2))
         states = states + layer.mlp(layer.post_attention_layernorm(states))
@@ -143,6 +147,10 @@ class Eagle3Head(nn.Module):
         ids = self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
         size = len(logits), max(vocab_size, self.config.layer.vocab_size)
         return logits.new_full(size, -torch.inf).index_copy_(1, ids, logits)[:, :vocab_size]
+
+    def place_rotary(self) -> None:
+        """Its frequencies are no part of the module, and would be uploaded for every pass."""
+        self._rotary[0].to(self.fc.weight.device)
 
     def _joined(self, states: Tensor, embedded: Tensor) -> Tensor:
         layer = self.layers[0]

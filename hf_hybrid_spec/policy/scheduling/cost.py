@@ -1,7 +1,7 @@
 """What a pass costs, by the number of tokens in it."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from numbers import Integral, Real
 from typing import Any, Protocol
 
@@ -135,3 +135,30 @@ class CostByContext:
 
     def observe(self, tokens: float, seconds: float) -> None:
         self._curve.observe(tokens, seconds)
+
+
+class PaddedCost:
+    """One call's passes, where they are padded to a few widths and keep rows that have ended."""
+
+    def __init__(self, cost: Cost, padded: Callable[[int, int], int]) -> None:
+        """`padded` gives the width that runs, from the rows and the width that is needed."""
+        self._cost, self._padded = cost, padded
+        self._rows = self._held = 1
+
+    @property
+    def passes(self) -> int:
+        return self._cost.passes
+
+    def select(self, rows: int, context: float) -> None:
+        self._rows, self._held = rows, max(rows, self._held)
+        self._cost.select(self._held, context)
+
+    def of(self, tokens: np.ndarray) -> np.ndarray:
+        widths, places = np.unique(np.ceil(tokens / self._rows), return_inverse=True)
+        return self._cost.of(np.array([self._slots(width) for width in widths.tolist()]))[places]
+
+    def observe(self, tokens: float, seconds: float) -> None:
+        self._cost.observe(self._slots(math.ceil(tokens / self._rows)), seconds)
+
+    def _slots(self, width: float) -> int:
+        return self._held * self._padded(self._held, int(width))

@@ -1,0 +1,82 @@
+"""A random Llama that does all its work, and then chooses what a recorded model chose.
+
+It needs no hook, so it compiles, and every decoding method runs it unchanged.
+"""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.models.causal_lm import CACHE_KEYWORDS
+
+EIGHT_B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+EIGHT_B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 49216}
+ROWS, TOP = 32, 8
+_SURE, _LEAST = 15.0, 1e-3  # the logit of a probability of 1; even the least is above random ones
+
+
+class Scripted(LlamaForCausalLM):
+    """After a token it gives the top tokens recorded after it in the row's own text, at the same
+    position or else the nearest earlier one. So a wrong guess tells nothing of what is to come.
+
+    A runner may reorder rows, so each keeps its number in one more layer of the cache.
+    """
+
+    @classmethod
+    def build(cls, sizes: dict[str, int], length: int, device: str, dtype: Any) -> "Scripted":
+        end, layers = sizes["vocab_size"] - 1, sizes["num_hidden_layers"]
+        settings = {"eos_token_id": end, "pad_token_id": end, "max_position_embeddings": 2**17}
+        config = LlamaConfig(**sizes | settings | {"num_hidden_layers": layers + 1})
+        torch.manual_seed(0)
+        with torch.device(device):
+            model = cls._from_config(config, dtype=dtype).eval()
+            del model.model.layers[-1]
+            shape = 1 + ROWS, 1 + length  # the first of each stands for none
+            model.register_buffer("texts", torch.full(shape, -1))
+            model.register_buffer("top_ids", torch.arange(TOP).repeat(*shape, 1))
+            model.register_buffer("top_logits", torch.zeros((*shape, TOP), dtype=dtype))
+        return model
+
+    def script(self, traces: list[Trace]) -> list[list[int]]:
+        """Set the next call's rows. Returns their outputs, of which each ends with our EOS."""
+        end, outputs = self.config.eos_token_id, []
+        self.texts.fill_(-1)
+        for row, trace in enumerate(traces, 1):
+            outputs.append([*trace.output_ids[:-1], end])
+            text = trace.prompt_ids + outputs[-1]
+            tops = [{}] * (len(trace.prompt_ids) - 1) + (trace.tops() or [{}] * len(outputs[-1]))
+            ids, logits = zip(*map(functools.partial(_top, end), text[1:], tops), strict=True)
+            self.texts[row, 1 : len(text)] = torch.tensor(text[:-1])
+            self.top_ids[row, 1 : len(text)] = torch.tensor(ids)
+            self.top_logits[row, 1 : len(text)] = torch.tensor(logits)
+        return outputs
+
+    @functools.wraps(LlamaForCausalLM.forward)
+    def forward(self, **inputs: Any) -> Any:
+        output = super().forward(**inputs)
+        ids, positions = inputs["input_ids"], inputs["position_ids"]
+        (cache,) = (inputs[name] for name in CACHE_KEYWORDS if inputs.get(name) is not None)
+        numbers = (positions == 0) * torch.arange(1, len(ids) + 1, device=ids.device)[:, None]
+        numbers = numbers[:, None, :, None].to(output.logits.dtype).repeat(1, 1, 1, 8)
+        rows = cache.update(numbers, numbers, len(self.model.layers))[0].amax((1, 2, 3)).long()
+        kept = slice(-output.logits.shape[1], None)
+        places = torch.arange(self.texts.shape[1], device=ids.device)
+        same = self.texts[rows][:, None] == ids[:, kept, None]
+        found = rows[:, None], (places * (same & (places <= positions[:, kept, None] + 1))).amax(2)
+        output.logits = output.logits.scatter(2, self.top_ids[found], self.top_logits[found])
+        return output
+
+
+def _top(end: int, token: int, shares: dict[int, float]) -> tuple[list[int], list[float]]:
+    """`token` leads by more than bfloat16 can round away. Spare places go to unused ids."""
+    others = {id: share for id, share in shares.items() if id != token}
+    ids = [token, *others, *range(end - TOP, end)][:TOP]
+    best = _SURE + math.log(max(shares.values(), default=1.0)) + 0.125
+    rest = [_SURE + math.log(max(share, _LEAST)) for share in others.values()]
+    return ids, [best, *rest, *[0.0] * TOP][:TOP]

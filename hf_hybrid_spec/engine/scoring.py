@@ -1,0 +1,129 @@
+"""Stateless processors, noise and the draw, for all the nodes of a pass at once."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.engine.sampler import Sampler, Stage, gumbel, highest
+from hf_hybrid_spec.engine.transfer import Upload, rows_of
+from hf_hybrid_spec.policy.draft import Draft, Id, Path
+
+_MAX_PLACES = 256  # drawn together; sorting for top-p takes several times the scores' memory
+
+
+class _Call(NamedTuple):
+    stage: Stage
+    columns: int
+    places: Upload | None  # None: all
+    skips: Upload | None
+
+
+class Scorer:
+    """`Sampler.preview` for many places. Make it before the pass, whose upload it then shares."""
+
+    def __init__(self, places: list[tuple[Sampler, Path]]) -> None:
+        self._device = device = places[0][0].prompt.device
+        lengths = [own.prompt.shape[1] + own.request.generated + len(path) for own, path in places]
+        groups: dict[tuple[int, Hashable], list[tuple[int, Stage]]] = defaultdict(list)
+        for place, (sampler, _) in enumerate(places):
+            for turn, stage in enumerate(sampler.config.stages):
+                if (key := stage.key(lengths[place])) is not None:
+                    groups[turn, key].append((place, stage))
+        self._calls = []
+        for _, group in sorted(groups.items(), key=lambda item: item[0][0]):
+            members, skips = [place for place, _ in group], [stage.skip for _, stage in group]
+            self._calls.append(
+                _Call(
+                    group[0][1],
+                    max(lengths[place] for place in members),
+                    Upload(members, device) if len(members) < len(places) else None,
+                    Upload(skips, device) if any(skips) else None,
+                )
+            )
+        reads_tokens = any(call.stage.reads_tokens for call in self._calls)
+        self._texts = _Texts(places, lengths) if reads_tokens else None
+        self._noise = None
+        keys = [s.noise.key(s.request.generated + len(path)) for s, path in places if s.noise]
+        if keys:  # the nodes of a row at one depth share theirs
+            distinct = {key: index for index, key in enumerate(dict.fromkeys(keys))}
+            self._noise = Upload([*distinct], device), Upload([*map(distinct.get, keys)], device)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """Scores from `logits` [places, vocab], which this may overwrite."""
+        scores = logits.to(self._device, torch.float32)
+        texts = None if self._texts is None else self._texts.ids()
+        for stage, columns, places, skips in self._calls:
+            index = slice(None) if places is None else places.get()
+            own = scores[index]
+            if texts is not None and stage.reads_tokens:
+                ids = texts[index, :columns]
+            else:
+                ids = own.new_empty((), dtype=torch.long).expand(len(own), columns)
+            if skips is not None:
+                read = torch.arange(columns, device=self._device).maximum(skips.get()[:, None])
+                ids = ids.gather(1, read)
+            if places is None:
+                scores = stage.processor(ids, own)
+            else:
+                scores[index] = stage.processor(ids, own)
+        if self._noise is None:
+            return scores
+        first, second = self._noise[0].get().int().chunk(2, 1)
+        return scores + gumbel(first, second, scores)[self._noise[1].get()]
+
+
+class _Texts:
+    """Each place's prompt, output and path, joined on the device."""
+
+    def __init__(self, places: list[tuple[Sampler, Path]], lengths: list[int]) -> None:
+        samplers = {id(sampler): sampler for sampler, _ in places}
+        self._prompts = [sampler.prompt[0] for sampler in samplers.values()]
+        pieces = [*(s.request.output for s in samplers.values()), *(path for _, path in places)]
+        starts = list(accumulate(map(len, [*self._prompts, *pieces]), initial=0))
+        rows, table = {key: row for row, key in enumerate(samplers)}, []
+        for place, ((sampler, path), length) in enumerate(zip(places, lengths, strict=True)):
+            row, prompt, stem = rows[id(sampler)], sampler.prompt.shape[1], length - len(path)
+            output, own = starts[len(rows) + row], starts[2 * len(rows) + place]
+            table.append((length - 1, prompt, stem, starts[row], output - prompt, own - stem))
+        device, self._columns = self._prompts[0].device, max(lengths)
+        self._table = Upload(table, device)
+        self._tokens = Upload([token for piece in pieces for token in piece], device)
+
+    def ids(self) -> Tensor:
+        """[places, columns]. A shorter text repeats its last token."""
+        last, prompt, stem, *shifts = self._table.get().chunk(6, 1)
+        columns = torch.arange(self._columns, device=last.device).minimum(last)
+        shift = shifts[0].where(columns < prompt, shifts[1].where(columns < stem, shifts[2]))
+        return torch.cat([*self._prompts, self._tokens.get()])[columns + shift]
+
+
+class Draws:
+    """The token that each row's sampler would choose after ROOT and after each node."""
+
+    def __init__(self, samplers: dict[Id, Sampler], drafts: dict[Id, Draft]) -> None:
+        self._drafts, self._is_sampled = drafts, next(iter(samplers.values())).config.sample
+        places = [(samplers[id], path) for id, draft in drafts.items() for path in draft.paths()]
+        self._scorers = [
+            Scorer(places[start : start + _MAX_PLACES])
+            for start in range(0, len(places), _MAX_PLACES)
+        ]
+
+    def __call__(self, forward: Forward) -> tuple[list[int], Tensor]:
+        """Places of `forward`, and their tokens, which are void after logits that hold NaN."""
+        places = [
+            forward.starts[id] + node
+            for id, draft in self._drafts.items()
+            for node in range(len(draft) + 1)
+        ]
+        tokens = []
+        for part, scorer in enumerate(self._scorers):
+            logits = rows_of(forward.logits, places[part * _MAX_PLACES :][:_MAX_PLACES])
+            # Some processors raise on NaN, which a wrong guess alone may have caused.
+            scores = scorer(logits.nan_to_num_(0.0, 0.0, -torch.inf))
+            tokens.append(highest(scores) if self._is_sampled else scores.argmax(1))
+        return places, torch.cat(tokens)

@@ -1,0 +1,23 @@
+"""Passes on a simulated accelerator, where each case must also give the CPU's tokens."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.device.cases import CASES
+
+
+def test_each_pass_takes_one_upload_and_one_read_and_a_trees_attention_is_fused():
+    command = [sys.executable, "-m", "tests.device.count_transfers"]
+    output = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    results = json.loads(output.splitlines()[-1])
+    assert list(results) == [*CASES, "static"]
+    for name, kinds in results.items():
+        runner = kinds.pop("runner")
+        assert runner == (name if name in ("chains", "static") else "trees")
+        assert ("drafter" in kinds) == bool(name in CASES and CASES[name].drafter)
+        for kind, most in kinds.items():
+            assert (most["uploads"], most["reads"]) == (1, 1), (name, kind)
+            if runner != "chains":  # which get the model's own masks
+                assert most["masked attention"] and "slow attention" not in most, (name, kind)
