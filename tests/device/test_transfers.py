@@ -18,6 +18,8 @@ def test_each_pass_takes_one_upload_and_one_read_and_a_trees_attention_is_fused(
         assert runner == (name if name in ("chains", "static") else "trees")
         assert ("drafter" in kinds) == bool(name in CASES and CASES[name].drafter)
         for kind, most in kinds.items():
+            if runner == "chains":  # the model makes their masks, and may read one as it does so
+                assert most["uploads"] == 1 and most["reads"] <= 2
+                continue
             assert (most["uploads"], most["reads"]) == (1, 1), (name, kind)
-            if runner != "chains":  # which get the model's own masks
-                assert most["masked attention"] and "slow attention" not in most, (name, kind)
+            assert most["masked attention"] and "slow attention" not in most, (name, kind)

@@ -17,7 +17,7 @@ OPTIONS = [
     {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "remove_invalid_values": True},
     {"bad_words_ids": [[3], [4, 5]], "sequence_bias": [[[5, 6], 2.0]], "suppress_tokens": [8]},
     {"min_new_tokens": 2, "begin_suppress_tokens": [9], "forced_eos_token_id": 7},
-    {"min_length": 16, "exponential_decay_length_penalty": (1, 1.5)},
+    {"min_length": 14, "exponential_decay_length_penalty": (1, 1.5)},
 ]
 
 
