@@ -67,7 +67,8 @@ class BaseDrafter:
         """Before the pass that these are to be noted after, so that it needs only one upload."""
         own = [(self.sequences[id].sampler, path) for id, path in places]
         is_idle = all(sampler.is_argmax or sampler.prompt.is_cpu for sampler, _ in own)
-        self._expected = places, None if is_idle else Scorer(own)
+        is_staged = not is_idle and all(sampler.config.stages is not None for sampler, _ in own)
+        self._expected = places, Scorer(own) if is_staged else None
 
     def note(self, logits: Tensor, places: list[tuple[Id, Path]]) -> None:
         """Take [places, target vocabulary], as each sequence's processors and noise see it."""

@@ -90,11 +90,13 @@ class SamplingConfig:
     sample: bool = False
     processors: Sequence[Processor] = ()  # each is called once for each token, in order
     stateless: Sequence[Processor] = ()  # those of them that may be called at any time
-    stage_of: Callable[[Processor], Stage] = Stage.by_length
+    stage_of: Callable[[Processor], Stage | None] = Stage.by_length
 
     @cached_property
-    def stages(self) -> list[Stage]:
-        return list(map(self.stage_of, self.stateless))
+    def stages(self) -> list[Stage] | None:
+        """None if one of the stateless processors is slow on many places."""
+        stages = [stage for stage in map(self.stage_of, self.stateless) if stage is not None]
+        return stages if len(stages) == len(self.stateless) else None
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,10 @@ class Sampler:
 
     @property
     def is_stateless(self) -> bool:
-        """Whether `preview` tells the very token that would be chosen."""
+        """Whether its stages and its noise tell the very token that would be chosen."""
         config = self.config
-        return len(config.stateless) == len(config.processors) and bool(
-            self.noise or not config.sample
-        )
+        is_staged = config.stages is not None and len(config.stages) == len(config.processors)
+        return is_staged and bool(self.noise or not config.sample)
 
     def ids(self, ahead: Sequence[int] = ()) -> Tensor:
         """[1, columns]: the prompt, the tokens so far, and `ahead`."""

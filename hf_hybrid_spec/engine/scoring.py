@@ -31,7 +31,7 @@ class Scorer:
         lengths = [own.prompt.shape[1] + own.request.generated + len(path) for own, path in places]
         groups: dict[tuple[int, Hashable], list[tuple[int, Stage]]] = defaultdict(list)
         for place, (sampler, _) in enumerate(places):
-            for turn, stage in enumerate(sampler.config.stages):
+            for turn, stage in enumerate(sampler.config.stages or ()):
                 if (key := stage.key(lengths[place])) is not None:
                     groups[turn, key].append((place, stage))
         self._calls = []

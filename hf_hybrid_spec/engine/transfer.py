@@ -42,11 +42,11 @@ class Upload:
 
 
 def rows_of(tensor: Tensor, indices: Iterable[int]) -> Tensor:
-    """`tensor[indices]` for at least one index, by slices, which need no upload."""
+    """`tensor[indices]`, by slices, which need no upload."""
     runs: list[list[int]] = []
     for index in indices:
         if runs and runs[-1][1] == index:
             runs[-1][1] += 1
         else:
             runs.append([index, index + 1])
-    return torch.cat([tensor[start:end] for start, end in runs])
+    return torch.cat([tensor[start:end] for start, end in runs or [[0, 0]]])

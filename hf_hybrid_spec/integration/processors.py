@@ -24,10 +24,14 @@ _ACTS = {
         lambda own, n: n - own.prompt_length_to_skip < own.min_new_tokens
     ),
 }
+_BY_LENGTH = {
+    *(stock.NoRepeatNGramLogitsProcessor, stock.ExponentialDecayLengthPenalty),
+    *(stock.SequenceBiasLogitsProcessor, stock.NoBadWordsLogitsProcessor),
+}
 
 
-def stage_of(processor: Any) -> Stage:
-    """`processor` is for one row."""
+def stage_of(processor: Any) -> Stage | None:
+    """`processor` is for one row. None if it would go through the places one by one."""
     kind = type(processor)
     if kind in _BLIND:
         settings: Any = kind, *vars(processor).values()
@@ -39,4 +43,4 @@ def stage_of(processor: Any) -> Stage:
         ignored, penalty = processor.prompt_ignore_length, processor.penalty
         skip = int(ignored) if isinstance(ignored, Tensor) else ignored or 0
         return Stage(kind(penalty), lambda n: (kind, penalty) if n > skip else None, skip=skip)
-    return Stage.by_length(processor)
+    return Stage.by_length(processor) if kind in _BY_LENGTH else None

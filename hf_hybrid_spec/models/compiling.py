@@ -88,6 +88,8 @@ class CompiledCall:
         self._module, self._compiler, self._states = module, compiler, states
         if states:  # the model would do this in its next pass, under a lock that cannot be traced
             maybe_install_capturing_hooks(module.get_decoder())
+        text = module.config.get_text_config(decoder=True)
+        self._wants_last = bool(states) and text.num_hidden_layers in states
         self._graphs = _graphs.setdefault(module, _Graphs())
         self._is_dynamic = compiler._dynamic is not False
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
@@ -108,6 +110,7 @@ class CompiledCall:
                 rows, width = value.shape[-2:]
         inputs |= {"logits_to_keep": 0} if "logits_to_keep" in inputs else {}
         inputs |= {"output_hidden_states": True} if self._states else {}
+        inputs |= {"tie_last_hidden_states": False} if self._wants_last else {}  # before its norm
         shape = rows, width, self.slots, self._states
         key = (rows > 1, width > 1, self._states) if self._is_dynamic else shape
         if key not in self._compiled:

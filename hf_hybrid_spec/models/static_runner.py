@@ -1,5 +1,6 @@
 """Running trees in compiled passes: a few shapes, over a cache that keeps its addresses."""
 
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -83,7 +84,14 @@ class StaticRunner(TreeRunner):
         self._memory = _idle.pop(model.module, {})
         self._static: dict[int | None, StaticKVCache] = {}
         self._starts: dict[int | None, Upload] = {}  # each row's first slot in the pass
-        self._call = CompiledCall(model.module, compiler, model.tap.states if model.tap else ())
+        if (tap := model.tap) is not None and not tap.states:
+            tap.works = False
+            warnings.warn(
+                "`assistant_model` is not drafting: it reads more than hidden states, and a "
+                "compiled target shows only those.",
+                stacklevel=2,
+            )
+        self._call = CompiledCall(model.module, compiler, tap.states if tap else ())
         super().__init__(model, windows, pads)
         stack.callback(_keep, model, self._memory)
 
@@ -126,7 +134,8 @@ class StaticRunner(TreeRunner):
             call.vary(mask, 0, 2, 3)
         tap, model.tap, model.call = model.tap, None, call  # a tap cannot listen inside a graph
         try:
-            logits = model(ids, masks, positions, self._cache, self._width)
+            named = self._rows + self._rows[:1] * (len(trees) - rows)
+            logits = model(named, ids, masks, positions, self._cache, self._width)
             # Copied, since the next replay of a CUDA graph overwrites its outputs.
             logits = logits[:rows, skip : max(map(len, trees))].clone()
             forward = model.result(logits, self._rows, {i: len(f) for i, f in feeds.items()}, skip)
