@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from hf_hybrid_spec.data.traces import Trace
@@ -22,21 +23,22 @@ _SURE, _LEAST = 15.0, 1e-3  # the logit of a probability of 1; even the least is
 
 
 class Scripted(LlamaForCausalLM):
-    """After a token it gives the top tokens recorded after it in the row's own text, at the same
-    position or else the nearest earlier one. So a wrong guess tells nothing of what is to come.
+    """Along a row's recorded text it gives the recorded top tokens. Off that text it gives those of
+    the token's last place before the draft, if any, so a wrong guess tells nothing of what follows.
 
-    A runner may reorder rows, so each keeps its number in one more layer of the cache.
+    Two more layers of the cache hold each row's number, since a runner may reorder rows, and
+    whether each token is wrong.
     """
 
     @classmethod
     def build(cls, sizes: dict[str, int], length: int, device: str, dtype: Any) -> "Scripted":
         end, layers = sizes["vocab_size"] - 1, sizes["num_hidden_layers"]
         settings = {"eos_token_id": end, "pad_token_id": end, "max_position_embeddings": 2**17}
-        config = LlamaConfig(**sizes | settings | {"num_hidden_layers": layers + 1})
+        config = LlamaConfig(**sizes | settings | {"num_hidden_layers": layers + 2})
         torch.manual_seed(0)
         with torch.device(device):
             model = cls._from_config(config, dtype=dtype).eval()
-            del model.model.layers[-1]
+            del model.model.layers[-2:]
             shape = 1 + ROWS, 1 + length  # the first of each stands for none
             model.register_buffer("texts", torch.full(shape, -1))
             model.register_buffer("top_ids", torch.arange(TOP).repeat(*shape, 1))
@@ -63,14 +65,24 @@ class Scripted(LlamaForCausalLM):
         ids, positions = inputs["input_ids"], inputs["position_ids"]
         (cache,) = (inputs[name] for name in CACHE_KEYWORDS if inputs.get(name) is not None)
         numbers = (positions == 0) * torch.arange(1, len(ids) + 1, device=ids.device)[:, None]
-        numbers = numbers[:, None, :, None].to(output.logits.dtype).repeat(1, 1, 1, 8)
-        rows = cache.update(numbers, numbers, len(self.model.layers))[0].amax((1, 2, 3)).long()
+        rows = self._stored(cache, numbers, 0).amax(1).long()
+        texts, reach = self.texts[rows], positions + 1
+        is_wrong = texts.gather(1, reach.expand_as(ids).clamp(max=texts.shape[1] - 1)) != ids
+        wrong, mask = self._stored(cache, is_wrong, 1), inputs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.is_floating_point():  # a tree's, whose root is first
+            strayed = ((mask[:, 0] == 0) & (wrong[:, None] > 0)).any(2)
+            reach = reach[:, :1].where(strayed, reach)
         kept = slice(-output.logits.shape[1], None)
-        places = torch.arange(self.texts.shape[1], device=ids.device)
-        same = self.texts[rows][:, None] == ids[:, kept, None]
-        found = rows[:, None], (places * (same & (places <= positions[:, kept, None] + 1))).amax(2)
+        places = torch.arange(texts.shape[1], device=ids.device)
+        same = (texts[:, None] == ids[:, kept, None]) & (places <= reach[:, kept, None])
+        found = rows[:, None], (places * same).amax(2)
         output.logits = output.logits.scatter(2, self.top_ids[found], self.top_logits[found])
         return output
+
+    def _stored(self, cache: Any, values: Tensor, layer: int) -> Tensor:
+        """Add [rows, nodes] to one of the two further layers, and return its [rows, slots]."""
+        states = values[:, None, :, None].to(self.top_logits.dtype).repeat(1, 1, 1, 8)
+        return cache.update(states, states, len(self.model.layers) + layer)[0][:, 0, :, 0]
 
 
 def _top(end: int, token: int, shares: dict[int, float]) -> tuple[list[int], list[float]]:
