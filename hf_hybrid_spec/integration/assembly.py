@@ -16,6 +16,7 @@ from hf_hybrid_spec.integration import fallback
 from hf_hybrid_spec.integration.config import GeneratorConfig, Setup
 from hf_hybrid_spec.integration.external import OutputTap
 from hf_hybrid_spec.integration.warning import warn
+from hf_hybrid_spec.models import static_runner
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.extra_inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.models.model_runner import ModelRunner
@@ -87,7 +88,8 @@ class Assembly:
         extra: ExtraInputs = NO_EXTRA,
     ) -> None:
         self._setup = setup
-        self.drafters = open_drafters(setup, CausalLM(module, extra=extra), usage, stack)
+        eager = replace(usage, compiled=None)
+        self.drafters = open_drafters(setup, CausalLM(module, extra=extra), eager, stack)
         tap = self.drafters[0].tap if self.drafters else None
         if (outputs := setup.config.asked.outputs) is not None:
             tap = OutputTap(module, outputs)
@@ -99,6 +101,8 @@ class Assembly:
         """Why the target must run as plain decoding, if it must."""
         module = self.target.module
         try:
+            if self.target.compiler is not None:
+                return static_runner.obstacle(self.target.trees, bool(self.target.watch.keys))
             if self.target.verify_mode != NOTHING:
                 return None
         except Exception as error:  # if the fault is real, plain decoding will raise it

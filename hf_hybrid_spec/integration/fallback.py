@@ -8,6 +8,7 @@ from transformers import DynamicCache
 
 from hf_hybrid_spec.engine.stats import GenerationStats, Recorder
 from hf_hybrid_spec.integration.options import Prepared
+from hf_hybrid_spec.integration.static_cache import STATIC_CACHES, has_stand_in, may_overflow
 from hf_hybrid_spec.integration.warning import warn
 from hf_hybrid_spec.models.causal_lm import CausalLM, has_own_layers, self_attention
 from hf_hybrid_spec.models.limits import Limits
@@ -68,7 +69,7 @@ def before_preparation(model: Any, config: Any, arguments: dict[str, Any]) -> st
         return "it also asks for Transformers' own assisted generation; choose one of the two"
     if mode not in ("greedy_search", "sample"):
         return f"{mode.replace('_', ' ')} is not supported"
-    if config.cache_implementation not in (None, "dynamic"):
+    if config.cache_implementation not in (None, "dynamic", *STATIC_CACHES):
         return f"the {config.cache_implementation} cache cannot be rolled back"
     if config.token_healing:
         return "`token_healing` is not supported"
@@ -85,7 +86,10 @@ def after_preparation(model: CausalLM, prepared: Prepared) -> str | None:
     cache, positions = inputs.get(model.cache_keyword), inputs.get(model.names.positions)
     if cache is None or not inputs.get("use_cache"):
         return "speculation needs a Transformers KV cache, and this call has none"
-    if type(growing := self_attention(cache)) is not DynamicCache or growing.offloading:
+    if has_stand_in(cache):
+        if may_overflow(model, cache, prepared):
+            return "the text may outgrow its StaticCache; lower `max_new_tokens`"
+    elif type(growing := self_attention(cache)) is not DynamicCache or growing.offloading:
         return f"a {type(growing).__name__} like this one cannot be rolled back"
     if positions is not None and (positions.ndim > 3 or positions.is_floating_point()):
         return f"`{model.names.positions}` of this kind are not supported"

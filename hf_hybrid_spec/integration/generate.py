@@ -16,6 +16,7 @@ from hf_hybrid_spec.integration.config import Setup
 from hf_hybrid_spec.integration.external import ExternalPolicy
 from hf_hybrid_spec.integration.options import Prepared
 from hf_hybrid_spec.integration.prompts import Prompts
+from hf_hybrid_spec.integration.static_cache import standing_in
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.extra_inputs import ExtraInputs
 from hf_hybrid_spec.models.model_runner import ModelRunner
@@ -29,6 +30,8 @@ class Call:
     """Every row joins the engine at the start, and leaves it at the end."""
 
     def __init__(self, module: Any, setup: Setup, prepared: Prepared, stack: ExitStack) -> None:
+        self._inputs = prepared.inputs  # with the caller's own cache, which may be static
+        prepared, compiled = stack.enter_context(standing_in(CausalLM(module), prepared))
         self._setup, self._prepared, self._stack = setup, prepared, stack
         extra = ExtraInputs.of(module, prepared.ids, prepared.inputs, prepared.source)
         self._prompts = prompts = Prompts(prepared, CausalLM(module, extra=extra))
@@ -40,6 +43,8 @@ class Call:
             chains=prompts.need_chains,
             budget=prepared.stopping()[0],
             has_readers=prepared.runs_users_code,
+            columns=prompts.mask.shape[1] + prepared.stopping()[0],
+            compiled=compiled,
         )
         self._assembly = Assembly(module, setup, usage, stack, extra)
 
@@ -86,7 +91,7 @@ class Call:
         if not config.return_dict_in_generate:
             return columns.sequences()
         output = GenerateEncoderDecoderOutput if target.has_encoder else GenerateDecoderOnlyOutput
-        cache = {_CACHE_FIELD: prepared.inputs[target.cache_keyword]}
+        cache = {_CACHE_FIELD: self._inputs[target.cache_keyword]}
         return output(columns.sequences(), columns.scores, columns.logits, **cache)
 
     def _sequences(self, budget: int, stopping: Stopping) -> list[Sequence]:

@@ -19,6 +19,7 @@ from hf_hybrid_spec.engine.sampler import SamplingConfig
 from hf_hybrid_spec.engine.sequence import Stopping
 from hf_hybrid_spec.integration.grammars import grammar_of
 from hf_hybrid_spec.integration.media import Media
+from hf_hybrid_spec.integration.processors import stage_of
 from hf_hybrid_spec.integration.warning import warn
 from hf_hybrid_spec.models.extra_inputs import Names
 from hf_hybrid_spec.policy.sources.grammar import Grammar
@@ -83,7 +84,7 @@ class Prepared:
     def sampling(self, row: int) -> SamplingConfig:
         processors = [_for_row(processor, row) for processor in self.processors]
         stateless = [processor for processor in processors if type(processor) in _STATELESS]
-        return SamplingConfig(bool(self.config.do_sample), processors, stateless)
+        return SamplingConfig(bool(self.config.do_sample), processors, stateless, stage_of)
 
     def grammar(self, row: int) -> Grammar | None:
         if not (self.keeps_state and self.runs_users_code):

@@ -13,6 +13,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationCon
 
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.kernels import linear
+from hf_hybrid_spec.models.compiling import compiled_part, eagerly
 from hf_hybrid_spec.models.extra_inputs import CACHE_KEYWORDS, NO_EXTRA, ExtraInputs, Names
 from hf_hybrid_spec.models.hidden_states import HiddenStateTap
 from hf_hybrid_spec.policy.draft import Id
@@ -96,6 +97,8 @@ class CausalLM:
         extra: ExtraInputs = NO_EXTRA,
     ) -> None:
         self.module, self.fast, self.measured, self.tap = module, fast, measured, tap
+        self.call: Any = module  # the static runner puts its compiled pass here
+        self.compiled = compiled_part(module)
         self.extra, self.names = extra, Names.of(module)
         self.has_encoder: bool = module.config.is_encoder_decoder
         self.passes = self.reused = 0  # the second counts prompt tokens that were not run again
@@ -148,6 +151,8 @@ class CausalLM:
         return inputs | ({"logits_to_keep": 1} if self._takes_last else {})
 
     def tuned(self) -> AbstractContextManager[None]:
+        if self.compiled is not None and self.call is self.module:
+            return eagerly()
         return linear.active(self.fast, self.measured)
 
     def __call__(
@@ -168,7 +173,7 @@ class CausalLM:
             inputs["logits_to_keep"] = last
         self.passes += 1
         with self.tuned(), self.tap.listening() if self.tap else nullcontext():
-            output = self.module(**inputs)
+            output = self.call(**inputs)
         return output.logits[:, -last:]
 
     def result(self, logits: Tensor, rows: list[Any], lengths: dict[Id, int], skip: int) -> Forward:

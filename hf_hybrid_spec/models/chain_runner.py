@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.engine.transfer import Upload
 from hf_hybrid_spec.models.causal_lm import CausalLM, Prefilled, self_attention
-from hf_hybrid_spec.models.ragged import KV, PLAIN_LAYERS, fill_layer
+from hf_hybrid_spec.models.ragged import KV, PLAIN_LAYERS, fill_layer, stored_layers
 from hf_hybrid_spec.policy.draft import Draft, Id
 
 _MAX_OWED = 24
@@ -87,6 +88,8 @@ class ChainRunner:
         }
         self._ids, self._ran, self._lengths = ids, False, list(map(_length, cache.layers))
         positions = None if self._model.numbers_by_column else self._positions + torch.arange(width)
+        if positions is not None and self._model.device.type != "cpu":
+            ids, positions = Upload(torch.stack([ids, positions]), self._model.device).get()
         mask = self._longer_mask(width)
         logits = self._model(self._rows, ids, mask, positions, self._cache, last)
         self._ran = True
@@ -114,7 +117,7 @@ class ChainRunner:
 
 
 def holds_tokens(cache: Any) -> bool:
-    return any(map(_holds_state, self_attention(cache).layers))
+    return any(map(_holds_state, stored_layers(self_attention(cache))))
 
 
 def export_row(cache: Any, length: int, start: int) -> KV:

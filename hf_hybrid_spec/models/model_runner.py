@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.models.causal_lm import Prefilled, PreparedBatch
 from hf_hybrid_spec.models.chain_runner import ChainRunner, export_row, load_row
 from hf_hybrid_spec.models.limits import Limits
@@ -110,7 +111,7 @@ class ModelRunner:
         for id, path in paths.items():
             self._tokens[id] += [self._feeds[id].tokens[node] for node in path]
             if self._reuse is not None and self.last is not None and id in self.last.hidden:
-                self._reuse.follow(id, self.last.hidden[id][path])
+                self._reuse.follow(id, rows_of(self.last.hidden[id], path))
         if self._rehearses and self._watch.reason is None:
             self._rehearses = False
             if self._model.trees and isinstance(self._inner, ChainRunner):

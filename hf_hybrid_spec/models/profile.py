@@ -13,6 +13,7 @@ import torch
 
 from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.models.causal_lm import CausalLM, has_own_layers
+from hf_hybrid_spec.models.compiling import compiler_of
 from hf_hybrid_spec.models.extra_inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.models.fingerprint import structure_of
 from hf_hybrid_spec.models.fused import FusedDecoder
@@ -28,9 +29,10 @@ from hf_hybrid_spec.models.probe import (
     tree_trial,
 )
 from hf_hybrid_spec.models.ragged import RaggedRunner
-from hf_hybrid_spec.models.tree_runner import TreeRunner, layer_windows
+from hf_hybrid_spec.models.static_runner import StaticRunner, padded_cost
+from hf_hybrid_spec.models.tree_runner import TreeRunner, layer_windows, uniform_columns
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.policy.scheduling.cost import CostByContext, MeasuredCost
+from hf_hybrid_spec.policy.scheduling.cost import Cost, CostByContext, MeasuredCost
 
 TREE, CHAIN, NOTHING = "tree", "chain", "nothing"
 CPU_KNEE, ACCELERATOR_KNEE = 14, 200  # first guesses at where compute overtakes memory traffic
@@ -71,6 +73,8 @@ class Usage:
     has_readers: bool = False  # see HookWatch
     budget: int = 256  # the most new tokens of a row
     tap: HiddenStateTap | None = None
+    columns: int = 2**31  # the most that the call can reach, with any padding
+    compiled: Any = None  # what plain decoding would call the target through, if compiled
 
 
 class ProfiledModel(CausalLM):
@@ -81,7 +85,9 @@ class ProfiledModel(CausalLM):
     ) -> None:
         super().__init__(module, usage.fast, usage.measured, usage.tap, extra)
         self._usage, self.profile = usage, _profiles.setdefault(module, Profile())
-        self.budget = usage.budget
+        self.budget, self._stack = usage.budget, stack
+        self.compiler = compiler_of(self.compiled or usage.compiled)
+        self.fast &= self.compiler is None
         self.watch = HookWatch(module, stack, usage.has_readers)
         self.structure = structure_of(module, self.watch.keys)
         if self.fast:
@@ -132,7 +138,8 @@ class ProfiledModel(CausalLM):
         """Runners of trees drop the padding, which a window and some models' positions count."""
         usage = self._usage
         return (usage.has_holes and any(layer_windows(self) or [True])) or (
-            usage.batch and self.numbers_by_column
+            usage.batch
+            and (self.numbers_by_column or usage.columns >= uniform_columns(self.config))
         )
 
     @cached_property
@@ -157,13 +164,15 @@ class ProfiledModel(CausalLM):
         )
 
     @cached_property
-    def cost(self) -> CostByContext:
+    def cost(self) -> Cost:
         key = self.device, self.dtype, self.fast, self.fused is None, torch.get_num_threads()
         knee: float = CPU_KNEE if self.device.type == "cpu" else ACCELERATOR_KNEE
         if self.fused is not None:  # its arithmetic is float32, however few bytes it reads
             knee *= self.dtype.itemsize / 4
         # A layer has about 12 * width ** 2 weights, and attention 2 * width products for a token.
-        return CostByContext(self.profile.costs.setdefault(key, {}), knee, 6 * self._width)
+        curves = self.profile.costs.setdefault((key, self.compiler is None), {})
+        cost = CostByContext(curves, knee, 6 * self._width)
+        return padded_cost(cost, self.device) if self.compiler and self.trees else cost
 
     @property
     def _width(self) -> int:
@@ -180,6 +189,8 @@ class ProfiledModel(CausalLM):
     def ragged_runner(self, pads: bool) -> RaggedRunner | None:
         if self.fused is not None:
             return FusedRunner(self, self.fused)
+        if self.compiler is not None and self.windows is not None:
+            return StaticRunner(self, self.windows, pads, self.compiler, self._stack)
         return None if self.windows is None else TreeRunner(self, self.windows, pads)
 
     @property

@@ -30,7 +30,6 @@ def assert_falls_back(model, reason, **options):
     ("reason", "options"),
     [
         ("beam search", {"num_beams": 3, "num_return_sequences": 2}),
-        ("static cache", {"cache_implementation": "static"}),
         ("KV cache", {"use_cache": False}),
         ("hidden states", {"output_hidden_states": True, "return_dict_in_generate": True}),
         ("own assisted generation", {"prompt_lookup_num_tokens": 3}),
