@@ -35,7 +35,7 @@ def test_commands_run_as_written(page):
     for program, *words in commands(page):
         assert not [word for word in words if re.fullmatch(r"[A-Z_]+|[\d.]+[MB]", word)]
         if program == "hf-hybrid-spec" and "--help" not in words:
-            parser().parse_args(words)
+            parser().parse_args(["1" if word.startswith("$") else word for word in words])
         elif program == "make":
             assert words[0] in " ".join(targets).split()
         elif program == "python" and words[0].endswith(".py"):
