@@ -1,0 +1,1 @@
+"""The speculative method "hybrid_verified" for vLLM. `hf_hybrid_spec_vllm` registers it."""
