@@ -17,6 +17,7 @@ from tests import tiny
 WIDTH, SLOTS, VOCAB, EOS, GUESS = 4, 3, 500, 2, 499
 TEXT, OTHER = list(range(100, 160)), list(range(200, 260))
 COPYING = [*TEXT, 7, *TEXT[:30]]  # a prompt that is halfway through a copy
+WAVERING = [210, 211, 5, 210, 212, 6, 210, 213, 7, 210, 211, 9]
 
 
 class Drafter:
@@ -128,7 +129,7 @@ def test_each_row_gets_its_chain_with_confidences_and_filler_gets_none():
 def test_the_rule_chooses_for_each_request():
     runner = Runner(Hybrid)
     runner.add("copy", COPYING)
-    runner.add("weak", OTHER)
+    runner.add("weak", WAVERING)
     drafts = runner.step({"weak": [210], "copy": [130]})
     assert drafts == {"weak": [GUESS] * WIDTH, "copy": [131, 132, 133, 134]}
     weak, copy = runner.speculator.draft_token_confidence_probs[:2]
@@ -137,12 +138,13 @@ def test_the_rule_chooses_for_each_request():
     assert runner.speculator.graded == ([0, 2], [0, 3])
 
 
-@pytest.mark.parametrize(("threshold", "first"), [(0, [211, 131]), (1000, [GUESS, GUESS])])
-def test_the_threshold_moves_the_choice(threshold, first):
+@pytest.mark.parametrize(("threshold", "cached"), [(0, [True, True]), (1000, [False, False])])
+def test_the_threshold_moves_the_choice(threshold, cached):
     runner = Runner(Hybrid, threshold=threshold)
-    runner.add("weak", OTHER)
+    runner.add("weak", WAVERING)
     runner.add("copy", COPYING)
-    assert [draft[0] for draft in runner.step({"weak": [210], "copy": [130]}).values()] == first
+    drafts = runner.step({"weak": [210], "copy": [130]})
+    assert [GUESS not in draft for draft in drafts.values()] == cached
 
 
 @pytest.mark.parametrize(("ranks", "asked"), [(1, [0, WIDTH]), (2, [WIDTH, WIDTH])])

@@ -116,7 +116,6 @@ def test_the_rule_uses_both_sources(run, expected, head, drafter, tmp_path):
     report = run(OURS | config | {"speculator_options": options}, "first", tokens=FEW_TOKENS)
     assert report["first"]["outputs"] == {id: own[:FEW_TOKENS] for id, own in expected.items()}
     accepted = report["first"]["accepted"]
-    print(accepted)
     assert sum(accepted["cache"]) > len(accepted["cache"]) and accepted["drafter"]
     if drafter == "draft model":  # the target itself, so only a stale KV cache could make it miss
         assert set(accepted["drafter"]) == {3}
