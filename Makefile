@@ -5,12 +5,13 @@ VENV ?= .venv
 # `TORCH=torch`, the newest is taken.
 TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS = 5.17.0
+VLLM_VENV ?= .venv-vllm
 
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-ecosystem test-oldest test-models test-wheel test-git lint gpu-check gpu-check-tiny
+.PHONY: demo test test-ecosystem test-oldest test-models test-wheel test-git test-vllm lint gpu-check gpu-check-tiny
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
@@ -46,6 +47,10 @@ gpu-check:
 gpu-check-tiny: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check --tiny
 
+# The real vLLM on the CPU, for Linux. It pins other releases, so it has an environment of its own.
+test-vllm: $(VLLM_VENV)/.installed
+	$(VLLM_VENV)/bin/python -m pytest -q -c /dev/null --rootdir . --noconftest tests/vllm_plugin/real/check.py
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -65,4 +70,10 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 # A folder that is put before the environment's own packages, so PyTorch is installed only once.
 $(OLDEST)/.installed: | $(VENV)/.installed
 	$(INSTALL) --upgrade --target $(OLDEST) transformers==$(OLDEST_TRANSFORMERS)
+	touch $@
+
+$(VLLM_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet --disable-pip-version-check "$(TORCH)"
+	$(VLLM_VENV)/bin/python tests/vllm_plugin/real/install.py vllm==0.35.0 "$(TORCH)" triton pytest -e .
 	touch $@

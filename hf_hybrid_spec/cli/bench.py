@@ -26,7 +26,7 @@ from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.drafters.loading import kind_of
 from hf_hybrid_spec.integration.config import resolve_predictor
 from hf_hybrid_spec.models.loading import load_tokenizer
-from hf_hybrid_spec.models.vocabulary import shapes_of
+from hf_hybrid_spec.policy.estimation.shapes import shapes_of
 from hf_hybrid_spec.policy.scheduling.cost import FixedCost
 from hf_hybrid_spec.training.replay import warmed
 

@@ -22,9 +22,10 @@ from hf_hybrid_spec.models.extra_inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.models.model_runner import ModelRunner
 from hf_hybrid_spec.models.probe import is_full_precision
 from hf_hybrid_spec.models.profile import NOTHING, ProfiledModel, Usage
-from hf_hybrid_spec.models.vocabulary import find_tokenizer, shapes_of
+from hf_hybrid_spec.models.vocabulary import find_tokenizer
 from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import MODEL
+from hf_hybrid_spec.policy.estimation.shapes import shapes_of
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.sources.history import fingerprint
 

@@ -15,9 +15,9 @@ from hf_hybrid_spec.integration.config import Setup
 from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.models.causal_lm import CausalLM
 from hf_hybrid_spec.models.profile import ACCELERATOR_KNEE
-from hf_hybrid_spec.models.vocabulary import shapes_of
 from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Outcome
+from hf_hybrid_spec.policy.estimation.shapes import shapes_of
 from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
 from hf_hybrid_spec.policy.sources.history import fingerprint
 

@@ -6,8 +6,6 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
-
 MAX_PADDING = 1024  # rows by which embeddings for one tokenizer are known to differ
 _logger = logging.getLogger(__name__)
 
@@ -30,22 +28,6 @@ def find_tokenizer(name_or_path: str) -> Any:
 def has_vocabulary(tokenizer: Any) -> bool:
     """With no tokenizer files, Transformers may build one that has only special tokens."""
     return len(tokenizer) > len(tokenizer.all_special_ids) + 1
-
-
-def shapes_of(tokenizer: Any) -> TokenShapes:
-    if tokenizer is None:
-        return TokenShapes()
-    size = len(tokenizer)
-
-    def decode(token: int) -> str:
-        if token >= size:
-            return ""
-        text = tokenizer.decode([token])
-        # SentencePiece drops the space that starts a text.
-        starts_word = (tokenizer.convert_ids_to_tokens(token) or "").startswith("\u2581")
-        return f" {text}" if starts_word and not text.startswith(" ") else text
-
-    return TokenShapes(decode)
 
 
 @functools.lru_cache(maxsize=8)

@@ -2,6 +2,7 @@
 
 import string
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -41,3 +42,19 @@ class TokenShapes(dict[int, int]):
     def of(self, tokens: Iterable[int]) -> np.ndarray:
         """[tokens, shapes] of zeros and ones."""
         return _BITS[[self[token] for token in tokens]]
+
+
+def shapes_of(tokenizer: Any) -> TokenShapes:
+    if tokenizer is None:
+        return TokenShapes()
+    size = len(tokenizer)
+
+    def decode(token: int) -> str:
+        if token >= size:
+            return ""
+        text = tokenizer.decode([token])
+        # SentencePiece drops the space that starts a text.
+        starts_word = str(tokenizer.convert_ids_to_tokens([token])[0]).startswith("\u2581")
+        return f" {text}" if starts_word and not text.startswith(" ") else text
+
+    return TokenShapes(decode)
