@@ -1,8 +1,12 @@
+import math
+
 import pytest
 import torch
 
+from hf_hybrid_spec.models import prefix_reuse
 from hf_hybrid_spec.models.profile import ProfiledModel
 from hf_hybrid_spec.policy.scheduling import throttle
+from hf_hybrid_spec.policy.scheduling.cost import MeasuredCost
 from tests import tiny
 
 torch.set_num_threads(1)  # the models are tiny, and the suite runs a process on each core
@@ -12,6 +16,18 @@ torch.set_num_threads(1)  # the models are tiny, and the suite runs a process on
 def unthrottled(monkeypatch):
     """On tiny models drafting seldom pays, and whether it is stopped would depend on the clock."""
     monkeypatch.setattr(throttle, "MAX_DEBT", 0.0)
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(request, monkeypatch):
+    """Measured costs would make the drafts depend on the machine's load.
+
+    The tests of the policy layer give their own times.
+    """
+    observe = MeasuredCost.observe
+    if request.path.parent.name != "policy":
+        monkeypatch.setattr(prefix_reuse, "MAX_OVERHEAD", math.inf)
+        monkeypatch.setattr(MeasuredCost, "observe", lambda own, n, _: observe(own, n, 1 + n / 50))
 
 
 @pytest.fixture

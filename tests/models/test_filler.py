@@ -74,6 +74,9 @@ def test_a_mixture_of_experts_in_bfloat16_is_not_refused(seed, batch):
 def test_top_k_attention_speculates_only_while_it_keeps_everything(inputs):
     model = tiny.build("doge", keep_window_size=40)
     _, generator = tiny.assert_same(model, inputs)
+    tiny.assert_same(model, inputs, generator, max_new_tokens=60)
+    assert set(generator.last_stats.pass_widths[-28:]) == {1}
+    options = {**tiny.prompts(45), "max_new_tokens": 10}
     with pytest.warns(FallbackWarning, match="past 40 tokens its top-k attention"):
-        ours = model.generate(**inputs, max_new_tokens=60, candidate_generator=generator)
-    assert ours.equal(model.generate(**inputs, max_new_tokens=60))
+        ours = model.generate(**options, candidate_generator=generator)
+    assert ours.equal(model.generate(**options))
