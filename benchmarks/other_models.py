@@ -126,9 +126,17 @@ def race(name: str, task: Task) -> None:
     rows = defaultdict[str, list[tuple[float, float, bool]]](list)
     greedy = {"max_new_tokens": 128, "do_sample": False, "num_beams": 1}
     for inputs in task.inputs:
-        for method, options in methods.items():
+        for method, options in list(methods.items()):
             start, clock = time.perf_counter(), Clock()
-            output = task.model.generate(**inputs, **greedy, **options, streamer=clock)
+            try:
+                output = task.model.generate(**inputs, **greedy, **options, streamer=clock)
+            except ValueError as error:
+                if method not in task.peers:
+                    raise
+                print(f"| {name} | {method} | raises: {error} | | |")
+                del methods[method]
+                rows.pop(method, None)
+                continue
             end = time.perf_counter()
             if method == "plain":
                 plain, decode, whole = output, end - clock[1], end - start
