@@ -1,10 +1,10 @@
 import copy
 import functools
-import inspect
 from contextlib import contextmanager
 
 import pytest
 import torch
+import transformers
 
 from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
 from tests import tiny
@@ -62,9 +62,8 @@ def encodings(model):
 @pytest.mark.parametrize("lengths", [(11,), (5, 13)])
 @pytest.mark.parametrize("kind", RUNNERS)
 def test_images_alone_and_in_padded_batches(kind, lengths):
-    takes = inspect.signature(shared(kind).prepare_inputs_for_generation).parameters
-    if kind == "mllama" and "next_sequence_length" not in takes:
-        pytest.skip("in this release its mask grows with the text, so the call falls back")
+    if kind in ("mllama", "git") and transformers.__version__.startswith("5.17."):
+        pytest.skip("in this release its steps differ from wider passes, so the call falls back")
     generator = assert_same_logits(shared(kind), with_images(shared(kind), *lengths))
     assert generator.last_stats.runner == RUNNERS[kind]
 
