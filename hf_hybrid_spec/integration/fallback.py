@@ -95,7 +95,8 @@ def after_preparation(model: CausalLM, prepared: Prepared) -> str | None:
         return f"`{model.names.positions}` of this kind are not supported"
     if _adapter_rewrites_inputs(model.module):
         return "its PEFT adapter rewrites the inputs at every step"
-    if has_own_layers(cache) and not prepared.mask.all():
+    mask = inputs.get(model.names.mask)  # it also covers a prompt that has no ids
+    if has_own_layers(cache) and mask is not None and not mask.all():
         return "padding is not supported with a cache layer of the model's own"
     return None
 

@@ -115,3 +115,17 @@ def test_of_several_processes_only_those_that_share_their_passes_fall_back(input
     parallel._device_mesh = torch.distributed.init_device_mesh("cpu", (2,))
     for model in (sharded, parallel):
         assert_falls_back(model, "the same passes", **inputs)
+
+
+def test_padded_embeddings_fall_back_with_a_cache_layer_of_the_models_own(model, batch):
+    class Own(transformers.cache_utils.DynamicLayer):
+        pass
+
+    cache = transformers.DynamicCache(config=model.config)
+    cache.layers = [Own() for _ in cache.layers]
+    embeddings = model.get_input_embeddings()(batch.pop("input_ids"))
+    options = {"inputs_embeds": embeddings, **batch, "max_new_tokens": 8}
+    generator = HybridCandidateGenerator()
+    with pytest.warns(FallbackWarning, match="a cache layer of the model's own"):
+        ours = model.generate(**options, **{tiny.CACHE: cache}, candidate_generator=generator)
+    assert ours.equal(model.generate(**options))
