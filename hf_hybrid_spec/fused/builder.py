@@ -5,12 +5,15 @@ new buffer takes its name, and returns it.
 """
 
 from collections.abc import Hashable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hf_hybrid_spec.fused.modules import Unsupported, child
+from hf_hybrid_spec.fused import formats, lora
+from hf_hybrid_spec.fused.modules import Unsupported, active_child, child
+from hf_hybrid_spec.fused.pins import Pins
 from hf_hybrid_spec.fused.program import NOTHING, Buffer, Op
 from hf_hybrid_spec.fused.rotary import Rotary
 from hf_hybrid_spec.fused.store import Layout, Shape
@@ -33,31 +36,17 @@ def require(holds: object, what: str) -> None:
         raise Unsupported(f"the model has an unknown shape of {what}")
 
 
-class Builder:
+class Builder(Pins):
     def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self.layout = dtype, Layout()
+        super().__init__(dtype)
+        self.layout = Layout()
         self.ops: list[Op] = []
-        self.tensors: list[Tensor] = []  # all that the operations point at
         self.rotaries: dict[Rotary, int] = {}  # where each table lies in a token's angles
         self.taps: dict[Hashable, tuple[int, Op]] = {}  # each with the operation that it precedes
 
     def offer(self, name: Hashable, buffer: Buffer, is_lasting: bool = True) -> None:
         """A drafter may ask for what the buffer holds now."""
         self.taps[name] = len(self.ops), Op(Kind.TAP, source=buffer, is_lasting=is_lasting)
-
-    def address(self, tensor: Any, *shape: int) -> int:
-        """Of a weight, which is read in place."""
-        alias = native.pin(tensor)
-        if alias is None:
-            if not tensor.is_cpu:
-                raise Unsupported("the model is not on the CPU")
-            raise Unsupported("a weight is quantized, not contiguous, or has no storage")
-        if alias.dtype is not self.dtype:
-            raise Unsupported("the weights differ in dtype; convert the whole model to one")
-        if alias.shape != shape:
-            raise Unsupported(f"a weight has shape {tuple(alias.shape)}, and not {shape}")
-        self.tensors.append(alias)
-        return alias.data_ptr()
 
     def constants(self, values: Tensor | None, *shape: int) -> Matrix:
         """A float32 copy of a few numbers, if there are any."""
@@ -68,9 +57,7 @@ class Builder:
         return Matrix(self.tensors[-1].data_ptr())
 
     def matrix(self, weight: Any, bias: Any, columns: int) -> Matrix:
-        rows = len(weight)
-        data = self.address(weight, rows, columns)
-        return Matrix(data, 0 if bias is None else self.address(bias, rows), 0, rows, columns)
+        return formats.plain(self, weight, bias, columns)
 
     def rows_of(self, matrix: Matrix, first: int, stop: int) -> Matrix:
         require(0 <= first < stop <= matrix.rows, "a joined projection")
@@ -85,10 +72,6 @@ class Builder:
         self.ops.append(Op(Kind.EMBED, Buffer(name, table.columns), NOTHING, table, (scale,)))
         return self.ops[-1].out
 
-    def matrix_of(self, parent: nn.Module, name: str, source: Buffer) -> Matrix:
-        parameters = child(parent, name, nn.Linear)._parameters
-        return self.matrix(parameters["weight"], parameters["bias"], source.width)
-
     def multiply(
         self, matrix: Matrix, name: str, source: Buffer, sensitive: bool = False
     ) -> Buffer:
@@ -96,9 +79,31 @@ class Builder:
         self.ops.append(Op(Kind.MATMUL, out, source, matrix, is_sensitive=sensitive))
         return out
 
-    def linear(self, parent: nn.Module, name: str, source: Buffer, out: str = "") -> Buffer:
-        """The buffer has the name of the module, unless it is given one."""
-        return self.multiply(self.matrix_of(parent, name, source), out or name, source)
+    def linear(
+        self, parent: nn.Module, name: str, source: Buffer, out: str = "", sensitive: bool = False
+    ) -> Buffer:
+        """The layer may be quantized, and have LoRA adapters.
+
+        The buffer has the name of the module, unless it is given one.
+        """
+        base, updates = lora.split(active_child(parent, name))
+        matrix = formats.matrix_of(self, base, source.width)
+        result = self.multiply(matrix, out or name, source, sensitive)
+        for down, up, scale in updates:
+            change = source
+            for weight, step in (down, "low rank"), (up, "update"):
+                matrix = formats.adapter_matrix(self, weight, change.width)
+                change = self.multiply(matrix, step, change, sensitive=True)
+            self.add(result, change, scale)
+        return result
+
+    def split(self, joined: Buffer, *cuts: int) -> list[Buffer]:
+        """The columns before, between and after the cuts."""
+        spans = pairwise((0, *cuts, joined.width))
+        return [
+            self.gather(f"part {index}", (joined, start, stop - start, joined.width))
+            for index, (start, stop) in enumerate(spans)
+        ]
 
     def norm(
         self, gains: Any, name: str, source: Buffer, size: int, epsilon: float, offset: float = 0.0

@@ -12,7 +12,7 @@ from hf_hybrid_spec.fused.cache import SequenceKV
 from hf_hybrid_spec.fused.feed import Feed, Tree, chunks
 from hf_hybrid_spec.fused.modules import Unsupported
 from hf_hybrid_spec.fused.program import assemble
-from hf_hybrid_spec.fused.reference import float32_logits
+from hf_hybrid_spec.fused.reference import float32_logits, reads_quantized_layers
 from hf_hybrid_spec.fused.weights import Weights
 from hf_hybrid_spec.kernels import native, structs
 from hf_hybrid_spec.target.provenance import Provenance
@@ -60,6 +60,8 @@ class FusedDecoder:
         # Special tokens sit at the two ends of a vocabulary.
         tokens = [vocab_size * (i + 1) // (PROBE_TOKENS + 2) for i in range(PROBE_TOKENS)]
         try:
+            if not reads_quantized_layers(model, self.weights.dtype):
+                return False
             expected = float32_logits(model, self.weights.dtype, tokens)
         except Exception:  # a forward that needs more than token ids is not the one fused here
             return False

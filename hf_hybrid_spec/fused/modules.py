@@ -24,6 +24,12 @@ def check_modes() -> None:
 
 
 def check(module: nn.Module) -> None:
+    check_unobserved(module)
+    if module.training:
+        raise Unsupported("the model is in training mode; call its eval()")
+
+
+def check_unobserved(module: nn.Module) -> None:
     state, kind = module.__dict__, type(module)
     if is_compiled(module):
         raise Unsupported(f"{kind.__name__} is compiled")
@@ -31,8 +37,6 @@ def check(module: nn.Module) -> None:
         if "_hf_hook" in state:
             raise Unsupported(f"{kind.__name__} is offloaded or dispatched; leave out `device_map`")
         raise Unsupported(f"the forward of a {kind.__name__} is replaced")
-    if state["training"]:
-        raise Unsupported("the model is in training mode; call its eval()")
     hooks = state["_forward_hooks"]
     if state["_forward_pre_hooks"] or (hooks and not all(map(_is_idle, list(hooks.values())))):
         raise Unsupported(f"a {kind.__name__} has a forward hook; remove it")
@@ -40,12 +44,27 @@ def check(module: nn.Module) -> None:
 
 def child(parent: nn.Module, name: str, *kinds: type) -> Any:
     """The checked submodule, which must be exactly of one of these classes."""
-    module = parent._modules.get(name)
-    if module is None or type(module) not in kinds:
-        found = f"{type(module).__module__}.{type(module).__name__}"
-        raise Unsupported(f"{name} is a {found}: an adapter, quantized or unknown")
+    module = active_child(parent, name)
+    if type(module) not in kinds:
+        raise Unsupported(f"{name} is a {class_of(module)}: an adapter, quantized or unknown")
     check(module)
     return module
+
+
+def active_child(parent: nn.Module, name: str) -> Any:
+    """The submodule or, where PEFT keeps a copy of it for each adapter, the one that would run."""
+    module: Any = parent._modules.get(name)
+    if class_of(module) != "peft.utils.other.ModulesToSaveWrapper":
+        return module
+    check_unobserved(module)
+    names = [] if module.disable_adapters else module.active_adapters
+    if names and all(own in module.modules_to_save for own in names):
+        return module.modules_to_save[names[0]]
+    return module.original_module
+
+
+def class_of(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"
 
 
 def _is_idle(hook: Any) -> bool:

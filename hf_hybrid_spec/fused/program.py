@@ -63,7 +63,7 @@ def assemble(ops: tuple[Op, ...], itemsize: int) -> structs.Program:
         elif op.kind is Kind.TAP:
             tapped += op.source.width
         waits = index > 0 and (index == cut or _must_wait(ops[index - 1], op))
-        operands = *places[op.out], *places[op.source], *places[op.side], *op.matrix
+        operands = *places[op.out], *places[op.source], *places[op.side], *op.matrix.fields
         table.append(structs.OPS[op.kind].pack(op.kind, waits, index >= cut, *operands, *settings))
     return structs.Program(b"".join(table), len(ops), used, tapped)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.fused.decoder import FusedDecoder
 from hf_hybrid_spec.fused.feed import Feed
-from hf_hybrid_spec.fused.program import Op, assemble
+from hf_hybrid_spec.fused.program import LOGITS, Op, assemble
 from hf_hybrid_spec.kernels import native, structs
 from hf_hybrid_spec.kernels.structs import Kind, Matrix
 
@@ -49,13 +49,15 @@ class QuantizedCopy:
         and removes about a third of the copy's divergence from the target.
         """
         ops, addresses = list(decoder.weights.ops()), iter(self._addresses)
-        rescore = ops[-1]._replace(kind=Kind.RESCORE)
+        head = _head_of(ops)
+        rescore = ops[head]._replace(kind=Kind.RESCORE)
         for index, op in enumerate(ops):
             if _is_rounded(op):
                 stride = decoder.library.int4_bytes(op.matrix.rows, op.matrix.columns)
                 matrix = op.matrix._replace(data=next(addresses), type=structs.INT4, stride=stride)
                 ops[index] = op._replace(matrix=matrix)
-        return assemble((*ops, rescore), decoder.weights.dtype.itemsize)
+        ops.insert(head + 1, rescore)
+        return assemble(tuple(ops), decoder.weights.dtype.itemsize)
 
 
 def bytes_of_copy(decoder: FusedDecoder) -> int:
@@ -65,6 +67,11 @@ def bytes_of_copy(decoder: FusedDecoder) -> int:
 def bytes_of_original(decoder: FusedDecoder) -> int:
     """Of the matrices that the copy stands in for."""
     return sum(own.size for own in _matrices(decoder)) * decoder.weights.dtype.itemsize
+
+
+def _head_of(ops: Sequence[Op]) -> int:
+    """The index of the output layer's matmul, which only its adapters follow."""
+    return next(index for index, op in enumerate(ops) if op.out.name == LOGITS)
 
 
 def _is_rounded(op: Op) -> bool:
@@ -105,7 +112,8 @@ def _stretches(decoder: FusedDecoder, text: Sequence[int]) -> list[Tensor]:
     known = [token for token in text if 0 <= token < decoder.weights.input_vocab_size]
     tokens = [known[0], *known[1 - SAMPLE_TOKENS :]]
     feed = Feed(decoder.new_cache(), tokens, range(-1, len(tokens) - 1), 0)
-    inputs = decoder.run(assemble(tuple(ops[:-1]), decoder.weights.dtype.itemsize), [feed])[1]
+    program = assemble(tuple(ops[: _head_of(ops)]), decoder.weights.dtype.itemsize)
+    inputs = decoder.run(program, [feed])[1]
     # A text's first token is an attention sink, whose activations are like no other's.
     squares = inputs[1:].square_().mean(0).nan_to_num_(0.0, 0.0)
     stretches = []

@@ -1,5 +1,9 @@
-"""The logits that `model.float()` would give, without a float32 copy of the model."""
+"""The logits that `model.float()` would give, without a float32 copy of the model.
 
+For a quantized model, they are those of its dequantized weights.
+"""
+
+import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -10,18 +14,79 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from hf_hybrid_spec.kernels import gemm
+from hf_hybrid_spec.fused import formats
+from hf_hybrid_spec.fused.pins import Pins
+from hf_hybrid_spec.kernels import gemm, native
+from hf_hybrid_spec.target.provenance import library_of
 
 CHECKED_ROWS = 16
+MAX_LAYER_ERROR = 0.05  # of the output's norm; a library's own forward rounds to 8 or 16 bits
 _PRODUCTS = ("conv1d", "matmul", "__matmul__", "bmm")  # they do not promote their operands
 
 
 def float32_logits(model: nn.Module, dtype: torch.dtype, tokens: list[int]) -> Tensor:
     """The model's own forward on one text: [tokens, vocab]. `dtype` is that of its weights."""
     widened = nullcontext() if dtype is torch.float32 else _Widened(dtype)
-    ids = torch.tensor([tokens], device="cpu")
+    ids, twin = torch.tensor([tokens], device="cpu"), _with_stand_ins(model, dtype)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), widened:
-        return model(input_ids=ids, use_cache=False, return_dict=True).logits[0]
+        return twin(input_ids=ids, use_cache=False, return_dict=True).logits[0]
+
+
+def reads_quantized_layers(model: nn.Module, dtype: torch.dtype) -> bool:
+    """Whether our kernel agrees with the library's forward, on the smallest layer of each format.
+
+    `float32_logits` relies on that, since the libraries take seconds to dequantize a whole model.
+    """
+    smallest: dict[object, _StandIn] = {}
+    stand_ins = (_StandIn(own, dtype) for own in model.modules() if formats.is_quantized(own))
+    for own in sorted(stand_ins, key=lambda own: -own.matrix.size):
+        scheme = own.matrix.scheme
+        smallest[own.matrix.type, scheme.block, scheme.precision, bool(scheme.scale_levels)] = own
+    return all(own.agrees() for own in smallest.values())
+
+
+class _StandIn(nn.Module):
+    """A quantized layer, run by our kernel.
+
+    The layer itself must not run: on some processors, bitsandbytes' first pass rounds its scales
+    to bfloat16 for good, which would change the model under the decoder that is being checked.
+    """
+
+    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._pins = Pins(dtype)
+        self.matrix = formats.matrix_of(self._pins, layer, layer.in_features)
+        vars(self).update(layer=layer, weight=layer.weight)  # neither is registered as our own
+
+    def forward(self, x: Tensor) -> Tensor:
+        return gemm.multiply(self.matrix, self._pins.dtype, x.float().contiguous())
+
+    @torch.no_grad()
+    def agrees(self) -> bool:
+        generator, shape = torch.Generator("cpu").manual_seed(0), (2, self.matrix.columns)
+        x = native.floats(*shape).uniform_(-1, 1, generator=generator).to(self._pins.dtype)
+        ours, theirs = self.forward(x), _own_forward(vars(self)["layer"], x)
+        return bool((ours - theirs).norm() <= MAX_LAYER_ERROR * ours.norm())
+
+
+def _own_forward(layer: Any, x: Tensor) -> Tensor:
+    """bitsandbytes' layers change themselves as they run, so a copy of those does."""
+    return (copy.deepcopy(layer) if library_of(layer) == "bitsandbytes" else layer)(x)
+
+
+def _with_stand_ins(module: Any, dtype: torch.dtype) -> Any:
+    """The module, or else a shallow copy of it whose quantized layers are replaced."""
+    if formats.is_quantized(module):
+        return _StandIn(module, dtype)
+    children = {
+        name: None if own is None else _with_stand_ins(own, dtype)
+        for name, own in module._modules.items()
+    }
+    if children == module._modules:
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=children)
+    return twin
 
 
 class _Widened(TorchFunctionMode):
@@ -50,6 +115,8 @@ class _Widened(TorchFunctionMode):
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.dtype is torch.float32:  # an adapter's
+        return functional.linear(input, weight, bias)
     # Widening every weight would take seconds. The kernel does the bulk and PyTorch a few rows, so
     # that a faulty kernel still disagrees with this reference.
     out = gemm.linear(input, weight if gemm.supports(weight) else weight.float(), None)

@@ -10,6 +10,7 @@ from hf_hybrid_spec.fused.builder import Builder
 from hf_hybrid_spec.fused.families import FAMILIES
 from hf_hybrid_spec.fused.modules import Unsupported, check, check_modes
 from hf_hybrid_spec.fused.program import Op
+from hf_hybrid_spec.kernels import structs
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.provenance import Provenance, provenance_of
 
@@ -33,6 +34,7 @@ class Weights:
         self.family = FAMILIES[type(decoder).__name__](build, model, decoder)
         self.layout, self.rotaries = build.layout, list(build.rotaries)
         self.input_vocab_size, self.vocab_size = build.ops[0].matrix.rows, build.ops[-1].out.width
+        self.is_quantized = any(op.matrix.type in structs.QUANTIZED for op in build.ops)
         self._storages = [tensor.untyped_storage() for tensor in build.tensors]
         self._addresses = [storage.data_ptr() for storage in self._storages]
 
@@ -59,10 +61,6 @@ def _find_decoder(model: nn.Module) -> Any:
     module: nn.Module | None = model
     if hasattr(model, "_orig_mod"):
         raise Unsupported("the model is compiled")
-    if getattr(model, "is_quantized", False):
-        raise Unsupported("the weights are quantized; load them in 16 bits, if memory allows")
-    if getattr(model, "peft_config", None):
-        raise Unsupported("the model has adapters; merge them with `merge_and_unload()`")
     while module is not None:
         check(module)
         kind, children = type(module), module._modules

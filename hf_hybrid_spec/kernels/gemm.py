@@ -22,17 +22,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if library is None or weights is None or inputs is None or weights.shape[1:] != x.shape[-1:]:
         return torch.nn.functional.linear(x, weight, bias)
     rows, columns = weights.shape
+    matrix = structs.Matrix(weights.data_ptr(), rows=rows, columns=columns)
+    out = multiply(matrix, weights.dtype, inputs)
+    if bias is not None:
+        out += bias
+    return out if x.dtype is torch.float32 else out.to(x.dtype)
+
+
+def multiply(matrix: structs.Matrix, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+    """Contiguous float32 inputs times a matrix of any type, in a model of this dtype."""
+    library, rows, columns = native.library(dtype), matrix.rows, matrix.columns
+    assert library is not None and inputs.shape[-1] == columns and inputs.dtype is torch.float32
     tokens = inputs.numel() // columns
     packed = native.floats(tokens, columns + -columns % structs.STEP)
     out = native.floats(*inputs.shape[:-1], rows)
     threads = torch.get_num_threads() if rows * columns >= MIN_PARALLEL_WEIGHTS else 1
-    matrix = structs.Matrix(weights.data_ptr(), rows=rows, columns=columns)
-    shift = structs.shift_of([matrix], weights.itemsize)
-    operands = matrix.data, rows, columns, inputs.data_ptr(), tokens, shift
+    shift = structs.shift_of([matrix], dtype.itemsize)
+    operands = matrix.packed(), inputs.data_ptr(), tokens, shift
     library.linear(native.openmp(), threads, *operands, packed.data_ptr(), out.data_ptr())
-    if bias is not None:
-        out += bias
-    return out if x.dtype is torch.float32 else out.to(x.dtype)
+    return out
 
 
 def _inputs(x: Tensor) -> Tensor | None:

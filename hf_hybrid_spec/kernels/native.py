@@ -57,8 +57,7 @@ def _library(dtype: torch.dtype, cpu: str) -> ctypes.CDLL | None:
     compiled = toolchain.load(SOURCE, cpu, (f"-D{DTYPES[dtype]}", *_FLAGS))
     if compiled is not None:
         pointer, size = c_void_p, c_int64
-        matrix = pointer, size, size
-        compiled.linear.argtypes = pointer, size, *matrix, pointer, size, size, pointer, pointer
+        compiled.linear.argtypes = pointer, size, pointer, pointer, size, size, pointer, pointer
         compiled.forward.argtypes = compiled.workspace_floats.argtypes = (pointer,)
         compiled.round_to_int4.argtypes = pointer, size, pointer, pointer, pointer
         compiled.keep_updates.argtypes = pointer, size, pointer, *[size] * 5

@@ -12,10 +12,25 @@ from typing import NamedTuple
 KEY_TILE = 8  # head sizes, and a store's capacity and first slot, are multiples of it
 STEP = 32  # a matmul's input is padded to a multiple of this many columns
 LINE = 64  # bytes in a cache line
-FLOATS, INT4, TRANSPOSED = range(3)  # the types of matrix
+FLOATS, INT4, TRANSPOSED, SINGLES = range(4)  # the types of matrix
+QUANTIZED = range(4, 10)  # and those of other libraries
+BNB_4BIT, BNB_4BIT_CPU, BNB_8BIT, QUANTO_INT8, QUANTO_INT4, QUANTO_INT4_CPU = QUANTIZED
 IDENTITY, SILU, GELU, SIGMOID = range(4)  # the activations
 CHOICE_FLOATS, UPDATE_FLOATS = 5, 4  # the sizes of `Choice` and `Update`
 MAX_EXPERTS, MAX_TAPS, MAX_KEY_SIZE = 1024, 8, 256
+_MATRIX = "PP5q" + "PP3qPPPd"
+
+
+class Scheme(NamedTuple):
+    scales: int = 0
+    shifts: int = 0
+    group: int = 0
+    block: int = 0
+    precision: int = 0
+    levels: int = 0
+    scale_levels: int = 0
+    scale_scales: int = 0
+    scale_offset: float = 0.0
 
 
 class Matrix(NamedTuple):
@@ -28,13 +43,18 @@ class Matrix(NamedTuple):
     columns: int = 0
     experts: int = 1
     stride: int = 0
+    scheme: Scheme = Scheme()
 
     @property
     def size(self) -> int:
         return self.experts * self.rows * self.columns
 
+    @property
+    def fields(self) -> tuple[float, ...]:
+        return *self[:-1], *self.scheme
+
     def packed(self) -> bytes:
-        return struct.pack("PP5q", *self)
+        return struct.pack(_MATRIX, *self.fields)
 
 
 class Kind(IntEnum):
@@ -56,7 +76,7 @@ _SETTINGS = {  # the members of `Op`'s union
 }
 _UNION = max(map(len, _SETTINGS.values()))
 OPS = {
-    kind: struct.Struct(f"9qPP5q{own}{8 * (_UNION - len(own))}x")
+    kind: struct.Struct(f"9q{_MATRIX}{own}{8 * (_UNION - len(own))}x")
     for kind, own in (dict.fromkeys(Kind, "") | _SETTINGS).items()
 }
 

@@ -280,8 +280,9 @@ class Plan:
     @cached_property
     def cost(self) -> Cost:
         model, is_fused = self.model, self.decoder is not None
-        # The fused decoder's arithmetic is float32, however few bytes it reads.
-        knee = knee_of(model.device.type) * (model.dtype.itemsize / 4 if is_fused else 1)
+        knee = knee_of(model.device.type)
+        if self.decoder is not None:  # its arithmetic is float32, however few bytes it reads
+            knee *= (1 if self.decoder.weights.is_quantized else model.dtype.itemsize) / 4
         cost = self._curves((model.fast, is_fused, self.compiler is None), knee)
         return padded_cost(cost, model.device) if self.compiler and self.trees else cost
 

@@ -12,7 +12,13 @@ def note_precision(plan: Plan) -> None:
     """Say once in a process that the output can differ from plain decoding's."""
     if plan.model.is_full_precision:
         return
-    if plan.decoder is not None and not plan.model.extra.has_media:
+    decoder = None if plan.model.extra.has_media else plan.decoder
+    if decoder is not None and decoder.weights.is_quantized:
+        log_once(
+            "this quantized model is computed in float32 on the CPU, so it gives the tokens of its "
+            "dequantized weights. Plain decoding rounds more, and often writes another text."
+        )
+    elif decoder is not None:
         log_once(
             "this 16-bit model is computed in float32 on the CPU, so it gives the tokens of "
             "`model.float()`. Plain decoding in 16 bits rounds more, and often writes another text."

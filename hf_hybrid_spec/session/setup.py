@@ -108,9 +108,11 @@ class Setup:
         """Unless it is named, it needs a large enough model, and the policy that weighs costs."""
         if plan.model.device.type != "cpu":  # it may have been moved there
             plan.knowledge.made.pop(copy_keeper.CopyKeeper, None)
-        if self.names_self and plan.decoder is None:
-            plan.advice.append('The source "self" was left out: it needs the fused CPU decoder.')
-        if SELF not in self.policy.sources or plan.decoder is None:
+        if plan.decoder is None or plan.decoder.weights.is_quantized:
+            why = "the model is quantized" if plan.decoder else "it needs the fused CPU decoder"
+            plan.advice += [f'The source "self" was left out: {why}.'] * self.names_self
+            return None
+        if SELF not in self.policy.sources:
             return None
         is_large = quantized.bytes_of_original(plan.decoder) >= copy_keeper.MIN_BYTES
         is_wanted = self.names_self or (is_large and self.policy.policy == "goodput")

@@ -64,10 +64,18 @@ def structure_of(model: Any, watched: set[int]) -> Structure:
                 key += name, reader.read(value)
                 if reader.has_failed and unreadable is None:
                     unreadable = f"{type(module).__name__}.{name}"
+        # bitsandbytes keeps the scales of a quantized weight among that weight's attributes.
+        for weight in module._parameters.values():
+            if isinstance(weight, nn.Parameter) and not hasattr(weight, "__tensor_flatten__"):
+                key += [reader.read(own) for own in vars(weight).values() if _holds_scales(own)]
         if code.foreign:
             key.append(reader.read(type(module).forward))
     digest = hashlib.blake2b(repr((code.key, key)).encode(), digest_size=16).digest()
     return Structure(digest, code, reader.tensors, unreadable)
+
+
+def _holds_scales(value: Any) -> bool:
+    return isinstance(value, Tensor) or hasattr(value, "absmax")
 
 
 class _SettingsReader:
@@ -122,14 +130,16 @@ def checksum(model: Any, others: Iterable[Tensor] = (), library: Any = None) -> 
     With the `library` of our CPU kernels, that reads the plain ones, which is several times faster.
     """
     tensors, pinned = [*model.parameters(), *model.buffers(), *others], []
-    sums = defaultdict[Any, list[Tensor]](list)
+    sums, seen = defaultdict[Any, list[Tensor]](list), set[tuple[int, int]]()
     for tensor in tensors:
         if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight is made of plain tensors
             tensors += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         elif tensor.is_meta or tensor.layout is not torch.strided or not _has_storage(tensor):
             return None
-        elif library is not None and (alias := native.pin(tensor)) is not None:
-            pinned.append(alias)
+        elif library is not None and (alias := native.pin(_plain(tensor))) is not None:
+            place = alias.data_ptr(), alias.nbytes  # an 8-bit layer holds its codes twice
+            pinned += [alias] * (place not in seen)
+            seen.add(place)
         elif tensor.numel():
             with torch._C.DisableTorchFunctionSubclass():
                 sums[tensor.device] += _row_and_column_sums(tensor.detach())
@@ -138,6 +148,11 @@ def checksum(model: Any, others: Iterable[Tensor] = (), library: Any = None) -> 
     for parts in sums.values():
         digest.update(torch.cat(parts).cpu().numpy().data)
     return digest.digest()
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Of a subclass of Parameter, such as those of bitsandbytes, the tensor that it wraps."""
+    return tensor.data if isinstance(tensor, nn.Parameter) else tensor
 
 
 def _has_storage(tensor: Tensor) -> bool:

@@ -348,13 +348,6 @@ def test_it_steps_aside_for_modes():
         assert "global" in FusedDecoder.of(model)
 
 
-def test_it_steps_aside_for_adapters():
-    peft, model = pytest.importorskip("peft"), build()
-    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).eval()
-    assert "adapter" in FusedDecoder.of(adapted)
-    assert "adapter" in FusedDecoder.of(model)
-
-
 def test_it_steps_aside_for_offloaded_layers():
     accelerate, model = pytest.importorskip("accelerate"), build()
     accelerate.cpu_offload(model.model.layers[1], "cpu")

@@ -3,7 +3,6 @@
 import copy
 import logging
 
-import peft
 import pytest
 import torch
 from transformers import DynamicCache
@@ -74,9 +73,6 @@ def test_the_models_own_forward_runs_where_it_steps_aside(inputs):
     with model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
         assert runner(model) == "trees"
     assert runner(model) == "fused"
-    assert (
-        runner(peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).eval()) == "trees"
-    )
 
 
 def test_one_notice_says_where_reduced_precision_can_flip_a_tie(inputs, caplog, monkeypatch):

@@ -15,7 +15,9 @@ def test_a_call_that_nothing_held_back_gets_no_advice(model, inputs):
 
 
 def test_adapters_are_named_with_their_remedy(inputs):
-    model = get_peft_model(tiny.build(), LoraConfig(target_modules=["q_proj"])).eval()
+    model = get_peft_model(
+        tiny.build(), LoraConfig(target_modules=["q_proj"], use_dora=True)
+    ).eval()
     assert "merge_and_unload" in advice_for(model, inputs)
 
 

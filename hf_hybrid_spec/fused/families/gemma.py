@@ -111,7 +111,7 @@ class Gemma4(Gemma4Unified):
         epsilon = self.epsilon(self.part(router, "norm", "RMSNorm"))  # which has no gains
         normed = build.norm(router.scale, "normed", state, state.width, epsilon)
         build.scale(normed, router.scalar_root_size)
-        scores = build.multiply(build.matrix_of(router, "proj", normed), "scores", normed, True)
+        scores = build.linear(router, "proj", normed, "scores", sensitive=True)
         mixture = Mixture(build, scores, router.config.top_k_experts, True, router.per_expert_scale)
         experts = self.part(layer, "experts", "Experts")
         normed = self.norm(layer, "pre_feedforward_layernorm_2", state)

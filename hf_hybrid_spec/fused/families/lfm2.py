@@ -23,10 +23,6 @@ class Lfm2(Llama):
         if self.kinds[index] == FULL:
             return super().mix_tokens(layer, index, source)
         build, block, size = self.build, self.part(layer, "conv", "ShortConv"), source.width
-        joined = build.matrix_of(block, "in_proj", source)
-        before, after, inputs = (
-            build.multiply(build.rows_of(joined, part * size, (part + 1) * size), name, source)
-            for part, name in enumerate(("input gates", "output gates", "inputs"))
-        )
+        before, after, inputs = build.split(build.linear(block, "in_proj", source), size, 2 * size)
         out = build.convolve(block, "conv", index, build.gate(inputs, before, IDENTITY), IDENTITY)
         return build.linear(block, "out_proj", build.gate(out, after, IDENTITY), "output")

@@ -1,6 +1,5 @@
 """Phi-3 and Phi-4, whose projections are joined in one matrix for each block."""
 
-from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -8,7 +7,6 @@ from torch import nn
 from hf_hybrid_spec.fused.families.llama import Llama
 from hf_hybrid_spec.fused.modules import child
 from hf_hybrid_spec.fused.program import Buffer
-from hf_hybrid_spec.kernels.structs import Matrix
 
 
 class Phi3(Llama):
@@ -20,16 +18,12 @@ class Phi3(Llama):
         super().layer(layer, index, state)
 
     def project(self, attention: Any, source: Buffer) -> list[Buffer]:
-        joined = self.build.matrix_of(attention, "qkv_proj", source)
+        joined = self.build.linear(attention, "qkv_proj", source)
         keys = attention.num_key_value_heads * attention.head_dim
-        return self._split(joined, source, joined.rows - 2 * keys, joined.rows - keys)
+        return self.build.split(joined, joined.width - 2 * keys, joined.width - keys)
 
     def mlp(self, mlp: Any, source: Buffer) -> Buffer:
-        joined = self.build.matrix_of(mlp, "gate_up_proj", source)
-        gates, hidden = self._split(joined, source, joined.rows // 2)
+        joined = self.build.linear(mlp, "gate_up_proj", source)
+        gates, hidden = self.build.split(joined, joined.width // 2)
         self.build.gate(hidden, gates, self.activation(mlp, "activation_fn"))
         return self.build.linear(mlp, "down_proj", hidden, "output")
-
-    def _split(self, joined: Matrix, source: Buffer, *cuts: int) -> list[Buffer]:
-        parts = (self.build.rows_of(joined, *rows) for rows in pairwise((0, *cuts, joined.rows)))
-        return [self.build.multiply(own, f"part {n}", source) for n, own in enumerate(parts)]

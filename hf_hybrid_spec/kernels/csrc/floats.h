@@ -32,15 +32,15 @@ INLINE i64 first_token(i64 tile, i64 tokens) {
 }
 
 // A tile of tokens lies together, as [steps, tokens, STEP].
-static void pack_floats(Input x, i64 token, const float *from) {
+static void pack_floats(Input x, i64 token, const float *from, bool splits) {
     const i64 tile = ((token + 1) * ceil_div(x.tokens, TILE_TOKENS) - 1) / x.tokens;
     const i64 first = first_token(tile, x.tokens), count = first_token(tile + 1, x.tokens) - first;
     float *to = x.floats + first * packed_size(x.columns) + (token - first) * STEP, rotated[STEP];
     copy(rotated, from + x.columns - x.shift, x.shift);
     copy(rotated + x.shift, from, min(x.columns, STEP - x.shift));
-    pack_step(to, rotated, x.columns);
+    pack_step(to, rotated, x.columns, splits);
     for (i64 i = STEP; i < x.columns; i += STEP)
-        pack_step(to + i * count, from + i - x.shift, x.columns - i);
+        pack_step(to + i * count, from + i - x.shift, x.columns - i, splits);
 }
 
 // The part of a matmul that one thread does with the same inputs in its L2 cache.

@@ -23,10 +23,9 @@ static void run_linear(Thread thread, void *argument) {
 }
 
 // `packed` and `shift` are as in `Input`.
-void linear(const OpenMP *openmp, i64 threads, const weight *weights, i64 rows, i64 columns,
-            const float *x, i64 tokens, i64 shift, float *packed, float *out) {
-    const Matrix matrix = {weights, 0, FLOATS, rows, columns};
-    LinearCall call = {matrix, {packed, tokens, columns, shift}, x, out};
+void linear(const OpenMP *openmp, i64 threads, const Matrix *matrix, const float *x, i64 tokens,
+            i64 shift, float *packed, float *out) {
+    LinearCall call = {*matrix, {packed, tokens, matrix->columns, shift}, x, out};
     parallel(openmp, threads, run_linear, &call);
 }
 

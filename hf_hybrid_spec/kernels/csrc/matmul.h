@@ -4,25 +4,37 @@
 #include "int4.h"
 #include "threads.h"
 #include "transposed.h"
+#include "widened.h"
 
-enum { MIN_BLOCKS = 4 };  // for each thread, if they are to claim some
+// For threads to claim blocks of rows, each must get so many, and the rows must be so long.
+enum { MIN_BLOCKS = 4, MIN_CLAIMED_COLUMNS = 128 };
 
 static void pack(const Matrix *matrix, Input x, i64 token, const float *from) {
     if (matrix->type == INT4) pack_int4(matrix, x, token, from);
     else if (matrix->type == TRANSPOSED) copy(x.floats + token * x.columns, from, x.columns);
-    else pack_floats(x, token, from);
+    else if (matrix->type == FLOATS) pack_floats(x, token, from, WEIGHT_PRECISION == BRAIN_HALF);
+    else pack_floats(x, token, from, matrix->type == BNB_4BIT);
 }
 
 INLINE const void *row_of(const Matrix *matrix, i64 row) {
     if (matrix->type == INT4) return group_of(matrix, row);
+    if (matrix->type >= SINGLES) return bytes_of_row(matrix->type, matrix, row);
     return float_row(matrix, row);
 }
+
+// Rows are shared out in multiples of a tile's height, and claimed in multiples of a block's.
+INLINE i64 tile_rows(const Matrix *matrix) {
+    return matrix->type == INT4 ? LANES : height_of(matrix->type);
+}
+
+INLINE i64 block_rows(const Matrix *matrix) { return max(BLOCK_ROWS, tile_rows(matrix)); }
 
 // These rows of out [tokens, rows]. It ends by prefetching `following`.
 static void multiply_rows(const Matrix *matrix, Rows rows, Input x, float *out,
                           const void *following) {
     if (matrix->type == INT4) multiply_int4(matrix, rows, x, out, following);
     else if (matrix->type == TRANSPOSED) multiply_transposed(matrix, rows, x, out);
+    else if (matrix->type >= SINGLES) multiply_widened(matrix, rows, x, out, following);
     else multiply_floats(matrix, rows, x, out, following);
     for (i64 t = 0; matrix->bias && t < x.tokens; t++)
         for (i64 row = rows.first; row < rows.last; row += LANES) {
@@ -35,15 +47,16 @@ static void multiply_rows(const Matrix *matrix, Rows rows, Input x, float *out,
 // Cores differ in speed, so each thread gets a fixed share of only the first rows, and the threads
 // claim the rest a block at a time. That needs enough blocks, and inputs that stay in L2.
 INLINE i64 fixed_rows(Thread thread, const Matrix *matrix, i64 tokens) {
-    const i64 blocks = matrix->rows / (BLOCK_ROWS * thread.count);
-    if (thread.count == 1 || blocks < MIN_BLOCKS || tokens * matrix->columns > MAX_PANEL_FLOATS)
+    const i64 blocks = matrix->rows / (block_rows(matrix) * thread.count);
+    if (thread.count == 1 || blocks < MIN_BLOCKS || matrix->columns < MIN_CLAIMED_COLUMNS ||
+        tokens * matrix->columns > MAX_PANEL_FLOATS)
         return matrix->rows;
-    return blocks / 2 * BLOCK_ROWS * thread.count;
+    return blocks / 2 * block_rows(matrix) * thread.count;
 }
 
 INLINE Rows share_of(Thread thread, const Matrix *matrix, i64 tokens) {
     const i64 rows = fixed_rows(thread, matrix, tokens);
-    const i64 height = matrix->type == INT4 ? LANES : TILE_ROWS, tiles = ceil_div(rows, height);
+    const i64 height = tile_rows(matrix), tiles = ceil_div(rows, height);
     return (Rows){min(tiles * thread.index / thread.count * height, rows),
                   min(tiles * (thread.index + 1) / thread.count * height, rows)};
 }
@@ -56,8 +69,8 @@ static void matmul(Thread thread, const Matrix *matrix, Input x, float *out, con
     const void *after = row_of(next, share_of(thread, next, x.tokens).first);
     for (Rows rows = share_of(thread, matrix, x.tokens); rows.first < matrix->rows;) {
         // Claiming a block ahead tells what to prefetch.
-        i64 coming = fixed + BLOCK_ROWS * claim(blocks);
+        i64 coming = fixed + block_rows(matrix) * claim(blocks);
         multiply_rows(matrix, rows, x, out, coming < matrix->rows ? row_of(matrix, coming) : after);
-        rows = (Rows){coming, min(coming + BLOCK_ROWS, matrix->rows)};
+        rows = (Rows){coming, min(coming + block_rows(matrix), matrix->rows)};
     }
 }

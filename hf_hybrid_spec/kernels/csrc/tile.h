@@ -21,15 +21,16 @@ INLINE vec load_half(const weight *pair, int half) {
 #endif
 }
 
-// Writes one step of a token's input in the order of `load_half`, padded with zeros.
-INLINE void pack_step(float *to, const float *from, i64 count) {
+// Writes one step of a token's input, padded with zeros. With `splits`, each pair of vectors has
+// the even columns and then the odd ones.
+INLINE void pack_step(float *to, const float *from, i64 count, bool splits) {
     UNROLL for (int i = 0; i < STEP; i += 2 * LANES) {
         vec low = load(from + i, count - i), high = load(from + i + LANES, count - i - LANES);
         vec first = low, second = high;
-#ifdef BFLOAT16
-        first.lo = low.even, first.hi = high.even;
-        second.lo = low.odd, second.hi = high.odd;
-#endif
+        if (splits) {
+            first.lo = low.even, first.hi = high.even;
+            second.lo = low.odd, second.hi = high.odd;
+        }
         *(vec *)(to + i) = first;
         *(vec *)(to + i + LANES) = second;
     }

@@ -1,0 +1,193 @@
+// Reads other libraries' quantized weights where they lie, and widens them to float32.
+//
+// Each type gives, bit for bit, the numbers of its library's own dequantizer. That includes the
+// rounding to 16 bits, where the dequantizer's result has a 16-bit dtype.
+#pragma once
+#include "matrix.h"
+#include "tile.h"
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
+enum {
+    LEVELS = 16,                           // that four bits tell apart
+    BNB_CPU_ROWS = 32,                     // that bitsandbytes interleaves, two columns at a time
+    TORCH_ROWS = LANES == 16 ? 64 : 32,    // that PyTorch interleaves, one column at a time
+    NESTED_BLOCK = 256,                    // scales that share a scale, under double quantization
+};
+
+typedef uint8_t bytes __attribute__((ext_vector_type(LANES), aligned(1)));
+typedef int8_t signed_bytes __attribute__((ext_vector_type(LANES), aligned(1)));
+typedef struct {
+    vec parts[LEVELS / LANES];
+} Table;
+
+// The columns that one vector of weights covers. Where that is less than LANES, it has more rows.
+INLINE i64 span_of(i64 type) {
+    return type == BNB_4BIT_CPU ? 2 : type == QUANTO_INT4_CPU ? 1 : LANES;
+}
+
+// The rows of a tile, which is TILE_ROWS vectors.
+INLINE i64 height_of(i64 type) { return TILE_ROWS * LANES / span_of(type); }
+
+// How many bytes the address of a row's weights advances in a step of columns.
+INLINE i64 step_bytes(i64 type) {
+    if (type == BNB_4BIT_CPU) return STEP * BNB_CPU_ROWS / 2;
+    if (type == QUANTO_INT4_CPU) return STEP * TORCH_ROWS / 2;
+    return type == SINGLES ? STEP * sizeof(float) : type == BNB_4BIT ? STEP / 2 : STEP;
+}
+
+// Where a row starts, or the rows that are interleaved with it.
+INLINE const uint8_t *bytes_of_row(i64 type, const Matrix *matrix, i64 row) {
+    if (type == BNB_4BIT_CPU) row /= BNB_CPU_ROWS;
+    if (type == QUANTO_INT4_CPU) row /= TORCH_ROWS;
+    if (type == QUANTO_INT4 && row >= matrix->rows / 2) row -= matrix->rows / 2;
+    return (const uint8_t *)matrix->data + row * (matrix->columns * step_bytes(type) / STEP);
+}
+
+INLINE uvec load_bytes(const uint8_t *from) {
+    return __builtin_convertvector(*(const bytes *)from, uvec);
+}
+
+INLINE uvec lane_numbers(void) {
+    uvec numbers;
+    UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
+
+// The entries that the lowest four bits of each lane name.
+INLINE vec look_up(const Table *table, uvec codes) {
+#if LANES == 16
+    return __builtin_ia32_permvarsf512(table->parts[0], (ivec)codes);
+#elif LANES == 8
+    return __builtin_ia32_blendvps256(__builtin_ia32_permvarsf256(table->parts[0], (ivec)codes),
+                                      __builtin_ia32_permvarsf256(table->parts[1], (ivec)codes),
+                                      as_floats(codes << 28));
+#elif defined(__aarch64__)
+    const uvec places = (codes & 15) * 0x04040404 + 0x03020100;  // of each float's four bytes
+    return (vec)vqtbl4q_u8(__builtin_bit_cast(uint8x16x4_t, *table), (uint8x16_t)places);
+#else
+    vec x;
+    UNROLL for (int i = 0; i < LANES; i++) x[i] = ((const float *)table)[codes[i] & 15];
+    return x;
+#endif
+}
+
+// To the nearest number of a narrower dtype, with ties to even. Adding a far larger number pushes
+// the surplus bits out of the float, and subtracting it again is exact.
+INLINE vec round_to(i64 precision, vec x) {
+    if (precision == SINGLE) return x;
+    vec power = as_floats(__builtin_bit_cast(uvec, x) & 0x7f800000);  // of two, at most |x|
+    if (precision == HALF) power = larger(power, 0x1p-14f);  // its subnormals are evenly spaced
+    const float factor = precision == HALF ? 0x1.8p13f : 0x1.8p16f;
+    return (x + power * factor) - power * factor;
+}
+
+// quanto computes in the dtype of its scales, so it rounds twice.
+INLINE vec quanto_affine(vec codes, vec scale, vec shift) {
+    return round_to(WEIGHT_PRECISION, round_to(WEIGHT_PRECISION, codes * scale) - shift);
+}
+
+// What the vectors of one tile need, within one group of columns.
+typedef struct {
+    i64 row[TILE_ROWS];  // each vector's first
+    const uint8_t *from[TILE_ROWS];  // the next step of its weights
+    vec scale[TILE_ROWS], shift[TILE_ROWS];
+    Table table[TILE_ROWS];
+} Reader;
+
+// A tile that reaches past the last row repeats that row.
+INLINE void open_tile(const int type, Reader *reader, const Matrix *matrix, i64 row, i64 column) {
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) {
+        const bool is_interleaved = span_of(type) < LANES;
+        const i64 own = row + r * LANES / span_of(type);
+        reader->row[r] = is_interleaved ? own : min(own, matrix->rows - 1);
+        // Where a tile is within one set of interleaved rows, its vectors share an address.
+        reader->from[r] = bytes_of_row(type, matrix, is_interleaved ? row : reader->row[r]) +
+                          column / STEP * step_bytes(type);
+    }
+}
+
+INLINE float bnb_scale(const Scheme *scheme, i64 weight_index) {
+    const uint64_t block = weight_index >> __builtin_ctzll(scheme->block);
+    if (!scheme->scale_levels) return ((const float *)scheme->scales)[block];
+    const float level = scheme->scale_levels[((const uint8_t *)scheme->scales)[block]];
+    const float product = level * scheme->scale_scales[block / NESTED_BLOCK];
+    return product + (float)scheme->scale_offset;
+}
+
+// Reads the scales of a tile's vector `r`, for the group of columns with this number.
+INLINE void read_scales(const int type, Reader *reader, const Matrix *matrix, int r, i64 group,
+                        i64 groups) {
+    const Scheme *scheme = &matrix->scheme;
+    const Table *levels = (const Table *)scheme->levels;
+    const weight *scales = scheme->scales, *shifts = scheme->shifts;
+    const i64 row = reader->row[r];
+    if (type == BNB_4BIT) {
+        const float scale = bnb_scale(scheme, row * matrix->columns + group * scheme->group);
+        UNROLL for (int i = 0; i < LEVELS / LANES; i++)
+            reader->table[r].parts[i] = round_to(scheme->precision, levels->parts[i] * scale);
+    } else if (type == BNB_4BIT_CPU) {  // the scales are bfloat16, as [groups, rows]
+        const uint16_t *own = (const uint16_t *)scheme->scales + group * matrix->rows + row;
+        __builtin_prefetch(own + BNB_CPU_ROWS, 0, 2);
+        uvec bits;
+        UNROLL for (int i = 0; i < LANES; i++) bits[i] = own[i / 2];
+        reader->scale[r] = as_floats(bits << 16);
+        reader->table[0] = *levels;
+    } else if (type == BNB_8BIT) {
+        reader->scale[r] = ((const float *)scheme->scales)[row];
+    } else if (type == QUANTO_INT8) {
+        reader->scale[r] = load_weights(scales + row, 1)[0];
+    } else if (type == QUANTO_INT4) {
+        const float scale = load_weights(scales + row * groups + group, 1)[0];
+        const float shift = load_weights(shifts + row * groups + group, 1)[0];
+        UNROLL for (int i = 0; i < LEVELS / LANES; i++) {
+            const vec codes = __builtin_convertvector(lane_numbers() + i * LANES, vec);
+            reader->table[r].parts[i] = quanto_affine(codes, scale, shift);
+        }
+    } else if (type == QUANTO_INT4_CPU) {  // [groups, rows] pairs: a scale, and the value of code 8
+        const uint32_t *own = (const uint32_t *)scheme->scales + group * matrix->rows + row;
+        __builtin_prefetch(own + TORCH_ROWS, 0, 2);
+        const uvec pairs = *(const uvec *)own;
+        reader->scale[r] = as_floats(pairs << 16);
+        const vec middle = as_floats(pairs & 0xffff0000);
+        reader->shift[r] = round_to(BRAIN_HALF, 8 * reader->scale[r] - middle);
+    }
+}
+
+// Of `count` interleaved codes, the first half is in the low nibbles, and the second in the high.
+INLINE uvec interleaved_codes(const uint8_t *from, i64 count, i64 tile_start, int r) {
+    const i64 place = (count == TILE_ROWS * LANES ? 0 : tile_start % count) + r * LANES;
+    return load_bytes(from + place % (count / 2)) >> (uint32_t)(place / (count / 2) * 4);
+}
+
+// Vector `r` of a tile, in one part of a step. `left` columns remain from the start of the step.
+INLINE vec dequantize(const int type, const Reader *reader, const Matrix *matrix, int r, i64 part,
+                      i64 left, i64 precision) {
+    const uint8_t *from = reader->from[r] + part * step_bytes(type) * span_of(type) / STEP;
+    if (type == SINGLES) return load((const float *)from, left - part * LANES);
+    if (type == BNB_4BIT) {  // a pair of parts has the even columns, and then the odd ones
+        const uvec both = load_bytes(reader->from[r] + part / 2 * LANES);
+        return look_up(&reader->table[r], part % 2 ? both : both >> 4);
+    }
+    if (type == BNB_4BIT_CPU) {
+        const uvec codes = interleaved_codes(from, 2 * BNB_CPU_ROWS, 2 * reader->row[0], r);
+        return round_to(precision, look_up(&reader->table[0], codes) * reader->scale[r]);
+    }
+    if (type == QUANTO_INT4) {  // the second half of the rows is in the high nibbles
+        const uint32_t nibble = reader->row[r] >= matrix->rows / 2 ? 4 : 0;
+        return look_up(&reader->table[r], load_bytes(from) >> nibble);
+    }
+    if (type == QUANTO_INT4_CPU) {
+#if LANES == 4  // without AVX, PyTorch puts neighbouring rows in a byte
+        const uint16_t four = *(const uint16_t *)(from + reader->row[r] % TORCH_ROWS / 2);
+        const uvec codes = (uvec)four >> 4 * lane_numbers();
+#else
+        const uvec codes = interleaved_codes(from, TORCH_ROWS, reader->row[0], r);
+#endif
+        const vec numbers = __builtin_convertvector((ivec)(codes & 15), vec);
+        return quanto_affine(numbers, reader->scale[r], reader->shift[r]);
+    }
+    const vec product = __builtin_convertvector(*(const signed_bytes *)from, vec) * reader->scale[r];
+    return type == BNB_8BIT ? product * (1 / 127.0f) : round_to(WEIGHT_PRECISION, product);
+}
