@@ -16,8 +16,9 @@ from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED
 from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
 from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.runners.loading import load_for_decoding
 from hf_hybrid_spec.storage.files import PathLike
-from hf_hybrid_spec.target.loading import load_model, load_tokenizer
+from hf_hybrid_spec.target.loading import load_tokenizer
 
 
 class GenerateActor:
@@ -28,7 +29,7 @@ class GenerateActor:
         field: The column with the prompts. By default, the first that a prompt file may have.
         max_new_tokens: The most tokens in an answer. A column of this name may lower it.
         temperature: 0 is greedy.
-        dtype: By default float32 on a CPU, and elsewhere the model's own.
+        dtype: By default the model's own; on a CPU, float32 if the fused decoder cannot run it.
         device: By default an accelerator, if the actor has one.
         options: For `HybridCandidateGenerator`. Here `history` may also be a saved history's path.
     """
@@ -54,7 +55,7 @@ class GenerateActor:
             if isinstance(value := options.get(name), str | os.PathLike) and value != QUANTIZED:
                 options[name] = load_drafter(os.fspath(value), f"`{name}`", dtype, device)
         generator = HybridCandidateGenerator(**{"tokenizer": tokenizer} | options)
-        target = load_model(os.fspath(model), "`model`", dtype, device)
+        target = load_for_decoding(os.fspath(model), "`model`", dtype, device)
         self._answerer = Answerer(target, tokenizer, generator, max_new_tokens, temperature)
         self._columns = FIELDS if field is None else (column_name(field),)
 

@@ -19,7 +19,13 @@ from hf_hybrid_spec.bench.methods import CEILING, PLAIN, Method, make_method
 from hf_hybrid_spec.bench.results import Results
 from hf_hybrid_spec.bench.summary import Row, recommend, summarize
 from hf_hybrid_spec.bench.timing import Case
-from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_companion, load_model
+from hf_hybrid_spec.cli.loading import (
+    BUILTIN_PROMPTS,
+    encode,
+    for_own_forward,
+    load_companion,
+    load_model,
+)
 from hf_hybrid_spec.data.batches import EncodedPrompt
 from hf_hybrid_spec.data.prompts import Prompt, read_prompts
 from hf_hybrid_spec.data.traces import Trace, read_traces
@@ -53,8 +59,9 @@ def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
     tokenizer = load_tokenizer(arguments.model)
     *jobs, first = encode(arguments, [*prompts, Prompt.from_text(WARM_UP)], tokenizer)
     _refuse_seen([job.ids for job in jobs], warm)
-    assistant = load_model(arguments, "assistant")
-    companion = load_companion(arguments, assistant)
+    loaded = for_own_forward(arguments)
+    assistant = load_model(loaded, "assistant")
+    companion = load_companion(loaded, assistant)
     names = arguments.methods or methods.timed(assistant is not None, companion is not None)
     if assistant and not (arguments.methods or kind_of(assistant).stock(assistant, tokenizer)):
         names.remove("assistant")
@@ -65,7 +72,7 @@ def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
     if arguments.batch_size > 1 and (single := [m.name for m in chosen if m.arguments]):
         console.print(f"Leaving out {', '.join(single)}: Transformers runs those on one row only.")
         chosen = [method for method in chosen if not method.arguments]
-    model, cases = load_model(arguments), _cases(arguments, jobs)
+    model, cases = load_model(loaded), _cases(arguments, jobs)
     budget = min(first.budget, WARM_UP_TOKENS)
     warm_up = Case(0, "warm-up", [first.ids], budget, arguments.temperature)
     # Redrawing from a thread would take a core from the method that is being timed.

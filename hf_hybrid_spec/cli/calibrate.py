@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from hf_hybrid_spec.bulk.record import TraceRecorder
-from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
+from hf_hybrid_spec.cli.loading import encode, for_own_forward, load_generator, load_model
 from hf_hybrid_spec.data.prompts import read_prompts
 from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.drafters.companion.blend import CompanionBlend
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> int:
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("The heat map needs matplotlib: install the `bench` extra.")
     hub.check_destination(arguments.output)
-    tokenizer = load_tokenizer(arguments.model)
+    arguments, tokenizer = for_own_forward(arguments), load_tokenizer(arguments.model)
     train, test = _read(arguments, tokenizer)
     saved = arguments.output if hub.is_ours(arguments.output / hub.CONFIG) else None
     setup = setup_of(load_generator(arguments, tokenizer, saved))  # all but the table is kept

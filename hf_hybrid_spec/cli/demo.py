@@ -9,7 +9,13 @@ from rich.text import Text
 from hf_hybrid_spec.bench.methods import PLAIN, Method
 from hf_hybrid_spec.bench.summary import summarize
 from hf_hybrid_spec.bench.timing import Case, measure
-from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS, encode, load_generator, load_model
+from hf_hybrid_spec.cli.loading import (
+    BUILTIN_PROMPTS,
+    encode,
+    for_own_forward,
+    load_generator,
+    load_model,
+)
 from hf_hybrid_spec.data.prompts import read_prompts
 from hf_hybrid_spec.policy.draft import MODEL, RECYCLED, SELF, SUFFIX, TARGET
 from hf_hybrid_spec.target.loading import load_tokenizer
@@ -21,7 +27,8 @@ def run(arguments: Namespace) -> int:
     console = Console(highlight=False, markup=False)
     tokenizer = load_tokenizer(arguments.model)
     jobs = encode(arguments, read_prompts([BUILTIN_PROMPTS]), tokenizer)
-    generator, model = load_generator(arguments, tokenizer), load_model(arguments)
+    loaded = for_own_forward(arguments)
+    generator, model = load_generator(loaded, tokenizer), load_model(loaded)
     methods = [Method(PLAIN), Method("ours", generator=generator)]
     names = [method.name for method in methods]
     console.print(f"{arguments.model} on {model.device}, {model.dtype}. Tokens by source:")

@@ -31,7 +31,7 @@ def run(arguments: Namespace) -> int:
     remote = portable(arguments)
     settings = {
         "model": remote.model,
-        "dtype": pick_dtype(arguments.dtype, workers.device),
+        "dtype": pick_dtype(arguments.dtype, workers.device),  # by default, that of the arithmetic
         "max_new_tokens": arguments.max_new_tokens,
         "temperature": arguments.temperature,
     }

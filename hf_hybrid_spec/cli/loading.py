@@ -12,8 +12,8 @@ from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.arguments import resolve_predictor
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
 from hf_hybrid_spec.policy.sources.history import History
-from hf_hybrid_spec.target import loading
-from hf_hybrid_spec.target.loading import load_config, pick_device
+from hf_hybrid_spec.runners.loading import load_for_decoding
+from hf_hybrid_spec.target.loading import load_config, pick_device, pick_dtype
 from hf_hybrid_spec.target.model import position_limit
 
 BUILTIN_PROMPTS = Path(__file__).parents[1] / "bench" / "builtin.jsonl"
@@ -23,8 +23,14 @@ def load_model(arguments: Namespace, flag: str = "model") -> Any:
     """The model that `flag` names, or None if it was not given."""
     if (name := getattr(arguments, flag)) is None:
         return None
-    load = loading.load_model if flag == "model" else load_drafter
+    load = load_for_decoding if flag == "model" else load_drafter
     return load(name, f"--{flag}", arguments.dtype, arguments.device)
+
+
+def for_own_forward(arguments: Namespace) -> Namespace:
+    """The flags of a command that also runs models by their own forward: float32 on a CPU."""
+    dtype = pick_dtype(arguments.dtype, str(pick_device(arguments.device)))
+    return Namespace(**vars(arguments) | {"dtype": dtype})
 
 
 def load_generator(

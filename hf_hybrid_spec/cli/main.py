@@ -54,7 +54,7 @@ def curve(text: str) -> dict[int, float]:
 
 _FILES = {"type": Path, "nargs": "+", "metavar": "FILE"}
 _FLAGS: dict[str, dict[str, Any]] = {
-    "model": {"help": "Hub id or folder of the target model"},
+    "model": {"help": "Hub id or folder of the target model, or of an adapter for it"},
     "assistant": {"help": 'Hub id or folder of a draft model or another drafter, or "mtp"'},
     "companion": {"help": 'Hub id or folder of a companion model, or "quantized"'},
     "test": {**_FILES, "help": "other prompts or traces to test on (default: every fourth)"},
@@ -94,7 +94,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "dtype": {
         "choices": ("float32", "bfloat16", "float16"),
-        "help": "default: float32 on a CPU, and elsewhere the model's own",
+        "help": "default: the model's own; on a CPU, float32 where its own forward must run",
     },
     "device": {"help": "default: an accelerator if there is one"},
 }

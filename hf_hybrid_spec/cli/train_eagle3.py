@@ -8,7 +8,7 @@ from dataclasses import asdict, fields
 from rich.console import Console
 from rich.progress import Progress
 
-from hf_hybrid_spec.cli.loading import load_model
+from hf_hybrid_spec.cli.loading import for_own_forward, load_model
 from hf_hybrid_spec.data.traces import read_traces
 from hf_hybrid_spec.drafters.eagle3 import checkpoint
 from hf_hybrid_spec.storage import hub
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
     settings |= {"processes": accelerator.num_processes, **asdict(recipe)}
     kept = Checkpoints(output / UNFINISHED, settings)
     arguments.device = str(accelerator.device)
-    training = Training(accelerator, load_model(arguments), texts, recipe, kept)
+    training = Training(accelerator, load_model(for_own_forward(arguments)), texts, recipe, kept)
     console = Console(stderr=True, highlight=False, quiet=not accelerator.is_main_process)
     with Progress(console=console, refresh_per_second=1) as progress:
         task = progress.add_task("training", total=training.steps, completed=training.done)

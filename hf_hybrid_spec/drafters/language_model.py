@@ -9,7 +9,8 @@ from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
 from hf_hybrid_spec.drafters.kind import ASSISTANT, Kind, Pairing, placed
 from hf_hybrid_spec.drafters.other_tokenizer import TranslatingDrafter, translation
-from hf_hybrid_spec.target.loading import LoadError, load_model, load_tokenizer
+from hf_hybrid_spec.runners.loading import load_for_decoding
+from hf_hybrid_spec.target.loading import LoadError, load_tokenizer
 from hf_hybrid_spec.target.vocabulary import MAX_PADDING, find_tokenizer, mismatch, same_tokens
 
 
@@ -46,7 +47,7 @@ def _open(model: Any, pairing: Pairing) -> BaseDrafter:
 
 
 def _load(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
-    model = load_model(name, argument, dtype, device)
+    model = load_for_decoding(name, argument, dtype, device)
     with suppress(LoadError):  # this downloads it, to be found later; a model need have none
         load_tokenizer(name, argument)
     return model

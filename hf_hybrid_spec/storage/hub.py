@@ -51,8 +51,8 @@ def download(name_or_path: PathLike, names: list[str], **options: Unpack[Downloa
         return Path(name_or_path)
     repository = str(name_or_path)
     try:
-        if names == [CONFIG]:
-            return Path(hub.hf_hub_download(repository, CONFIG, **options)).parent
+        if len(names) == 1 and names[0].endswith(".json"):
+            return Path(hub.hf_hub_download(repository, names[0], **options)).parent
         return Path(hub.snapshot_download(repository, allow_patterns=names, **options))
     except Exception as error:  # the client's errors share no base class
         raise OSError(

@@ -1,15 +1,24 @@
-"""Loading tokenizers and models by name. `argument` is what an error calls the name."""
+"""Loading tokenizers and models by name. `argument` is what an error calls the name.
 
+A name may also be that of a PEFT adapter, or of a checkpoint that was saved quantized.
+"""
+
+import importlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.target.vocabulary import has_vocabulary
+
+_ADAPTER, _QUANTO_MAP = "adapter_config.json", "quanto_qmap.json"
+_WEIGHTS = "model*.safetensors", "pytorch_model*"
+_TOKENIZER, _GENERATION = "tokenizer_config.json", "generation_config.json"
 
 
 class LoadError(OSError, ValueError):
@@ -28,7 +37,8 @@ def loading(argument: str, name: str) -> Iterator[None]:
 
 def load_tokenizer(name: str, argument: str = "--model") -> Any:
     with loading(argument, name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        home = name if stored_config(name, _TOKENIZER) else base_of(name) or name
+        tokenizer = AutoTokenizer.from_pretrained(home, trust_remote_code=False)
         if not has_vocabulary(tokenizer):
             raise ValueError("it has no tokenizer")
         return tokenizer
@@ -36,16 +46,31 @@ def load_tokenizer(name: str, argument: str = "--model") -> Any:
 
 def load_config(name: str) -> Any:
     with loading("--model", name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(base_of(name) or name, trust_remote_code=False)
         return config.get_text_config(decoder=True)
 
 
-def stored_config(name: str) -> dict[str, Any]:
-    """Its config.json. If that cannot be read, whatever loads the name next says why."""
+def stored_config(name: str, file: str = hub.CONFIG) -> dict[str, Any]:
+    """One of its JSON files. If that cannot be read, whatever loads the name next says why."""
     try:
-        return dict(json.loads((hub.download(name, [hub.CONFIG]) / hub.CONFIG).read_bytes()))
+        return dict(json.loads((hub.download(name, [file]) / file).read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
+
+
+def base_of(name: str) -> str | None:
+    """The model that an adapter adapts, or None if the name is a model's.
+
+    A folder that holds both an adapter and a model's weights is one that Transformers loads whole.
+    """
+    has_weights = any(any(Path(name).glob(pattern)) for pattern in _WEIGHTS)
+    if has_weights or not (adapter := stored_config(name, _ADAPTER)):
+        return None
+    if not (base := adapter.get("base_model_name_or_path")):
+        raise ValueError(f"its {_ADAPTER} has no `base_model_name_or_path`; add it")
+    if not stored_config(base):
+        raise ValueError(f"it adapts {base!r}, which cannot be found; correct its {_ADAPTER}")
+    return str(base)
 
 
 def load_model(
@@ -53,8 +78,50 @@ def load_model(
 ) -> Any:
     place = pick_device(device)
     with loading(argument, name):
-        options = {"dtype": pick_dtype(dtype, str(place)), "trust_remote_code": False}
-        return (auto or AutoModelForCausalLM).from_pretrained(name, **options).to(place)
+        base = base_of(name)
+        model = _checkpoint(base or name, pick_dtype(dtype, str(place)), place, auto)
+        return model if base is None else _adapted(model, name)
+
+
+def _checkpoint(name: str, dtype: str, place: torch.device, auto: Any) -> Any:
+    if stored_config(name, _QUANTO_MAP):  # Transformers cannot read these; they keep their dtype
+        quanto = _extra("optimum.quanto", "quanto")
+        model = quanto.QuantizedModelForCausalLM.from_pretrained(name, trust_remote_code=False)
+        return _with_own_settings(model._wrapped, name).to(place)
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
+    load = (auto or AutoModelForCausalLM).from_pretrained
+    if stored_config(name).get("quantization_config"):  # such a model may refuse to be moved
+        return load(name, device_map=place, **options)
+    return load(name, **options).to(place)
+
+
+def _adapted(model: Any, name: str) -> Any:
+    """The model, with the adapter's layers inside it and unmerged."""
+    peft = _extra("peft", "peft")
+    config = peft.PeftConfig.from_pretrained(name)
+    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+        raise ValueError("this adapter rewrites the inputs, which only PEFT's own loop does")
+    # An adapter that was trained with added tokens has the larger embeddings among its weights.
+    weights = peft.load_peft_weights(name, device="cpu")
+    table = model.get_input_embeddings()
+    path = next(path for path, module in model.named_modules() if module is table)
+    for key, saved in weights.items():
+        if key.endswith((f"{path}.weight", f"{path}.base_layer.weight")):
+            model.resize_token_embeddings(len(saved), mean_resizing=False)
+    return _with_own_settings(peft.PeftModel.from_pretrained(model, name).get_base_model(), name)
+
+
+def _with_own_settings(model: Any, name: str) -> Any:
+    if stored_config(name, _GENERATION):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def _extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ValueError(f'it needs `pip install "hf-hybrid-spec[{extra}]"`') from None
 
 
 def pick_dtype(name: str | None, device: str) -> str:
