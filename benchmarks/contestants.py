@@ -57,8 +57,13 @@ def generating(model: Any, sample: bool, **options: Any) -> Method:
 
 def ours(model: str, sample: bool, checkout: str, stack: ExitStack, **options: Any) -> Method:
     """A generator of the package in this folder, in a process of its own."""
+    return in_process([__file__, model, json.dumps([sample, options])], checkout, stack)
+
+
+def in_process(script: list[str], checkout: str, stack: ExitStack) -> Method:
+    """The script reads a line of JSON for each call, and writes its `Answer` as another."""
     worker = subprocess.Popen(
-        [sys.executable, __file__, model, json.dumps([sample, options])],
+        [sys.executable, *script],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

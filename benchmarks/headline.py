@@ -23,6 +23,7 @@ from hf_hybrid_spec.data.prompts import read_prompts
 
 PLAIN, OURS = "plain `generate()`", "ours"
 load = transformers.AutoModelForCausalLM.from_pretrained
+Entrants = Callable[[argparse.Namespace, ExitStack], dict[str, Method]]
 
 
 class Call(NamedTuple):
@@ -71,7 +72,7 @@ def contestants(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Me
     return methods
 
 
-def race(arguments: argparse.Namespace) -> dict[str, list[Call]]:
+def race(arguments: argparse.Namespace, entrants: Entrants = contestants) -> dict[str, list[Call]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
 
     def encode(messages: list[dict[str, str]]) -> list[int]:
@@ -80,7 +81,7 @@ def race(arguments: argparse.Namespace) -> dict[str, list[Call]]:
 
     calls = defaultdict[str, list[Call]](list)
     with ExitStack() as stack:
-        methods = contestants(arguments, stack)
+        methods = entrants(arguments, stack)
         for run in methods.values():
             run(encode([{"role": "user", "content": "Name three rivers."}]), 24)
         for prompt in read_prompts(arguments.prompts, arguments.limit):

@@ -46,7 +46,11 @@ INLINE const uint8_t *bytes_of_row(i64 type, const Matrix *matrix, i64 row) {
 }
 
 INLINE uvec load_bytes(const uint8_t *from) {
-    return __builtin_convertvector(*(const bytes *)from, uvec);
+    uvec wide = __builtin_convertvector(*(const bytes *)from, uvec);
+#ifdef __x86_64__
+    __asm__("" : "+v"(wide));  // or the compiler shifts and masks the bytes, and widens them twice
+#endif
+    return wide;
 }
 
 INLINE uvec lane_numbers(void) {
@@ -92,6 +96,7 @@ INLINE vec quanto_affine(vec codes, vec scale, vec shift) {
 typedef struct {
     i64 row[TILE_ROWS];  // each vector's first
     const uint8_t *from[TILE_ROWS];  // the next step of its weights
+    const float *coming[TILE_ROWS];  // for BNB_4BIT, the scale of its next group
     vec scale[TILE_ROWS], shift[TILE_ROWS];
     Table table[TILE_ROWS];
 } Reader;
@@ -108,25 +113,47 @@ INLINE void open_tile(const int type, Reader *reader, const Matrix *matrix, i64 
     }
 }
 
-INLINE float bnb_scale(const Scheme *scheme, i64 weight_index) {
-    const uint64_t block = weight_index >> __builtin_ctzll(scheme->block);
-    if (!scheme->scale_levels) return ((const float *)scheme->scales)[block];
-    const float level = scheme->scale_levels[((const uint8_t *)scheme->scales)[block]];
-    const float product = level * scheme->scale_scales[block / NESTED_BLOCK];
-    return product + (float)scheme->scale_offset;
+// The scales of `count` groups of columns in a row. Working them out between the multiplications
+// would take as long as those do.
+static void bnb_scales(const Matrix *matrix, i64 row, i64 group, i64 count, float *restrict to) {
+    const Scheme own = matrix->scheme;
+    const uint8_t *codes = own.scales;
+    const uint64_t shift = __builtin_ctzll(own.block);
+    const uint64_t start = row * matrix->columns + group * own.group;
+    const uint64_t first = start >> shift, last = (start + (count - 1) * own.group) >> shift;
+    const float offset = own.scale_offset;
+    i64 i = 0;
+    if (own.scale_levels && own.group == own.block && first / NESTED_BLOCK == last / NESTED_BLOCK)
+        for (; i + LANES <= count; i += LANES) {  // the usual case, a vector at a time
+            vec levels;
+            UNROLL for (int j = 0; j < LANES; j++)
+                levels[j] = own.scale_levels[codes[first + i + j]];
+            const vec products = levels * own.scale_scales[first / NESTED_BLOCK];
+            *(vec *)(to + i) = products + offset;
+        }
+    for (; i < count; i++) {
+        const uint64_t block = (start + i * own.group) >> shift;
+        if (!own.scale_levels) {
+            to[i] = ((const float *)own.scales)[block];
+            continue;
+        }
+        const float level = own.scale_levels[codes[block]];
+        const float product = level * own.scale_scales[block / NESTED_BLOCK];
+        to[i] = product + offset;
+    }
 }
 
 // Reads the scales of a tile's vector `r`, for the group of columns with this number.
 INLINE void read_scales(const int type, Reader *reader, const Matrix *matrix, int r, i64 group,
-                        i64 groups) {
+                        i64 groups, i64 precision) {
     const Scheme *scheme = &matrix->scheme;
     const Table *levels = (const Table *)scheme->levels;
     const weight *scales = scheme->scales, *shifts = scheme->shifts;
     const i64 row = reader->row[r];
     if (type == BNB_4BIT) {
-        const float scale = bnb_scale(scheme, row * matrix->columns + group * scheme->group);
+        const float scale = *reader->coming[r]++;
         UNROLL for (int i = 0; i < LEVELS / LANES; i++)
-            reader->table[r].parts[i] = round_to(scheme->precision, levels->parts[i] * scale);
+            reader->table[r].parts[i] = round_to(precision, levels->parts[i] * scale);
     } else if (type == BNB_4BIT_CPU) {  // the scales are bfloat16, as [groups, rows]
         const uint16_t *own = (const uint16_t *)scheme->scales + group * matrix->rows + row;
         __builtin_prefetch(own + BNB_CPU_ROWS, 0, 2);
@@ -188,6 +215,7 @@ INLINE vec dequantize(const int type, const Reader *reader, const Matrix *matrix
         const vec numbers = __builtin_convertvector((ivec)(codes & 15), vec);
         return quanto_affine(numbers, reader->scale[r], reader->shift[r]);
     }
-    const vec product = __builtin_convertvector(*(const signed_bytes *)from, vec) * reader->scale[r];
+    const vec codes = __builtin_convertvector(*(const signed_bytes *)from, vec);
+    const vec product = codes * reader->scale[r];
     return type == BNB_8BIT ? product * (1 / 127.0f) : round_to(WEIGHT_PRECISION, product);
 }

@@ -58,9 +58,16 @@ INLINE void widen_chunk(const int type, const int tokens, const i64 precision, c
     vec sums[DIRECT_TOKENS][TILE_ROWS] = {0}, *buffer = c->buffer;
     Reader reader;
     open_tile(type, &reader, matrix, c->row, c->first_column);
+    float scales[TILE_ROWS][CHUNK_PARTS * LANES / STEP + 1];
+    UNROLL for (int r = 0; r < (type == BNB_4BIT ? TILE_ROWS : 0); r++) {
+        const uint32_t first = (uint32_t)c->first_column / size;
+        const uint32_t last = (uint32_t)(c->last_column - 1) / size;
+        bnb_scales(matrix, reader.row[r], first, last - first + 1, scales[r]);
+        reader.coming[r] = scales[r];
+    }
     for (i64 column = c->first_column, group = (uint32_t)column / size; column < c->last_column;) {
         UNROLL for (int r = 0; r < TILE_ROWS; r++)
-            read_scales(type, &reader, matrix, r, group, groups);
+            read_scales(type, &reader, matrix, r, group, groups, precision);
         for (const i64 stop = min(c->last_column, ++group * size); column < stop; column += STEP) {
             for (i64 first = 0; first < parts; first += together) {
                 UNROLL for (int r = 0; r < (span == LANES ? TILE_ROWS : 1); r++) {
@@ -90,8 +97,8 @@ static __attribute__((noinline)) void run_widening(const Chunk *c, i64 tokens, c
         UNROLL for (int count = 0; count <= DIRECT_TOKENS; count++) {
             if (c->matrix->type != type || tokens != count) continue;
             if (type == QUANTO_INT4_CPU && WEIGHT_PRECISION != BRAIN_HALF) continue;  // never made
-            // This type rounds every vector, so the usual precision is compiled in.
-            if (type == BNB_4BIT_CPU && precision == WEIGHT_PRECISION)
+            // These types round often, so the usual precision is compiled in.
+            if ((type == BNB_4BIT || type == BNB_4BIT_CPU) && precision == WEIGHT_PRECISION)
                 widen_chunk(type, count, WEIGHT_PRECISION, c, x, out);
             else widen_chunk(type, count, precision, c, x, out);
         }
@@ -146,7 +153,8 @@ static void multiply_widened(const Matrix *matrix, Rows rows, Input x, float *ou
                     run_widening(&c, is_direct ? x.tokens : 0, inputs, out);
                     for (i64 t = 0; t < count && !is_direct; t++) {
                         const i64 token = starts[t], tokens = starts[t + 1] - token;
-                        inputs = x.floats + token * packed_size(x.columns) + c.first_column * tokens;
+                        inputs = x.floats + token * packed_size(x.columns);
+                        inputs += c.first_column * tokens;
                         run_buffer(&c, tokens, inputs, out + token * matrix->rows);
                     }
                 }
