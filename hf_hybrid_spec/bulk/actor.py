@@ -10,11 +10,12 @@ import numpy as np
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
 from hf_hybrid_spec.bulk.temperature import checked_temperature
 from hf_hybrid_spec.data.parquet import plain
-from hf_hybrid_spec.data.prompts import FIELDS, OTHER_FIELDS, Prompt, parse_prompt
+from hf_hybrid_spec.data.prompts import FIELDS, OTHER_FIELDS, Prompt, parse_prompt, response_schema
 from hf_hybrid_spec.data.tables import column_name
 from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED
 from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
+from hf_hybrid_spec.hf.constraint import schema_grammar
 from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.runners.loading import load_for_decoding
 from hf_hybrid_spec.storage.files import PathLike
@@ -29,6 +30,7 @@ class GenerateActor:
         field: The column with the prompts. By default, the first that a prompt file may have.
         max_new_tokens: The most tokens in an answer. A column of this name may lower it.
         temperature: 0 is greedy.
+        schema: A JSON schema that answers must match. A `response_format` column overrides it.
         dtype: By default the model's own; on a CPU, float32 if the fused decoder cannot run it.
         device: By default an accelerator, if the actor has one.
         options: For `HybridCandidateGenerator`. Here `history` may also be a saved history's path.
@@ -41,6 +43,7 @@ class GenerateActor:
         field: str | None = None,
         max_new_tokens: int | None = None,
         temperature: float = 0.0,
+        schema: dict[str, Any] | None = None,
         dtype: str | None = None,
         device: str | None = None,
         **options: Any,
@@ -48,6 +51,8 @@ class GenerateActor:
         if max_new_tokens is not None and (type(max_new_tokens) is not int or max_new_tokens < 1):
             raise ValueError(f"`max_new_tokens` must be 1 or more, not {max_new_tokens!r}.")
         temperature = checked_temperature(temperature)
+        if schema is not None:
+            schema_grammar(response_schema({"type": "json_schema", "schema": schema}) or {})
         tokenizer = load_tokenizer(os.fspath(model), "`model`")
         if isinstance(options.get("history"), str | os.PathLike):
             options["history"] = History.load(options["history"], tokenizer)
@@ -56,7 +61,7 @@ class GenerateActor:
                 options[name] = load_drafter(os.fspath(value), f"`{name}`", dtype, device)
         generator = HybridCandidateGenerator(**{"tokenizer": tokenizer} | options)
         target = load_for_decoding(os.fspath(model), "`model`", dtype, device)
-        self._answerer = Answerer(target, tokenizer, generator, max_new_tokens, temperature)
+        self._answerer = Answerer(target, tokenizer, generator, max_new_tokens, temperature, schema)
         self._columns = FIELDS if field is None else (column_name(field),)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:

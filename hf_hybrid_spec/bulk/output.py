@@ -19,7 +19,8 @@ FORMAT_VERSION = 2  # a job of version 1 goes on with `Prompt.as_version_1`
 
 def prompt_hash(prompt: Prompt) -> str:
     """Lets a resumed job see that an id, such as a line number, still means the same prompt."""
-    parts = [prompt.messages, prompt.tools, prompt.max_new_tokens]
+    parts: list[Any] = [prompt.messages, prompt.tools, prompt.max_new_tokens]
+    parts += [prompt.response_format] if prompt.response_format else []
     content = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 

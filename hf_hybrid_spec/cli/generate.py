@@ -1,7 +1,10 @@
 """`hf-hybrid-spec generate`: one answer on standard output, statistics on standard error."""
 
+import json
 import sys
 from argparse import Namespace
+from pathlib import Path
+from typing import Any
 
 from transformers import TextStreamer
 
@@ -9,7 +12,9 @@ from hf_hybrid_spec.cli import generate_file
 from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
 from hf_hybrid_spec.data.batches import decoding
 from hf_hybrid_spec.data.lines import MAX_RAW_ROW, read_pieces
-from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.data.prompts import Prompt, response_schema
+from hf_hybrid_spec.hf.constraint import schema_grammar
+from hf_hybrid_spec.hf.requests import Request, TaskMaker
 from hf_hybrid_spec.target.loading import load_tokenizer
 from hf_hybrid_spec.target.model import left_padded
 
@@ -17,6 +22,8 @@ _FOR_FILES = ("prompts", "output", "field", "limit", "workers", "ray_address")
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.schema is not None:
+        arguments.schema = _read_schema(arguments.schema)
     if arguments.prompt is None:
         if not (arguments.prompts and arguments.output):
             raise ValueError("Give a prompt, or --prompts and --output.")
@@ -33,13 +40,33 @@ def run(arguments: Namespace) -> int:
     tokenizer = load_tokenizer(arguments.model)
     ((_, ids, budget),) = encode(arguments, [Prompt.from_text(arguments.prompt)], tokenizer)
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
+    grammar = None if arguments.schema is None else schema_grammar(arguments.schema)
+    task = TaskMaker(model, tokenizer)(Request(ids, budget, grammar=grammar))
     model.generate(
         **left_padded([ids], model.device),
         **decoding(arguments.temperature),
+        **task.settings,
         max_new_tokens=budget,
+        logits_processor=task.processors,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         candidate_generator=generator,
         prediction=prediction,
     )
     print(f"\n{generator.last_stats}", file=sys.stderr)
     return 0
+
+
+def _read_schema(path: Path) -> dict[str, Any]:
+    """The file may also hold the `response_format` of a request, or its `json_schema`."""
+    text = "".join(read_pieces(path, MAX_RAW_ROW, "UTF-8 text"))
+    try:
+        if not isinstance(schema := json.loads(text), dict):
+            raise ValueError("it must hold a JSON object")
+        if schema.get("type") in ("json_schema", "json_object"):
+            schema = response_schema(schema)
+        elif "schema" in schema and "type" not in schema:
+            schema = response_schema({"type": "json_schema", "json_schema": schema})
+        schema_grammar(schema)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"--schema {path}: {error}") from None
+    return schema

@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer
+from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer, grammar_of
 from hf_hybrid_spec.bulk.output import OutputFile, row_of
 from hf_hybrid_spec.bulk.workers import Work
 from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
@@ -23,6 +23,7 @@ from hf_hybrid_spec.target.loading import load_tokenizer, pick_dtype
 
 
 def run(arguments: Namespace) -> int:
+    """`arguments.schema` is the schema itself, and no longer its file."""
     output, workers = arguments.output, workers_of(arguments)
     if output.suffix == ".gz" or output.is_dir():
         raise ValueError("--output must name a plain JSON Lines file.")
@@ -34,6 +35,7 @@ def run(arguments: Namespace) -> int:
         "dtype": pick_dtype(arguments.dtype, workers.device),  # by default, that of the arithmetic
         "max_new_tokens": arguments.max_new_tokens,
         "temperature": arguments.temperature,
+        "schema": arguments.schema,
     }
     with locked(output):
         file = OutputFile(output, settings)
@@ -85,6 +87,11 @@ def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:
                 f"{prompt.origin}: {file.path} answers another prompt under the id {prompt.id!r}. "
                 "Keep the prompts as they were, or choose another --output."
             )
+        if prompt.id not in file.answered:
+            try:
+                grammar_of(prompt, None)
+            except ValueError as error:
+                raise ValueError(f"{prompt.origin}: {error}") from None
         seen.add(prompt.id)
     return len(seen), seen - file.answered.keys()
 
@@ -96,7 +103,8 @@ def _waiting(arguments: Namespace, version: int, ids: Collection[str]) -> Iterat
 def _start(arguments: Namespace) -> Work:
     tokenizer = load_tokenizer(arguments.model)
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
-    answer = Answerer(model, tokenizer, generator, arguments.max_new_tokens, arguments.temperature)
+    settings = arguments.max_new_tokens, arguments.temperature, arguments.schema
+    answer = Answerer(model, tokenizer, generator, *settings)
     return lambda prompts: (
         [row_of(*pair) for pair in pairs] for pairs in answer(prompts, arguments.batch_size)
     )

@@ -10,6 +10,7 @@ from typing import Any
 from hf_hybrid_spec.bulk.temperature import checked_temperature
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+KEY_VARIABLE = "HF_HYBRID_SPEC_API_KEY"
 
 
 def positive(text: str) -> int:
@@ -75,6 +76,13 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "host": {"default": "127.0.0.1", "help": "default: %(default)s, this machine only"},
     "port": {"type": port, "default": 8000, "help": "default: %(default)s"},
+    "parallel": {
+        "type": positive,
+        "metavar": "N",
+        "help": "the most answers in a pass (default: 8 on a CPU, and 64 elsewhere)",
+    },
+    "api-key": {"metavar": "KEY", "help": f"that clients must send (default: ${KEY_VARIABLE})"},
+    "schema": {"type": Path, "metavar": "FILE", "help": "a JSON schema that answers must match"},
     "output": {"type": Path},
     "limit": {"type": positive, "metavar": "N", "help": "only the first N rows of each file"},
     "max-new-tokens": {"type": positive, "metavar": "N", "help": "the most tokens in an answer"},
@@ -126,15 +134,15 @@ def parser() -> argparse.ArgumentParser:
         "generate",
         "Stream the answer to one prompt, or work through a file of --prompts.",
         "model! prompts field output limit batch-size workers ray-address history temperature "
-        f"prediction {running}",
+        f"prediction schema {running}",
         batch_size={"default": 8},
         history={"nargs": None, "help": "a saved History to start from"},
         output={"help": "a JSON Lines file to write or resume"},
     ).add_argument("prompt", nargs="?")
     command(
         "serve",
-        "Run Transformers' OpenAI-compatible server, decoding with the generator.",
-        "model! host port history assistant companion predictor dtype device",
+        "Serve a model to the clients of OpenAI and Anthropic.",
+        "model! host port parallel api-key history assistant companion predictor dtype device",
         history={"nargs": None, "help": "a saved History to start from"},
     )
     command(

@@ -1,7 +1,6 @@
 """Opening input files, with errors that name the file and the line."""
 
 import gzip
-import importlib
 import json
 import math
 import zlib
@@ -37,13 +36,6 @@ def read_chunks(path: Path, most_bytes: float) -> Iterator[bytes]:
 def check_size(path: Path, size: float, most_bytes: float) -> None:
     if size > most_bytes:
         raise ValueError(f"{path} holds more than {most_bytes / 2**20:.0f} MiB; split it.")
-
-
-def import_extra(path: Path, module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ValueError(f"Reading {path} needs {module}: install the `{extra}` extra.") from None
 
 
 def workload_name(path: Path) -> str:

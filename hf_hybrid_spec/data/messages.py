@@ -53,22 +53,31 @@ def parsed(value: Any) -> Any:
 
 
 def render(tokenizer: Any, messages: list[Message], tools: Any, opens_reply: bool = True) -> str:
-    """The text that the model sees. What the template leaves out is moved, or else refused."""
-    source = str(tokenizer.chat_template or "")
+    """The text that the model sees."""
+    if tokenizer.chat_template is not None:
+        return _apply(
+            tokenizer, opens_reply, fitted(tokenizer, messages, tools, opens_reply), tools
+        )
+    if tools:
+        warnings.warn('"tools" is not used, as this model has no chat template.', stacklevel=2)
+    return "\n".join(_for_template(message, "", True)["content"] for message in messages)
+
+
+def _apply(tokenizer: Any, opens_reply: bool, turns: list[Message], tools: Any) -> str:
+    try:
+        return tokenizer.apply_chat_template(
+            turns, tools=tools, add_generation_prompt=opens_reply, tokenize=False
+        )
+    except Exception as error:  # a template is a program, and may raise anything
+        raise ValueError(f"the chat template refuses it ({error})") from None
+
+
+def fitted(
+    tokenizer: Any, messages: list[Message], tools: Any, opens_reply: bool = True
+) -> list[Message]:
+    """The turns to give to the template. What it leaves out is moved, or else refused."""
+    source, apply = str(tokenizer.chat_template), partial(_apply, tokenizer, opens_reply)
     turns = [_for_template(message, source, True) for message in messages]
-    if tokenizer.chat_template is None:
-        if tools:
-            warnings.warn('"tools" is not used, as this model has no chat template.', stacklevel=2)
-        return "\n".join(turn["content"] for turn in turns)
-
-    def apply(turns: list[Message], tools: Any) -> str:
-        try:
-            return tokenizer.apply_chat_template(
-                turns, tools=tools, add_generation_prompt=opens_reply, tokenize=False
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ValueError(f"the chat template refuses it ({error})") from None
-
     try:
         text = apply(turns, tools)
     except ValueError:  # a few templates take a call's arguments only as text
@@ -84,7 +93,7 @@ def render(tokenizer: Any, messages: list[Message], tools: Any, opens_reply: boo
             raise ValueError(
                 f"the chat template leaves out a message with the role {role!r}: {content!r:.40}"
             )
-    return apply(turns, tools)
+    return turns
 
 
 def _hidden(turns: list[Message], apply: Callable[[list[Message]], str]) -> list[int]:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.data.files import check_size, import_extra, reading_as
+from hf_hybrid_spec.data.files import check_size, reading_as
 from hf_hybrid_spec.data.tables import Row
+from hf_hybrid_spec.storage.extras import import_extra
 
 _BATCH_ROWS = 16
 
 
 def parquet_rows(path: Path, most_bytes: float) -> Iterator[Row]:
-    parquet = import_extra(path, "pyarrow.parquet", "parquet")
+    parquet = import_extra("pyarrow.parquet", "parquet", f"Reading {path}")
     with open(path, "rb") as source:
         with reading_as(path, "a Parquet file"):
             file = parquet.ParquetFile(source)

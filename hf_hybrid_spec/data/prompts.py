@@ -31,7 +31,7 @@ _BUDGETS = ("max_new_tokens", "max_completion_tokens", "max_output_tokens", "max
 _INPUTS = ("input", "context")  # what an instruction is about
 _SYSTEMS = ("system", "system_prompt")
 OTHER_FIELDS = (
-    *("tools", "functions", "body", "history", "instances", "prediction"),
+    *("tools", "functions", "body", "history", "instances", "prediction", "response_format"),
     *(*_SYSTEMS, *_INPUTS, *_BUDGETS),
 )
 
@@ -47,6 +47,7 @@ class Prompt:
     origin: str = field(default="The prompt", repr=False, compare=False)  # for error messages
     reply: Message | None = field(default=None, compare=False)  # a response that calls tools
     prediction: tuple[str, ...] = ()  # texts that the answer may copy
+    response_format: dict[str, Any] | None = None  # only a bulk job reads it
     version_1: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     # The fields as they were read by releases that dropped parts of a row, whose jobs still resume.
     former: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -162,11 +163,13 @@ def parse_prompt(
         response=response if responses else None,
         reply=reply if responses else None,
         prediction=_prediction(row),
+        response_format=_response_format(row),
         version_1={
             "id": str(number if name is None else name),
             "max_new_tokens": _budget(row, _BUDGETS[:1]),
         },
-        former={"messages": former} | ({} if "tools" in row else {"tools": None}),
+        former={"messages": former, "response_format": None}
+        | ({} if "tools" in row else {"tools": None}),
     )
 
 
@@ -178,6 +181,22 @@ def prediction_texts(value: Any) -> tuple[str, ...]:
             parts = [part.get("text") if isinstance(part, dict) else part for part in value]
             value = "".join(_texts(parts))
     return _texts(value if isinstance(value, list) else [value])
+
+
+def response_schema(given: Any) -> dict[str, Any] | None:
+    """The JSON schema in a `response_format`, in the form of any protocol. None for free text."""
+    kind = given.get("type") if isinstance(given, dict) else None
+    if given is None or kind == "text":
+        return None
+    if kind not in ("json_object", "json_schema"):
+        raise ValueError(f'its type must be "text", "json_object" or "json_schema": {given!r:.60}')
+    named = given.get("json_schema") or given
+    schema = parsed(named.get("schema")) if isinstance(named, dict) else None
+    if schema is None and kind == "json_object":
+        return {"type": "object"}
+    if not isinstance(schema, dict):
+        raise ValueError('it needs a "schema" that is a JSON object')
+    return schema
 
 
 def _texts(values: list[Any]) -> tuple[str, ...]:
@@ -194,6 +213,13 @@ def _prediction(row: dict[str, Any]) -> tuple[str, ...]:
         return ()
 
 
+def _response_format(row: dict[str, Any]) -> dict[str, Any] | None:
+    if isinstance(given := parsed(row.get("response_format")), dict | None):
+        return given
+    warnings.warn('"response_format" is not used here, as it is no JSON object.', stacklevel=2)
+    return None
+
+
 def _filled(row: dict[str, Any]) -> dict[str, Any]:
     return {column_name(key): value for key, value in row.items() if value not in (None, "", [])}
 
@@ -201,7 +227,10 @@ def _filled(row: dict[str, Any]) -> dict[str, Any]:
 def _request(body: dict[str, Any]) -> dict[str, Any]:
     """A request in an OpenAI batch file. Those for the Responses API have names of their own."""
     names = {"input": "prompt", "instructions": "system"}
-    return {names.get(key, key): value for key, value in _filled(body).items()}
+    row = {names.get(key, key): value for key, value in _filled(body).items()}
+    if isinstance(row.get("text"), dict):
+        row["response_format"] = row.pop("text").get("format")
+    return row
 
 
 def _conversation(row: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, list[Message]]:

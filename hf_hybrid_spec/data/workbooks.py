@@ -6,15 +6,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.data.files import check_size, import_extra, reading_as
+from hf_hybrid_spec.data.files import check_size, reading_as
 from hf_hybrid_spec.data.tables import Cells, Row, best_header, headers, named_rows
+from hf_hybrid_spec.storage.extras import import_extra
 
 MAX_WORKBOOK_BYTES = 256 * 2**20  # unpacked; openpyxl holds all of its text at once
 
 
 def workbook_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     """From the one visible sheet that has one of `columns`."""
-    load = import_extra(path, "openpyxl", "xlsx").load_workbook
+    load = import_extra("openpyxl", "xlsx", f"Reading {path}").load_workbook
     with reading_as(path, "an Excel workbook"), zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
     check_size(path, size, MAX_WORKBOOK_BYTES)

@@ -13,6 +13,10 @@ from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.policy.draft import Draft, Id, Outcome
 from hf_hybrid_spec.policy.protocols import Policy
 
+# Between two chunks of a long prompt, the running sequences get one pass. They get this many while
+# one of them has overtaken that prompt, so that a short request is soon out of the way.
+_OVERTAKING_PASSES = 16
+
 
 class Engine:
     """Between steps, the runner's cache holds each sequence up to, but not with, its last token.
@@ -35,8 +39,9 @@ class Engine:
         self._followers, self._lockstep, self._chunk = list(followers), lockstep, chunk
         self._waiting: dict[Id, Sequence] = {}
         self._running: dict[Id, Sequence] = {}
-        self._long: dict[Id, Iterator[Forward | None]] = {}  # the one prefill that is under way
-        self._has_prefilled = False  # in the last step
+        self._long: dict[Id, Iterator[Forward | None]] = {}  # the prefills that are under way
+        self._left: dict[Id, int] = {}  # about how many tokens each of those has yet to run
+        self._passes = 0  # since the last step that prefilled
 
     def add(self, sequence: Sequence) -> None:
         """It may already have an output, which is then prefilled with its prompt."""
@@ -47,6 +52,7 @@ class Engine:
         """Take a sequence out, finished or not. What it wrote goes to the history."""
         self._waiting.pop(sequence.id, None)
         if self._long.pop(sequence.id, None) is not None:
+            del self._left[sequence.id]
             self._runner.release(sequence.id)
         if sequence.id in self._running:
             self._retire(sequence.id)
@@ -58,10 +64,10 @@ class Engine:
         if not lockstep or (self._waiting and all(own.finished for own in running.values())):
             for id in [id for id, sequence in running.items() if sequence.finished]:
                 self._retire(id)
-        is_turn = not (running and (lockstep or self._has_prefilled))
-        self._has_prefilled = bool(self._waiting) and is_turn
-        if self._has_prefilled:
+        if self._waiting and not (running and (lockstep or self._passes < self._passes_due())):
+            self._passes = 0
             return self._prefill(batch, lockstep)
+        self._passes += 1
         if not (max_depth := self._max_depth(lockstep)):
             return None
         drafts = self._policy.propose(max_depth)
@@ -101,22 +107,37 @@ class Engine:
         self._recorder.lap("prefill")
 
     def _next_prefill(self, lockstep: bool) -> Forward | None:
-        """Short prompts share a pass. Long ones go one by one, taking turns with the short."""
-        prompts = {id: own.request.tokens[:] for id, own in self._waiting.items()}
-        is_alone = len(prompts) + len(self._running) == 1
-        if self._chunk is None or (not self._long and (lockstep or is_alone)):
+        """The prompt with the least left to run goes first, and short ones share a pass.
+
+        Of prompts that begin alike, one therefore ends before the others start from its prefix.
+        """
+        prompts, chunk = (
+            {id: own.request.tokens[:] for id, own in self._waiting.items()},
+            self._chunk,
+        )
+        if chunk is None or (lockstep and not self._long):
             return self._runner.prefill(prompts)
-        short = {id: own for id, own in prompts.items() if len(own) <= self._chunk}
-        id = next(id for id in prompts if id in short or id in self._long or not self._long)
-        if id in short:
+        id = min(prompts, key=self._tokens_left)
+        if len(prompts[id]) <= chunk:
+            others = (own for own in prompts if own != id and len(prompts[own]) <= chunk)
+            short = {own: prompts[own] for own in (id, *others)}
             sizes = zip(short, accumulate(map(len, short.values())), strict=True)
-            return self._runner.prefill({id: short[id] for id, n in sizes if n <= self._chunk})
-        if not self._long:
-            self._long[id] = self._runner.prefill_in_chunks(id, prompts[id], self._chunk)
-        self._waiting[id] = self._waiting.pop(id)  # to the back of the queue
+            return self._runner.prefill({id: short[id] for id, n in sizes if n <= chunk})
+        self._left[id] = self._tokens_left(id) - chunk
+        if id not in self._long:
+            self._long[id] = self._runner.prefill_in_chunks(id, prompts[id], chunk)
         if (forward := next(self._long[id])) is not None:
-            self._long.clear()
+            del self._long[id], self._left[id]
         return forward
+
+    def _tokens_left(self, id: Id) -> int:
+        prompt = self._waiting[id].request.tokens
+        return self._left[id] if id in self._left else len(prompt) - self._runner.known(id, prompt)
+
+    def _passes_due(self) -> int:
+        """How many passes the running sequences get before the next step that prefills."""
+        id = min(self._waiting, key=self._tokens_left)
+        return _OVERTAKING_PASSES if id in self._long and max(self._running) > id else 1
 
     def _max_depth(self, lockstep: bool) -> dict[Id, int]:
         """Each unfinished sequence's deepest useful draft, under length and position limits."""

@@ -53,6 +53,9 @@ class Runner(Verifier, Protocol):
     def prefill_in_chunks(self, id: Id, prompt: list[int], size: int) -> Iterator[Forward | None]:
         """Add a row, `size` tokens at each turn. Only the last turn has a result."""
 
+    def known(self, id: Id, prompt: list[int]) -> int:
+        """How many of a prompt's first tokens have been run before, and may not need to again."""
+
 
 class Follower(Protocol):
     """The engine's view of a drafter: it is told what the target has run."""

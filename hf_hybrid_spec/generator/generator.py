@@ -228,6 +228,14 @@ def with_policy(
     return twin
 
 
+def with_salt(generator: HybridCandidateGenerator, salt: str) -> HybridCandidateGenerator:
+    """A generator like this one, with that salt's history and no prefix cache."""
+    twin, setup = copy.copy(generator), setup_of(generator)
+    speculator = replace(setup.speculator, history=setup.speculator.history_for(salt))
+    twin._setup = replace(setup, speculator=speculator, prefixes=None)
+    return twin
+
+
 def check_generator(generator: Any, argument: str) -> None:
     if not isinstance(generator, CandidateGenerator):
         given = generator if isinstance(generator, type) else f"a {type(generator).__name__}"

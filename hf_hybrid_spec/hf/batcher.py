@@ -4,7 +4,7 @@ import copy
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_hybrid_spec.engine.logits import top_k
-from hf_hybrid_spec.engine.sampler import draw_seed
+from hf_hybrid_spec.engine.sampler import Processor, draw_seed
 from hf_hybrid_spec.generator.generator import begin_call
 from hf_hybrid_spec.hf import context, prepare
 from hf_hybrid_spec.hf.plain import eos_ids, run_plainly
@@ -30,7 +30,7 @@ from hf_hybrid_spec.target.notices import Refusal
 from hf_hybrid_spec.target.prompts import Prompts
 
 
-@dataclass
+@dataclass(eq=False)
 class Task:
     """One prompt, and in time its answer."""
 
@@ -39,6 +39,11 @@ class Task:
     budget: int | None = None  # None: what the generation config says
     prediction: Texts = ()
     error: Exception | None = None  # why it failed; if that is set beforehand, it is not run
+    settings: dict[str, Any] = field(default_factory=dict)  # changes to the generation config
+    processors: list[Processor] = field(default_factory=list)  # beside those of the config
+    media: dict[str, Any] = field(default_factory=dict)  # the model's inputs beside the ids
+    seed: int | None = None  # by default, drawn from the global stream
+    salt: str | None = None  # as in `Job`
     tokens: list[int] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)  # who drafted each token
     tops: list[TopK] = field(default_factory=list)  # the likeliest tokens in each one's place
@@ -66,7 +71,8 @@ class Batcher:
             call = Call(generator, (), Record(Tally(), streamed=False))
             refusals.check_external(call.external, rows=2)
             refusals.check_settings(model, merged, {})
-            self._open(call, None).close()
+            with self.open(call.record):
+                pass
         except Refusal as refusal:
             self._refusal = refusal
 
@@ -80,7 +86,7 @@ class Batcher:
                 record = stack.enter_context(closing(begin_call(self._generator)))
                 record.is_endless = True
             call = Call(self._generator, (), record)
-            session = None if self._refusal else stack.enter_context(self._open(call, rows))
+            session = stack.enter_context(self.open(record, rows))
             rows = session.rows if session else 1
             while (new := list(islice(tasks, rows - len(running)))) or running:
                 unreported += new
@@ -99,17 +105,43 @@ class Batcher:
                     ended.append(unreported.popleft())
                 yield from [ended] * bool(ended)
 
-    def _open(self, call: Call, rows: int | None) -> Session:
+    def open(
+        self, record: Record, rows: int | None = None
+    ) -> AbstractContextManager[Session | None]:
+        """None if no task can share a pass with another."""
+        if self._refusal:
+            return nullcontext()
         sample = bool(self._merged.do_sample)
-        return Session(self._model, self._setup, call.record, rows=rows, sample=sample)
+        return Session(self._model, self._setup, record, rows=rows, sample=sample)
+
+    def submit(self, task: Task, session: Session | None) -> Id:
+        """Raises a `Refusal` if the task cannot join the others."""
+        if session is None or task.media:
+            raise Refusal(str(self._refusal or "media cannot join a running batch"))
+        if task.settings:
+            merged = compat.merged_config(self._model, self._config_of(task))[0]
+            refusals.check_settings(self._model, merged, {})
+        options = prepare.stop_strings_as_criteria(self._merged, {"tokenizer": self._tokenizer})
+        with context.bypassed():
+            job = self.generate(task, custom_generate=partial(self._job, task, session), **options)
+        return session.submit(job)
+
+    def generate(self, task: Task, **arguments: Any) -> Any:
+        """The model's generate() for this task alone."""
+        inputs = left_padded([task.ids], CausalLM(self._model).device) | task.media
+        defaults = {"tokenizer": self._tokenizer, "logits_processor": task.processors[:]}
+        config = self._config_of(task)
+        return self._model.generate(**inputs, generation_config=config, **defaults | arguments)
+
+    def _config_of(self, task: Task) -> Any:
+        config = copy.copy(self._config)
+        vars(config).update(task.settings, max_new_tokens=task.budget or config.max_new_tokens)
+        return config
 
     def _start(self, task: Task, call: Call, session: Session | None) -> Id | None:
         """Submit a task. One that cannot join the others is answered here and now."""
         try:
-            if session is None:
-                raise Refusal(str(self._refusal))
-            job = self._generate(task, custom_generate=partial(self._job, task, session))
-            return session.submit(job)
+            return self.submit(task, session)
         except Refusal as refusal:
             self._answer_plainly(task, call, refusal)
         except Exception as error:
@@ -132,8 +164,10 @@ class Batcher:
         prompts = Prompts(input_ids, generation_config, inputs, model.names)
         budget, stopping = prepare.stopping_of(prompts, stopping_criteria)
         refusals.check_joinable(model, prompts, budget, session.plan.max_columns)
-        seed = draw_seed() if generation_config.do_sample else None
-        shared = Job([], budget, stopping=stopping, seed=seed, prediction=task.prediction)
+        seed = draw_seed() if generation_config.do_sample and task.seed is None else task.seed
+        shared = Job(
+            [], budget, stopping=stopping, seed=seed, prediction=task.prediction, salt=task.salt
+        )
         return prepare.jobs_of(prompts, logits_processor, model, self._setup, shared)[0]
 
     def _answer_plainly(self, task: Task, call: Call, refusal: Refusal) -> None:
@@ -145,7 +179,8 @@ class Batcher:
 
         def plain() -> Any:
             try:
-                return self._generate(task, logits_processor=[note])
+                with context.bypassed():
+                    return self.generate(task, logits_processor=[*task.processors, note])
             except Exception as error:
                 task.error = error
                 return None
@@ -154,13 +189,3 @@ class Batcher:
         for tokens in run_plainly(call, refusal, plain, start, self._merged)[1]:
             task.tokens, task.sources = tokens, [TARGET] * len(tokens)
             task.tops, task.times = task.tops[: len(tokens)], [time.perf_counter()] * len(tokens)
-
-    def _generate(self, task: Task, **arguments: Any) -> Any:
-        config = copy.copy(self._config)
-        config.max_new_tokens = task.budget or config.max_new_tokens
-        arguments["tokenizer"] = self._tokenizer
-        if "custom_generate" in arguments:
-            arguments |= prepare.stop_strings_as_criteria(self._merged, arguments)
-        inputs = left_padded([task.ids], CausalLM(self._model).device)
-        with context.bypassed():
-            return self._model.generate(**inputs, generation_config=config, **arguments)

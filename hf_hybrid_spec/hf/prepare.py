@@ -27,6 +27,7 @@ from hf_hybrid_spec.generator.generator import (
     is_driven_directly,
     setup_of,
 )
+from hf_hybrid_spec.hf.constraint import Constraint
 from hf_hybrid_spec.hf.grammars import grammar_of
 from hf_hybrid_spec.hf.prediction import Texts
 from hf_hybrid_spec.hf.processors import is_stateless, runs_users_code, stage_of
@@ -157,7 +158,8 @@ def jobs_of(
     # A drafter has no media to put in a placeholder, so it sees a blank.
     marks = placeholders(model.module.config) if model.extra.has_media else set()
     sources = prompts.source_texts(model.vocab_size) if model.has_encoder else []
-    may_have_grammar, jobs = any(map(runs_users_code, processors)), []
+    may_have_grammar = any(runs_users_code(own) or type(own) is Constraint for own in processors)
+    jobs = []
     for row, tokens in enumerate(prompts.rows()):
         own = [_for_row(processor, row) for processor in processors]
         stateless, grammar = list(filter(is_stateless, own)), None

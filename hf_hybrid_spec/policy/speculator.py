@@ -18,6 +18,7 @@ from hf_hybrid_spec.policy.sources.grammar import Grammar
 from hf_hybrid_spec.policy.sources.history import History, store_of
 
 PolicyFactory = Callable[[PolicyContext], Policy]
+_SALTS, _SALTED_TOKENS = 64, 100_000  # how many salts keep a history, and how long each is
 
 
 def configured_policy(context: PolicyContext) -> Policy:
@@ -37,6 +38,7 @@ class Speculator:
     states: WeakKeyDictionary[Any, dict[bool, TargetState]] = field(  # by target
         default_factory=WeakKeyDictionary
     )
+    salted: dict[str, History] = field(default_factory=dict)  # the least recently used first
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What was learned about the models of this process stays behind."""
@@ -49,8 +51,17 @@ class Speculator:
         budget: int,
         prediction: Sequence[Sequence[int]] = (),
         grammar: Grammar | None = None,
+        salt: str | None = None,
     ) -> Request:
-        return Request(id, prompt, budget, self.history, prediction, grammar)
+        return Request(id, prompt, budget, self.history_for(salt), prediction, grammar)
+
+    def history_for(self, salt: str | None) -> History | None:
+        if salt is None or self.history is None:
+            return self.history
+        self.salted[salt] = history = self.salted.pop(salt, None) or History(_SALTED_TOKENS)
+        for oldest in [*self.salted][:-_SALTS]:
+            self.salted.pop(oldest, None)
+        return history
 
     def policy(
         self,

@@ -98,8 +98,8 @@ class ModelRunner:
         return forward
 
     def prefill_in_chunks(self, id: Id, prompt: list[int], size: int) -> Iterator[Forward | None]:
-        """The row grows in a runner of its own, since running rows would go along as padding."""
-        model, side = self._model, self._plan.new_runner(eager=True)
+        """Where running rows would go along as padding, the row grows in a runner of its own."""
+        model, side = self._model, self.fused or self._plan.new_runner(eager=True)
         make_room(model.device, model.bytes_needed({id: prompt}, self._plan.needs.budget))
         assert not (isinstance(side, ChainRunner) or isinstance(self._inner, ChainRunner))
         reuse = self._reuse if self._reuse and self._reuse.begin({id: prompt}) else None
@@ -107,14 +107,25 @@ class ModelRunner:
         pieces, passes = (side.prefill({id: prompt[:end]}) for end in ends), list[Forward]()
         steps = reuse.resume(side, {id: prompt}, size=size) if reuse else pieces
         while not passes or side.export(id).length < len(prompt):
-            if passes:
-                yield None
+            try:
+                yield from [None] * bool(passes)
+            except GeneratorExit:  # the row was cancelled
+                side.release(id)
+                raise
             with self._watch.watching():
                 passes.append(next(steps))
         forward = passes[-1] if reuse else in_sequence(passes)
-        self._inner.load({id: side.export(id)})
+        if side is not self._inner:
+            self._inner.load({id: side.export(id)})
         self._prompts[id], self._tokens[id] = prompt, []
         yield forward
+
+    def known(self, id: Id, prompt: list[int]) -> int:
+        return self._reuse.known(id, prompt) if self._reuse else 0
+
+    def reused(self, id: Id) -> int:
+        """How many tokens of a row's prompt came from the prefix cache."""
+        return self._reuse.reused(id) if self._reuse else 0
 
     def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
         self.last = None  # frees the last logits before the next are made

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from hf_hybrid_spec.fused import FusedDecoder
 from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.policy.cost import Cost, CostByContext, Sparsity, knee_of
+from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.runners import probe, refusals
 from hf_hybrid_spec.runners.chain import ChainRunner
 from hf_hybrid_spec.runners.fused import FusedRunner
@@ -54,6 +55,7 @@ class Needs:
     own_cache: bool = False  # whether someone reads the model's outputs, and so its own cache
     runs_users_code: bool = False  # between the passes, in a logits processor or criterion
     compiled: Any = None  # what plain decoding would call the model through, if compiled
+    salts: dict[Id, str] = field(default_factory=dict)  # as in `Job`, of the rows that have one
 
 
 def plan(module: Any, needs: Needs, stack: ExitStack) -> "Plan":

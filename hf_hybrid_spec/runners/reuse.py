@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from hashlib import sha256
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ Export = Callable[[Id], KV]
 
 @dataclass
 class _Row:
+    owner: Owner | None  # as it was when the row began
     known: int  # tokens of its prompt that had been run before
     checkpoints: list[int] = field(default_factory=list)  # where its prefill makes one
     expected: Found | None = None  # the stored columns of the tokens that run again
@@ -59,7 +61,9 @@ class PrefixReuse:
     def begin(self, prompts: dict[Id, list[int]]) -> bool:
         """Whether to use the cache. That takes a checksum of the weights: one read of them all."""
         plan, known, budget = self._plan, self._plan.knowledge, self._plan.needs.budget
-        seen = [self._cache.has_seen(prompt) for prompt in prompts.values()]
+        if plan.prompts is None and self._epoch != self._cache.epoch:  # cleared under a session
+            self._epoch, self._owner, self._lenders = self._cache.epoch, None, []
+        seen = [self._cache.has_seen(self._filed(*row)) for row in prompts.items()]
         if self._owner is not None or max(map(len, prompts.values())) + budget <= MIN_TOKENS:
             return self._owner is not None
         if plan.needs.measured and plan.cost.passes:
@@ -121,15 +125,15 @@ class PrefixReuse:
 
     def read(self, id: Id, prompt: list[int], partings: Sequence[int] = ()) -> KV | None:
         """Where the prompt's prefill can start. Its last token must run, for its logits."""
-        tokens, media = self._filed(prompt[:-1]), self._media
-        known = max(self._cache.length(owner, tokens) for owner in self._lenders)
+        tokens, media = self._filed(id, prompt[:-1]), self._media
+        known = self.known(id, prompt)
         after_media = known - media.end if media and known >= media.end else known
         checked = min(after_media, CHECKED_TOKENS)
         offers = (self._cache.read(owner, tokens, checked) for owner in self._lenders)
         found = max(filter(None, offers), key=lambda own: own.kv.length, default=None)
         if found and not self._can_resume(found.kv.length, len(prompt)):
             found = None
-        self._rows[id] = row = _Row(known)
+        self._rows[id] = row = _Row(self._owner, known)
         row.checkpoints = self._plan_checkpoints(len(prompt), found, known, partings)
         if found is None:
             return None
@@ -140,6 +144,13 @@ class PrefixReuse:
             found.following.pop()
         row.expected = found._replace(kv=KV(found.kv.length, [], 0))
         return found.kv
+
+    def known(self, id: Id, prompt: list[int]) -> int:
+        tokens = self._filed(id, prompt[:-1])
+        return max((self._cache.length(owner, tokens) for owner in self._lenders), default=0)
+
+    def reused(self, id: Id) -> int:
+        return self._rows[id].reused if id in self._rows else 0
 
     def checkpoints(self, id: Id) -> list[int]:
         """The places where the row's prefill should pause, after `read`."""
@@ -239,13 +250,13 @@ class PrefixReuse:
             return kv
 
         tap, device = self._model.tap, self._model.device
-        if self._owner is None or id not in self._rows or self._plan.watch.reason:
+        if (row := self._rows.get(id)) is None or row.owner is None or self._plan.watch.reason:
             return
         if tap is not None and not tap.works:
             return
         try:
-            known, tokens = self._rows[id].known, self._filed(tokens)
-            self._cache.write(self._owner, tokens, with_hidden, device, is_checkpoint, known)
+            tokens = self._filed(id, tokens)
+            self._cache.write(row.owner, tokens, with_hidden, device, is_checkpoint, row.known)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -254,8 +265,12 @@ class PrefixReuse:
     def release(self, id: Id) -> None:
         self._rows.pop(id, None)
 
-    def _filed(self, tokens: list[int]) -> list[int]:
-        """The media's digest takes the place of their first token, so texts part from there on."""
+    def _filed(self, id: Id, tokens: list[int]) -> list[int]:
+        """A digest of the row's salt takes the place of its first token, and one of the media that
+        of theirs, so texts part from there on.
+        """
+        if tokens and (salt := self._plan.needs.salts.get(id)) is not None:
+            tokens = [-int.from_bytes(sha256(f"{tokens[0]} {salt}".encode()).digest()), *tokens[1:]]
         if (media := self._media) is None or len(tokens) <= media.start:
             return tokens
         return [*tokens[: media.start], -int.from_bytes(media.digest), *tokens[media.start + 1 :]]
@@ -264,6 +279,7 @@ class PrefixReuse:
         """The rows that go first, each with the places where those that wait for it part."""
         assert self._owner is not None
         leaders, last = dict[Id, list[int]](), next(iter(prompts))
+        prompts = {id: self._filed(id, prompt) for id, prompt in prompts.items()}
         for id, prompt in prompts.items():
             shared = common_length(prompt, prompts[last]) if leaders else 0
             if shared - self._cache.length(self._owner, prompt) < _MIN_SHARED:

@@ -26,6 +26,7 @@ class Job:
     prediction: Sequence[Sequence[int]] = ()  # texts that the output may copy
     grammar: Grammar | None = None  # a view of the grammar that one of the processors enforces
     ids: Tensor | None = None  # [1, columns] as the processors are to see them, if not `tokens`
+    salt: str | None = None  # a job shares its history and prefixes only with those of equal salt
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,4 @@ class Update:
     tops: list[TopK]  # the target's likeliest tokens in each one's place
     is_last: bool  # whether the job has ended, failed or been cancelled
     error: Exception | None = None
+    reused: int = 0  # the tokens of its prompt that were found in the prefix cache

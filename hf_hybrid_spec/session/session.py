@@ -82,7 +82,9 @@ class Session:
         is_keyed = job.sampling.sample and job.seed is not None
         noise = KeyedNoise(job.seed or 0, job.stream) if is_keyed else None
         with self._lock:
-            id, known = next(self._ids), (job.prediction, job.grammar)
+            id, known = next(self._ids), (job.prediction, job.grammar, job.salt)
+            if job.salt is not None:
+                self._needs.salts[id] = job.salt
             request = self._setup.speculator.request(id, job.tokens, job.budget, *known)
             sampler = Sampler(request, ids, job.sampling, noise)
             self.sequences[id] = Sequence(request, sampler, job.stopping)
@@ -136,7 +138,8 @@ class Session:
         setup, needs, module = self._setup, self._needs, self._module
         with ExitStack() as stack:
             self.plan = chosen = plan(module, needs, stack)
-            model, call = chosen.model, {"batch": chosen.is_batch, "budget": needs.budget}
+            model = chosen.model
+            call = {"batch": chosen.is_batch, "budget": needs.budget, "salts": needs.salts}
             self.drafters = drafters = setup.open_drafters(model, stack, **call)
             model.tap = drafters[0].tap if drafters else self._tap
             if model.tap is not None and chosen.compiler is not None:
@@ -171,7 +174,8 @@ class Session:
             if new.start < new.stop or own.finished:
                 self._reported[own.id] = new.stop
                 parts = own.request.output[new], own.sources[new], own.request.tops[new]
-                updates.append(Update(own.id, *parts, own.finished, own.error))
+                reused = self.runner.reused(own.id)
+                updates.append(Update(own.id, *parts, own.finished, own.error, reused))
             if own.finished:
                 self._end(own, is_whole and own.error is None)
         return updates
@@ -182,6 +186,7 @@ class Session:
         if self._admitted.pop(sequence.id, None) is not None:
             self._engine.remove(sequence)
         self._reported.pop(sequence.id, None)
+        self._needs.salts.pop(sequence.id, None)
         self._suspects.discard(sequence.id)
         self._limit = self._limit if self._suspects else self.rows
         if sequence.error is None:

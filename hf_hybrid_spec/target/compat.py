@@ -67,6 +67,23 @@ def is_speech_model(model_type: Any) -> bool:
     return isinstance(names, Mapping) and model_type in names
 
 
+def response_template(model_type: str) -> Any:
+    """The one that Transformers' server has for a family whose tokenizers bring none, or None."""
+    known = _find("cli.serving.utils", "_RESPONSE_TEMPLATE_FALLBACKS")
+    families = known.items() if isinstance(known, Mapping) else ()
+    return next((template for types, template in families if model_type in types), None)
+
+
+def decision_model(name: str) -> Any:
+    """The class of a checkpoint that has a head for the decision pipeline, or None."""
+    find = _find("cli.serving.utils", "decision_model_class")
+    return None if is_missing(find) else find(name)
+
+
+def answer_questions() -> Any:
+    return _find("cli.serving.utils", "answer_questions")
+
+
 CandidateGenerator: Any = _find("generation.candidate_generator", "CandidateGenerator", object)
 PromptLookup: Any = _find("generation.candidate_generator", "PromptLookupCandidateGenerator")
 DecoderOnlyOutput: Any = _find("generation.utils", "GenerateDecoderOnlyOutput")

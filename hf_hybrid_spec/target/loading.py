@@ -3,7 +3,6 @@
 A name may also be that of a PEFT adapter, or of a checkpoint that was saved quantized.
 """
 
-import importlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from hf_hybrid_spec.storage import hub
+from hf_hybrid_spec.storage.extras import import_extra
 from hf_hybrid_spec.target.vocabulary import has_vocabulary
 
 _ADAPTER, _QUANTO_MAP = "adapter_config.json", "quanto_qmap.json"
@@ -85,7 +85,7 @@ def load_model(
 
 def _checkpoint(name: str, dtype: str, place: torch.device, auto: Any) -> Any:
     if stored_config(name, _QUANTO_MAP):  # Transformers cannot read these; they keep their dtype
-        quanto = _extra("optimum.quanto", "quanto")
+        quanto = import_extra("optimum.quanto", "quanto")
         model = quanto.QuantizedModelForCausalLM.from_pretrained(name, trust_remote_code=False)
         return _with_own_settings(model._wrapped, name).to(place)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
@@ -97,7 +97,7 @@ def _checkpoint(name: str, dtype: str, place: torch.device, auto: Any) -> Any:
 
 def _adapted(model: Any, name: str) -> Any:
     """The model, with the adapter's layers inside it and unmerged."""
-    peft = _extra("peft", "peft")
+    peft = import_extra("peft", "peft")
     config = peft.PeftConfig.from_pretrained(name)
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
         raise ValueError("this adapter rewrites the inputs, which only PEFT's own loop does")
@@ -115,13 +115,6 @@ def _with_own_settings(model: Any, name: str) -> Any:
     if stored_config(name, _GENERATION):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
-
-
-def _extra(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ValueError(f'it needs `pip install "hf-hybrid-spec[{extra}]"`') from None
 
 
 def pick_dtype(name: str | None, device: str) -> str:

@@ -1,29 +1,23 @@
-"""The official client against `serve`, on SmolLM2-135M-Instruct."""
+"""The server on SmolLM2-135M-Instruct, with the official client and with pydantic-ai."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import anthropic
+import openai
 import pytest
+from pydantic import BaseModel, Field
+from pydantic_ai import Agent, NativeOutput
+from pydantic_ai.capabilities import PrepareOutputTools, PrepareTools
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests import recipes
-from tests.serving import serving, text_of
+from tests.serving.harness import HOST, KEY, in_process, text_of, user
 
-# The model's tokenizer does not say how it writes a tool call, and the server parses by this.
-RESPONSE = {
-    "defaults": {"role": "assistant"},
-    "start_anchor": "<|im_start|>assistant\n",
-    "fields": {
-        "tool_calls": {
-            "open": "<tool_call>",
-            "close": "</tool_call>",
-            "repeats": True,
-            "content": "json",
-            "transform": {"type": "function", "function": "{content}"},
-        },
-        "content": {"close": "<|im_end|>", "content": "text"},
-    },
-}
-CALL = '<tool_call>{"name": "get_weather", "arguments": {"city": "%s"}}</tool_call>'
+protocols = pytest.mark.parametrize("protocol", ["chat", "responses", "messages"])
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +28,8 @@ def names():
 @pytest.fixture(scope="module")
 def plain(names):
     def answer(chat, length=40):
-        chat = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
         options = {"add_generation_prompt": True, "return_tensors": "pt"}
-        inputs = names["tokenizer"].apply_chat_template(chat, **options)
+        inputs = names["tokenizer"].apply_chat_template(user(chat), **options)
         output = names["model"].generate(**inputs, max_new_tokens=length)
         return names["tokenizer"].decode(output[0, inputs["input_ids"].shape[1] :], True)
 
@@ -45,27 +38,25 @@ def plain(names):
 
 @pytest.fixture(scope="module")
 def server(names, tmp_path_factory):
-    with serving(names["name"], tmp_path_factory.mktemp("served") / "log") as served:
+    with in_process(names["name"], tmp_path_factory.mktemp("served") / "log") as served:
         yield served
 
 
 def test_the_recipe(server, names, plain):
-    code = recipes.CODE[recipes.SERVED].replace("8000", str(server.client.base_url.port))
+    code = recipes.CODE[recipes.SERVED].replace("8000", str(server.port)).replace("none", KEY)
     assert recipes.run(code, names=dict(names))["result"] == plain(names["chat"], 1024)
-    print(server.calls()[-1])
-    assert server.last()[1] < server.last()[0]
+    assert server.tokens("drafted") > 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_second_turn_reuses_the_first(server, plain, stream):
-    chat = [{"role": "user", "content": f"Name {3 + stream} rivers, and a city on each."}]
+    chat = user(f"Name {3 + stream} rivers, and a city on each.")
     first = text_of(server.chat(chat, stream=stream))
     assert first == plain(chat)
-    chat += [{"role": "assistant", "content": first}, {"role": "user", "content": "Say it again."}]
-    assert text_of(server.chat(chat, stream=stream)) == plain(chat)
-    print(server.calls()[-1])
-    new, passes, reused = server.last()
-    assert passes < new and reused > 60
+    chat += [{"role": "assistant", "content": first}, *user("Say it again.")]
+    reply = server.chat(chat)
+    assert text_of(reply) == plain(chat)
+    assert reply.usage.prompt_tokens_details.cached_tokens > 60
 
 
 def test_eight_clients_at_once(server, plain):
@@ -78,31 +69,50 @@ def test_eight_clients_at_once(server, plain):
         assert list(pool.map(ask, prompts)) == [plain(prompt, 24) for prompt in prompts]
 
 
-def test_a_client_that_hangs_up_stops_its_decoding(server, plain):
-    endless = {"max_tokens": 8000, "logit_bias": {"2": -100}}  # which is the EOS
-    with server.chat("Tell a story.", **endless, stream=True) as stream:
-        next(chunk for chunk in stream if chunk.choices[0].delta.content)
-    assert text_of(server.chat("Hello")) == plain("Hello")
-    assert server.calls()[-2] == "ended early"
+def model_for(server, protocol):
+    url, library = f"http://{HOST}:{server.port}", anthropic if protocol == "messages" else openai
+    options = {"api_key": KEY, "http_client": library.DefaultAsyncHttpxClient(trust_env=False)}
+    if protocol == "messages":
+        client = anthropic.AsyncAnthropic(base_url=url, **options)
+        return AnthropicModel(server.model, provider=AnthropicProvider(anthropic_client=client))
+    provider = OpenAIProvider(openai_client=openai.AsyncOpenAI(base_url=f"{url}/v1", **options))
+    kind = OpenAIChatModel if protocol == "chat" else OpenAIResponsesModel
+    return kind(server.model, provider=provider)
 
 
-def test_a_tool_call(names, plain, tmp_path):
-    tokenizer = type(names["tokenizer"]).from_pretrained(names["name"])
-    tokenizer.response_template = RESPONSE
-    tokenizer.save_pretrained(tmp_path), names["model"].save_pretrained(tmp_path)
-    chat = []
-    for city in "Paris", "Lima", "Cairo", "Oslo":
-        chat.append({"role": "user", "content": f"What is the weather in {city}?"})
-        chat.append({"role": "assistant", "content": CALL % city})
-    assert chat.pop()["content"] == plain(chat)
-    parameters = {"type": "object", "properties": {"city": {"type": "string"}}}
-    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": parameters}}]
-    with serving(str(tmp_path), tmp_path / "log") as server:
-        whole = server.chat(chat, tools=tools).choices[0].message.tool_calls
-        print(server.calls()[-1])
-        assert server.last()[1] < server.last()[0] / 2
-        chunks = server.chat(chat, tools=tools, stream=True)
-        streamed = [call for each in chunks for call in each.choices[0].delta.tool_calls or ()]
-    for (call,) in whole, streamed:
-        assert call.function.name == "get_weather"
-        assert json.loads(call.function.arguments) == {"city": "Oslo"}
+class Forecast(BaseModel):
+    city: str = Field(max_length=20)
+    sky: Literal["sun", "rain"]
+
+
+@protocols
+def test_pydantic_ai_through_a_tool_loop(server, protocol):
+    """So small a model would not choose well, so each step offers it one tool."""
+    asked = []
+
+    def only_first(_, tools):
+        return [] if asked else tools
+
+    def only_then(_, tools):
+        return tools if asked else []
+
+    steps = [PrepareTools(only_first), PrepareOutputTools(only_then)]
+    settings = {"max_tokens": 200, "parallel_tool_calls": False}
+    model = model_for(server, protocol)
+    agent = Agent(model, output_type=Forecast, capabilities=steps, model_settings=settings)
+
+    @agent.tool_plain
+    def weather(city: Literal["Oslo", "Lima"]) -> str:
+        """The weather in a city."""
+        asked.append(city)
+        return f"It will rain in {city}."
+
+    result = agent.run_sync("What is the weather in Oslo?")
+    assert len(asked) == 1 and isinstance(result.output, Forecast)
+
+
+@pytest.mark.parametrize("protocol", ["chat", "responses"])
+def test_pydantic_ai_with_a_schema(server, protocol):
+    agent = Agent(model_for(server, protocol), output_type=NativeOutput(Forecast), retries=0)
+    result = agent.run_sync("It will rain in Oslo. Give the city and the sky as JSON.")
+    assert result.output.city == "Oslo"

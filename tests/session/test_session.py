@@ -130,6 +130,22 @@ def test_a_running_job_goes_on_while_a_long_prompt_is_fed(model, either_runner, 
     assert tokens == alone(model, long)
 
 
+def test_a_short_job_overtakes_a_long_prompt(model, either_runner, short_chunks):
+    jobs, ended = [Job(prompt(100), 1), Job(prompt(30, 1), 1), Job(prompt(4), 12)], []
+    with opened(model, HybridCandidateGenerator(max_draft_tokens=0)) as session:
+        session.submit(jobs[0])
+        assert session.step() == []
+        session.submit(jobs[1])
+        session.submit(jobs[2])
+        tokens = defaultdict(list)
+        while session.sequences:
+            for update in session.step():
+                tokens[update.id] += update.tokens
+                ended += [update.id] * update.is_last
+    assert ended.index(2) < ended.index(0) > ended.index(1)
+    assert tokens == dict(enumerate(alone(model, job) for job in jobs))
+
+
 def test_a_failing_processor_ends_only_its_own_job(model):
     def failing(ids, scores):
         if ids.shape[1] > 8:

@@ -1,0 +1,124 @@
+"""The routes, and running them."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.responses import Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from hf_hybrid_spec.hf.requests import blaming
+from hf_hybrid_spec.serving import limits
+from hf_hybrid_spec.serving.chat import Chat, Completion
+from hf_hybrid_spec.serving.exchange import Exchanges, read_json, sse
+from hf_hybrid_spec.serving.fields import Call, Json
+from hf_hybrid_spec.serving.gate import Gate, error_response
+from hf_hybrid_spec.serving.messages import Message
+from hf_hybrid_spec.serving.metrics import Metrics
+from hf_hybrid_spec.serving.responses import Response as ResponsesCall
+from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.serving.transcription import transcribe
+from hf_hybrid_spec.serving.worker import Worker
+from hf_hybrid_spec.target import compat
+
+_PROTOCOLS: dict[str, type[Call]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completion,
+    "/v1/responses": ResponsesCall,
+    "/v1/messages": Message,
+}
+_GRACE_SECONDS = 2  # for the last errors to reach their clients
+
+
+def build_app(served: Served, worker: Worker, key: str | None) -> FastAPI:
+    app, metrics = FastAPI(openapi_url=None), Metrics()
+    exchanges, room = Exchanges(served, worker, metrics), worker.rows + limits.WAITING_ANSWERS
+    app.add_middleware(Gate, key=key, room=room, note=metrics.note_request)
+    app.exception_handler(HTTPException)(lambda own, error: error_response(own.url.path, error))
+    for path, kind in _PROTOCOLS.items():
+        app.add_route(path, partial(exchanges.answer, kind), ["POST"])
+    app.add_route("/v1/audio/transcriptions", partial(transcribe, served, worker), ["POST"])
+    owner = "local" if Path(served.name).exists() else served.name.rpartition("/")[0]
+    model = {"id": served.name, "object": "model", "created": 0, "owned_by": owner}
+    model |= {"status": {"value": "loaded"}, "max_model_len": served.tasks.context}
+    model |= {"lifecycle": "active"}  # this and the next are Anthropic's
+    model |= {"type": "model", "display_name": served.name, "created_at": "1970-01-01T00:00:00Z"}
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Json:
+        def count(body: bytes) -> int:
+            return len(exchanges.read(Message, body).prompts(served)[0].ids)
+
+        return {"input_tokens": await asyncio.to_thread(count, await request.body())}
+
+    @app.api_route("/v1/models", methods=["GET", "OPTIONS"])
+    async def models() -> Json:
+        page = {"has_more": False, "first_id": served.name, "last_id": served.name}
+        return {"object": "list", "data": [model], **page}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Json:
+        if not served.is_named(name):
+            raise HTTPException(404, f"This server has only the model {served.name!r}.")
+        return model
+
+    @app.get("/health")
+    async def health() -> Json:
+        if worker.is_stopped:
+            raise HTTPException(503, "The server is shutting down.")
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    _add_routes_of_transformers(app, served, worker)
+    return app
+
+
+def _add_routes_of_transformers(app: FastAPI, served: Served, worker: Worker) -> None:
+    """Those that `transformers serve` has beside the protocols', and that its clients use."""
+
+    @app.post("/load_model")
+    async def load_model(request: Request) -> Response:
+        served.check_name(read_json(await request.body()).get("model"))
+        ready = {"status": "ready", "model": served.name, "cached": True}
+        return Response(sse(ready), media_type="text/event-stream")
+
+    @app.post("/reset")
+    async def reset() -> Json:
+        worker.forget()
+        return {"status": "ok"}
+
+    @app.post("/v1/systemone")
+    async def decide(request: Request) -> Json:
+        body, answer = read_json(await request.body()), compat.answer_questions()
+        if compat.is_missing(answer):
+            raise HTTPException(404, f"{compat.RELEASE} has no decision pipeline.")
+        served.check_name(body.get("model"))
+        with blaming("questions"):
+            asked = {"assets": {}, **{name: body[name] for name in body.keys() - {"model"}}}
+            given = served.model, served.processor or served.tokenizer, asked, None
+            answers, tokens = await asyncio.wrap_future(worker.alone.submit(answer, *given))
+        usage = {"input_tokens": tokens, "output_tokens": 0}
+        return {"model": served.name, "answers": answers, "usage": usage}
+
+
+class Server(uvicorn.Server):
+    """It stops with its worker, and a signal stops both."""
+
+    def __init__(self, served: Served, worker: Worker, key: str | None, **address: Any) -> None:
+        app, self._worker = build_app(served, worker, key), worker
+        super().__init__(uvicorn.Config(app, **address, timeout_graceful_shutdown=_GRACE_SECONDS))
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._worker.stop()
+        super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._worker.is_stopped

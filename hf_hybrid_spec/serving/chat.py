@@ -1,0 +1,220 @@
+"""OpenAI's chat completions, and its older completions of plain text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from hf_hybrid_spec.hf.constraint import schema_grammar
+from hf_hybrid_spec.hf.requests import RequestError
+from hf_hybrid_spec.serving import limits
+from hf_hybrid_spec.serving.fields import (
+    Budget,
+    Call,
+    Json,
+    Messages,
+    TopLogprobs,
+    checked_schema,
+    effort_options,
+)
+from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
+from hf_hybrid_spec.serving.prompts import Conversation, Prompt, checked, encode_conversation
+from hf_hybrid_spec.serving.prompts import encode_text as encode
+from hf_hybrid_spec.serving.reply import Block, Event, Logprob, Reply
+from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.serving.tools import openai_tools
+
+_INFILLING = ("<|fim_%s|>", "<fim_%s>")  # as Qwen and StarCoder name their tokens
+
+
+class _OpenAI(Call):
+    max_tokens: Budget | None = None
+    n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
+    stream_options: Json | None = None
+
+    def budget(self) -> int | None:
+        return self.max_tokens
+
+    def choices(self) -> int:
+        return self.n or 1
+
+    def _usage(self, replies: list[Reply]) -> Json:
+        """A prompt counts once, however many choices it has."""
+        firsts, new = replies[:: self.choices()], sum(own.tokens for own in replies)
+        prompt = sum(len(own.task.ids) for own in firsts)
+        offered = [len(next(iter(own.task.prediction), ())) for own in replies]
+        accepted = sum(own.predicted for own in replies)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {"cached_tokens": sum(own.cached for own in firsts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(own.reasoned for own in replies),
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": max(sum(offered) - accepted, 0),
+            },
+        }
+
+    def _ending(self, head: Json, replies: list[Reply]) -> Iterator[Json | str]:
+        if (self.stream_options or {}).get("include_usage"):
+            yield head | {"choices": [], "usage": self._usage(replies)}
+        yield "[DONE]"
+
+
+class Chat(_OpenAI):
+    id_prefix: ClassVar = "chatcmpl-"
+    refused: ClassVar = {
+        **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
+        **{"functions": ([],), "function_call": ("none",), "modalities": (["text"],)},
+    }
+
+    messages: Messages
+    max_completion_tokens: Budget | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    response_format: Json | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+
+    def budget(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "it needs `logprobs` to be true")
+        return self.top_logprobs or 0 if self.logprobs else None
+
+    def prompts(self, served: Served) -> list[Prompt]:
+        tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        schema = checked_schema(self.response_format, "response_format")
+        options = effort_options(self.reasoning_effort) | (self.chat_template_kwargs or {})
+        conversation = Conversation(self.messages, tools, schema, options)
+        return [encode_conversation(served, conversation, "messages")]
+
+    def whole(self, head: Json, replies: list[Reply]) -> Json:
+        choices = []
+        for reply in replies:
+            text, calls = reply.text(TEXT), [*map(_tool_call, reply.calls)]
+            message: Json = {"role": "assistant", "content": text or (None if calls else "")}
+            extras = {"tool_calls": calls, "reasoning_content": reply.text(REASONING)}
+            message |= {"refusal": None} | {name: own for name, own in extras.items() if own}
+            choices.append(self._choice(reply, reply.logprobs, reply.finish, message=message))
+        head = head | {"object": "chat.completion"}
+        return head | {"choices": choices, "usage": self._usage(replies)}
+
+    def chunks(self, head: Json, replies: list[Reply], event: Event | str) -> Iterator[Json | str]:
+        head, opening = head | {"object": "chat.completion.chunk"}, {"role": "assistant"}
+        match event:
+            case "begins":
+                for reply in replies:
+                    yield head | {"choices": [self._choice(reply, (), None, delta=opening)]}
+            case Event("grows", reply, block, text, logprobs):
+                delta: Json = {"content" if block.kind == TEXT else "reasoning_content": text}
+                if block.kind == CALL:
+                    delta = {
+                        "tool_calls": [_tool_call(block) | {"index": reply.calls.index(block)}]
+                    }
+                yield head | {"choices": [self._choice(reply, logprobs, None, delta=delta)]}
+            case Event("ends", reply, logprobs=logprobs):
+                yield head | {"choices": [self._choice(reply, logprobs, reply.finish, delta={})]}
+            case "done":
+                yield from self._ending(head, replies)
+
+    def _choice(self, reply: Reply, logprobs: Sequence[Logprob], finish: Any, **own: Json) -> Json:
+        reported = {"content": logprobs, "refusal": None} if self.logprobs and logprobs else None
+        return {"index": reply.index, **own, "logprobs": reported, "finish_reason": finish}
+
+
+def _tool_call(block: Block) -> Json:
+    function = {"name": block.name, "arguments": block.text}
+    return {"id": f"call_{block.id}", "type": "function", "function": function}
+
+
+class Completion(_OpenAI):
+    id_prefix: ClassVar = "cmpl-"
+    default_budget: ClassVar = 1024
+    continues_prompt: ClassVar = True
+
+    prompt: str | list[Any]
+    suffix: str | None = None
+    echo: bool | None = None
+    logprobs: TopLogprobs | None = None
+    best_of: int | None = None
+    response_format: Json | None = None
+    _texts: list[str]  # what goes before each prompt's answers
+
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+    def prompts(self, served: Served) -> list[Prompt]:
+        if self.best_of not in (None, self.choices()):
+            raise RequestError("best_of", "it must equal `n`")
+        if self.echo and self.logprobs is not None:
+            raise RequestError("echo", "the `logprobs` of a prompt are not computed")
+        is_one = isinstance(self.prompt, str) or all(type(own) is int for own in self.prompt)
+        given: list[Any] = [self.prompt] if is_one else list(self.prompt)
+        if len(given) * self.choices() > limits.CHOICES:
+            raise RequestError("prompt", f"its number, times `n`, may be at most {limits.CHOICES}")
+        schema = checked_schema(self.response_format, "response_format")
+        rows = [checked(served, self._ids(served, own), "prompt") for own in given]
+        decode = served.tokenizer.decode
+        self._texts = [(p if isinstance(p, str) else decode(p)) if self.echo else "" for p in given]
+        return [
+            Prompt(ids, grammar=None if schema is None else schema_grammar(schema)) for ids in rows
+        ]
+
+    def _ids(self, served: Served, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            text = self._with_suffix(served, prompt) if self.suffix else prompt
+            return encode(served, text, "prompt", adds_special_tokens=True) if text else []
+        if not (isinstance(prompt, list) and all(type(token) is int for token in prompt)):
+            raise RequestError("prompt", "it must be text, token ids, or a list of either")
+        if self.suffix:
+            raise RequestError("suffix", "it needs a `prompt` that is text")
+        served.tasks.check_tokens("prompt", prompt)
+        return prompt
+
+    def _with_suffix(self, served: Served, prompt: str) -> str:
+        for name in _INFILLING:
+            if name % "middle" in served.tokenizer.get_added_vocab():
+                return f"{name % 'prefix'}{prompt}{name % 'suffix'}{self.suffix}{name % 'middle'}"
+        raise RequestError("suffix", "this model has no tokens for filling in the middle of a text")
+
+    def whole(self, head: Json, replies: list[Reply]) -> Json:
+        choices = [
+            self._choice(own, self._echo(own) + own.text(TEXT), own.logprobs, own.finish)
+            for own in replies
+        ]
+        head = head | {"object": "text_completion"}
+        return head | {"choices": choices, "usage": self._usage(replies)}
+
+    def chunks(self, head: Json, replies: list[Reply], event: Event | str) -> Iterator[Json | str]:
+        head = head | {"object": "text_completion"}
+        match event:
+            case "begins" if self.echo:
+                for reply in replies:
+                    yield head | {"choices": [self._choice(reply, self._echo(reply), (), None)]}
+            case Event("grows" | "ends" as what, reply, _, text, logprobs):
+                finish = reply.finish if what == "ends" else None
+                yield head | {"choices": [self._choice(reply, text, logprobs, finish)]}
+            case "done":
+                yield from self._ending(head, replies)
+
+    def _echo(self, reply: Reply) -> str:
+        return self._texts[reply.index // self.choices()]
+
+    def _choice(self, reply: Reply, text: str, logprobs: Sequence[Logprob], finish: Any) -> Json:
+        reported = {
+            "tokens": [own["token"] for own in logprobs],
+            "token_logprobs": [own["logprob"] for own in logprobs],
+            "top_logprobs": [
+                {each["token"]: each["logprob"] for each in (*own["top_logprobs"], own)}
+                for own in logprobs
+            ],
+            "text_offset": [own.offset for own in logprobs],
+        }
+        shown = None if self.logprobs is None else reported
+        return {"index": reply.index, "text": text, "logprobs": shown, "finish_reason": finish}

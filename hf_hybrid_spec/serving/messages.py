@@ -1,0 +1,146 @@
+"""Anthropic's Messages API."""
+
+import json
+from collections.abc import Iterator
+from typing import ClassVar
+
+from pydantic import Field
+
+from hf_hybrid_spec.hf.requests import blaming
+from hf_hybrid_spec.serving.fields import Budget, Call, Json, Messages, Stops, checked_schema
+from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
+from hf_hybrid_spec.serving.prompts import Conversation, Prompt, encode_conversation
+from hf_hybrid_spec.serving.reply import Block, Event, Reply
+from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.serving.tools import Tools
+
+_MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
+    TEXT: ("text_delta", "text"),
+    REASONING: ("thinking_delta", "thinking"),
+    CALL: ("input_json_delta", "partial_json"),
+}
+
+
+class Message(Call):
+    id_prefix: ClassVar = "msg_"
+    refused: ClassVar = {"container": (), "mcp_servers": ([],)}
+
+    messages: Messages
+    system: str | list[Json] | None = None
+    max_tokens: Budget | None = None
+    stop_sequences: Stops = Field([])
+    tools: list[Json] = Field([])
+    tool_choice: Json = Field({"type": "auto"})
+    thinking: Json = Field({"type": "disabled"})
+    output_config: Json = Field({})
+    output_format: Json | None = None  # the earlier name of `output_config.format`
+
+    def budget(self) -> int | None:
+        return self.max_tokens
+
+    def stops(self) -> list[str]:
+        return [*filter(None, self.stop_sequences), *super().stops()]
+
+    def prompts(self, served: Served) -> list[Prompt]:
+        format = self.output_config.get("format") or self.output_format
+        options: Json = {"enable_thinking": self.thinking.get("type") != "disabled"}
+        if effort := self.output_config.get("effort"):
+            options["reasoning_effort"] = effort
+        options |= self.chat_template_kwargs or {}
+        with blaming("messages"):
+            turns = [{"role": "system", "content": self.system}] * bool(self.system)
+            turns += [turn for message in self.messages for turn in _turns(message)]
+        given = turns, self._tools(), checked_schema(format, "output_config"), options
+        conversation = Conversation(*given, separator="\n", continues=True)
+        return [encode_conversation(served, conversation, "messages")]
+
+    def _tools(self) -> Tools:
+        """Those without a schema are Anthropic's own, which a local model cannot have."""
+        functions = [
+            {name: own[name] for name in ("name", "description", "strict") if name in own}
+            | {"parameters": own["input_schema"]}
+            for own in self.tools
+            if "input_schema" in own
+        ]
+        with blaming("tool_choice"):
+            kind, is_single = self.tool_choice["type"], "disable_parallel_tool_use"
+            allowed = [self.tool_choice["name"]] if kind == "tool" else None
+            parallel = not (allowed or self.tool_choice.get(is_single))
+            return Tools.chosen(functions, _MODES.get(kind, f"type {kind}"), allowed, parallel)
+
+    def whole(self, head: Json, replies: list[Reply]) -> Json:
+        content = {"content": [_content(block) for block in replies[0].blocks]}
+        return _begun(head, replies[0]) | content | _ending(replies[0])
+
+    def chunks(self, head: Json, replies: list[Reply], event: Event | str) -> Iterator[Json | str]:
+        match event:
+            case "begins":
+                yield {"type": "message_start", "message": _begun(head, replies[0])}
+            case Event("opens", _, block):
+                empty = _content(Block(block.kind, block.index, block.name, id=block.id))
+                yield {"type": "content_block_start", "index": block.index, "content_block": empty}
+            case Event("grows", _, block, text):
+                kind, name = _DELTAS[block.kind]
+                delta = {"type": kind, name: text}
+                yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+            case Event("closes", _, block):
+                yield {"type": "content_block_stop", "index": block.index}
+            case Event("ends", reply):
+                yield {"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply)}
+                yield {"type": "message_stop"}
+
+
+def _turns(message: Json) -> Iterator[Json]:
+    """A user's message may hold the results of tools, which a model takes as messages."""
+    if isinstance(message["content"], str):
+        yield {"role": message["role"], "content": message["content"]}
+        return
+    turn: Json = {"role": message["role"], "content": []}
+    for part in message["content"]:
+        if part["type"] == "tool_result":
+            content = part.get("content") or []
+            content = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            content = [{"type": "text", "text": "Error:"}] * bool(part.get("is_error")) + content
+            yield {"role": "tool", "tool_call_id": part["tool_use_id"], "content": content}
+        elif part["type"] == "tool_use":
+            function = {"name": part["name"], "arguments": part["input"]}
+            call = {"id": part["id"], "type": "function", "function": function}
+            turn.setdefault("tool_calls", []).append(call)
+        elif part["type"] == "thinking":
+            turn["reasoning_content"] = part["thinking"]
+        elif part["type"] != "redacted_thinking":
+            turn["content"].append(part)
+    if turn["content"] or "tool_calls" in turn:
+        yield turn
+
+
+def _content(block: Block) -> Json:
+    if block.kind == CALL:
+        call = {"name": block.name, "input": json.loads(block.text or "{}")}
+        return {"type": "tool_use", "id": f"toolu_{block.id}", **call}
+    if block.kind == TEXT:
+        return {"type": "text", "text": block.text}
+    return {"type": "thinking", "thinking": block.text, "signature": ""}
+
+
+def _begun(head: Json, reply: Reply) -> Json:
+    return {
+        **{"id": head["id"], "type": "message", "role": "assistant", "model": head["model"]},
+        **{"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(reply)},
+    }
+
+
+def _ending(reply: Reply) -> Json:
+    reason = "stop_sequence" if reply.stop else _STOP_REASONS[reply.finish or "stop"]
+    return {"stop_reason": reason, "stop_sequence": reply.stop}
+
+
+def _usage(reply: Reply) -> Json:
+    return {
+        "input_tokens": len(reply.task.ids) - reply.cached,
+        "cache_read_input_tokens": reply.cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": reply.tokens,
+    }

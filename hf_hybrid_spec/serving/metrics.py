@@ -1,0 +1,37 @@
+"""What the server reports of itself: Prometheus metrics, and a line in the log for each answer."""
+
+import sys
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from starlette.types import Scope
+
+from hf_hybrid_spec.serving.reply import Reply
+
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        own: dict[str, Any] = {"namespace": "hf_hybrid_spec", "registry": self.registry}
+        timed: dict[str, Any] = own | {"buckets": _SECONDS}
+        self._requests = Counter("requests", "Requests that ended.", ["route", "status"], **own)
+        self._seconds = Histogram("request_seconds", "Whole requests.", ["route"], **timed)
+        self._tokens = Counter("tokens", "Prompt, cached, new and drafted.", ["kind"], **own)
+        self.first_token = Histogram("first_token_seconds", "Until a first token.", **timed)
+        self.running = Gauge("running_answers", "Answers that have a row.", **own)
+        self.waiting = Gauge("waiting_answers", "Answers that wait for a row.", **own)
+
+    def note_request(self, scope: Scope, status: int, seconds: float) -> None:
+        route = getattr(scope.get("route"), "path", "other")  # a client's own paths are unbounded
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    def note_reply(self, reply: Reply) -> None:
+        counts = len(reply.task.ids), reply.cached, reply.tokens, reply.drafted
+        for kind, count in zip(("prompt", "cached", "new", "drafted"), counts, strict=True):
+            self._tokens.labels(kind).inc(count)
+        line = f"{reply.tokens} new tokens in {reply.passes} target passes, {reply.cached} reused"
+        print(f"hf-hybrid-spec: {line if reply.finish else 'ended early'}", file=sys.stderr)

@@ -1,0 +1,118 @@
+"""Telling a model's reasoning, its text and its tool calls apart, as they are written."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from hf_hybrid_spec.data.messages import parsed
+from hf_hybrid_spec.serving.tools import CLOSE, OPEN
+
+TEXT, REASONING, CALL = "text", "reasoning", "call"
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a response template
+
+
+class Piece(NamedTuple):
+    kind: str
+    text: str  # of a call, all its arguments as JSON
+    name: str = ""  # of a call's function
+
+
+def overlap(text: str, marker: str) -> int:
+    """How many of the text's last characters might turn out to begin the marker."""
+    start = max(len(text) - len(marker) + 1, 0)
+    while (start := text.find(marker[0], start)) >= 0 and not marker.startswith(text[start:]):
+        start += 1
+    return 0 if start < 0 else len(text) - start
+
+
+def _call(function: Any) -> Piece:
+    arguments = parsed(function.get("arguments", function.get("parameters")) or {})
+    if not (isinstance(function["name"], str) and isinstance(arguments, dict)):
+        raise ValueError("this is no call")
+    return Piece(CALL, json.dumps(arguments, ensure_ascii=False, allow_nan=False), function["name"])
+
+
+class TagParser:
+    """For reasoning between two tags, and calls in the general form. A broken call stays text."""
+
+    def __init__(self, reasoning: tuple[str, str] | None = None, has_tools: bool = False) -> None:
+        """`reasoning` is as in `grammar_for`."""
+        self._opening, self._closing = reasoning or ("", "")
+        self._has_tools, self._held = has_tools, ""
+        self._kind = TEXT if reasoning is None else None  # None: reasoning may yet begin
+        self.tags = " ".join([*(reasoning or ()), *(OPEN, CLOSE) * has_tools])
+
+    def feed(self, text: str, is_last: bool) -> Iterator[Piece]:
+        self._held += text
+        if self._kind is None:
+            begun = self._held.lstrip()
+            if begun.startswith(self._opening):
+                self._kind, self._held = REASONING, begun.removeprefix(self._opening)
+            elif is_last or not self._opening.startswith(begun):
+                self._kind = TEXT
+        while self._kind is not None and self._held:
+            marker = self._closing if self._kind == REASONING else OPEN * self._has_tools
+            if marker and (start := self._held.find(marker)) >= 0:
+                yield Piece(self._kind, self._take(start))
+                if self._kind == REASONING:
+                    self._kind, self._held = TEXT, self._held[len(marker) :]
+                elif call := self._take_call(is_last):
+                    yield call
+                elif is_last:
+                    yield Piece(TEXT, self._take(len(OPEN)))
+                else:
+                    return
+            else:
+                kept = overlap(self._held, marker) if marker and not is_last else 0
+                yield Piece(self._kind, self._take(len(self._held) - kept))
+                return
+
+    def _take(self, count: int) -> str:
+        text, self._held = self._held[:count], self._held[count:]
+        return text
+
+    def _take_call(self, is_last: bool) -> Piece | None:
+        """The JSON says where it ends, since an argument may hold the closing tag."""
+        if is_last or CLOSE in self._held:
+            with suppress(ValueError, LookupError, AttributeError, RecursionError):
+                body = self._held.removeprefix(OPEN).lstrip()
+                function, end = json.JSONDecoder(strict=False).raw_decode(body)
+                if (rest := body[end:].lstrip()).startswith(CLOSE) or (is_last and not rest):
+                    call, self._held = _call(function), rest.removeprefix(CLOSE)
+                    return call
+        return None
+
+
+class TemplateParser:
+    """Transformers' parser, for a model that has a form of its own."""
+
+    def __init__(self, tokenizer: Any, template: Any, prompt: str, tools: Any) -> None:
+        self._parser = tokenizer.get_response_parser(template, prefix=prompt, tools=tools)
+        self._has_tools, self._unparsed = bool(tools), ""
+        self.tags = json.dumps(template, ensure_ascii=False).replace("\\", "")
+
+    def feed(self, text: str, is_last: bool) -> Iterator[Piece]:
+        """After anything that cannot be parsed, the rest is text."""
+        self._unparsed += text
+        if self._parser is not None:
+            try:
+                events = self._parser.feed(text) + (self._parser.finalize()[1] if is_last else [])
+                yield from [piece for event in events for piece in self._pieces(event)]
+                return
+            except (ValueError, LookupError, TypeError, AttributeError):
+                self._parser = None
+        yield Piece(TEXT, self._unparsed)
+        self._unparsed = ""
+
+    def _pieces(self, event: dict[str, Any]) -> Iterator[Piece]:
+        if event["field"] != "tool_calls":
+            if text := event.get("text"):
+                self._unparsed = self._unparsed.partition(text)[2]
+                yield Piece(REASONING if event["field"] in REASONING_FIELDS else TEXT, text)
+        elif event["type"] == "region_close":
+            calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
+            if not self._has_tools:
+                raise ValueError("no tool was offered")
+            yield from [_call(own.get("function", own)) for own in calls]
+            self._unparsed = ""

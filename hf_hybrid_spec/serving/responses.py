@@ -1,0 +1,187 @@
+"""OpenAI's Responses API, without stored state: a client sends the whole conversation each time."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from hf_hybrid_spec.hf.requests import blaming
+from hf_hybrid_spec.serving.fields import (
+    Budget,
+    Call,
+    Json,
+    Messages,
+    TopLogprobs,
+    checked_schema,
+    effort_options,
+)
+from hf_hybrid_spec.serving.parsers import CALL, TEXT
+from hf_hybrid_spec.serving.prompts import Conversation, Prompt, encode_conversation
+from hf_hybrid_spec.serving.reply import Block, Event, Reply
+from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.serving.tools import openai_tools
+
+_ECHOED = {
+    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
+    *("temperature", "text", "tool_choice", "tools", "top_p"),
+}
+
+
+class Response(Call):
+    id_prefix: ClassVar = "resp_"
+    refused: ClassVar = {
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
+        **{"background": (False,), "context_management": ([],), "image": ()},
+    }
+
+    input: Annotated[str | Messages, Field(union_mode="left_to_right")]
+    instructions: str | None = None
+    max_output_tokens: Budget | None = None
+    text: Json = Field({"format": {"type": "text"}})
+    tools: list[Json] = Field([])
+    tool_choice: str | Json = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: Json | None = None
+    include: list[str] = Field([])
+    top_logprobs: TopLogprobs | None = None
+    metadata: Json = Field({})
+    _sent: int = 0  # events
+
+    def budget(self) -> int | None:
+        return self.max_output_tokens
+
+    def alternatives(self) -> int | None:
+        is_asked = self.top_logprobs or "message.output_text.logprobs" in self.include
+        return self.top_logprobs or 0 if is_asked else None
+
+    def prompts(self, served: Served) -> list[Prompt]:
+        tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        schema = checked_schema(self.text.get("format"), "text")
+        options = effort_options((self.reasoning or {}).get("effort"))
+        options |= self.chat_template_kwargs or {}
+        with blaming("input"):
+            system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+            conversation = Conversation(system + _messages(self.input), tools, schema, options)
+        return [encode_conversation(served, conversation, "input")]
+
+    def whole(self, head: Json, replies: list[Reply]) -> Json:
+        (reply,), prompt = replies, len(replies[0].task.ids)
+        is_cut = reply.finish == "length"
+        return self._begun(head) | {
+            "status": "incomplete" if is_cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "output": [self._item(reply, block) for block in reply.blocks],
+            "usage": {
+                "input_tokens": prompt,
+                "input_tokens_details": {"cached_tokens": reply.cached, "cache_write_tokens": 0},
+                "output_tokens": reply.tokens,
+                "output_tokens_details": {"reasoning_tokens": reply.reasoned},
+                "total_tokens": prompt + reply.tokens,
+            },
+        }
+
+    def _begun(self, head: Json) -> Json:
+        return self.model_dump(include=_ECHOED) | {
+            **{"id": head["id"], "object": "response", "created_at": head["created"]},
+            **{"model": head["model"], "status": "in_progress", "output": [], "store": False},
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+        }
+
+    def _item(self, reply: Reply, block: Block) -> Json:
+        is_cut = reply.finish == "length" and block is reply.blocks[-1] and block.kind != CALL
+        item = {"id": f"item_{block.id}", "status": "incomplete" if is_cut else "completed"}
+        if block.kind == CALL:
+            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
+            return item | {"type": "function_call", **call, **self._namespace(block.name)}
+        if block.kind == TEXT:
+            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+
+    def _namespace(self, name: str) -> Json:
+        groups = (own for own in self.tools if own.get("type") == "namespace")
+        owners = (own for own in groups if any(f.get("name") == name for f in own["tools"]))
+        return next(({"namespace": own.get("name")} for own in owners), {})
+
+    def chunks(self, head: Json, replies: list[Reply], event: Event | str) -> Iterator[Json | str]:
+        if event == "begins":
+            for name in "created", "in_progress":
+                yield self._event(name, response=self._begun(head))
+        elif isinstance(event, str):
+            response = self.whole(head, replies)
+            yield self._event(response["status"], response=response)
+        elif event.what != "ends":
+            yield from self._of_block(event)
+
+    def _of_block(self, event: Event) -> Iterator[Json]:
+        what, reply, block, text, logprobs = event
+        item, is_call = self._item(reply, block), block.kind == CALL
+        place: Json = {"item_id": item["id"], "output_index": block.index}
+        place |= {} if is_call else {"content_index": 0}
+        topic = "function_call_arguments" if is_call else item["content"][0]["type"]
+        if what == "opens":
+            empty: Json = {"arguments": ""} if is_call else {"content": []}
+            empty["status"] = "in_progress"
+            yield self._event("output_item.added", output_index=block.index, item=item | empty)
+            if not is_call:
+                yield self._event("content_part.added", **place, part=_part(Block(block.kind, 0)))
+        elif what == "grows":
+            yield self._event(f"{topic}.delta", **place, delta=text, logprobs=logprobs)
+        elif is_call:
+            yield self._event(f"{topic}.done", **place, arguments=block.text, name=block.name)
+        else:
+            yield self._event(f"{topic}.done", **place, text=block.text, logprobs=block.logprobs)
+            yield self._event("content_part.done", **place, part=_part(block))
+        if what == "closes":
+            yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        self._sent += 1
+        return {"type": f"response.{kind}", "sequence_number": self._sent - 1, **fields}
+
+    def failure(self, head: Json, body: Json) -> Json:
+        error = {"code": "server_error", "message": body["error"]["message"]}
+        response = self._begun(head) | {"status": "failed", "error": error}
+        return self._event("failed", response=response)
+
+
+def _part(block: Block) -> Json:
+    if block.kind != TEXT:
+        return {"type": "reasoning_text", "text": block.text}
+    return {
+        "type": "output_text",
+        "text": block.text,
+        "annotations": [],
+        "logprobs": block.logprobs,
+    }
+
+
+def _messages(items: str | list[Json]) -> list[Json]:
+    """The reasoning, text and calls of one answer are several items, but one message."""
+    if isinstance(items, str) or str(items[0].get("type")).startswith("input_"):
+        return [{"role": "user", "content": items}]
+    messages = list[Json]()
+
+    def answer() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for item in items:
+        kind = item.get("type") or "message"
+        if kind == "message" and item["role"] == "assistant" and "content" not in answer():
+            answer()["content"] = item.get("content")
+        elif kind == "message":
+            messages.append({"role": item["role"], "content": item.get("content")})
+        elif kind == "reasoning":
+            parts = item.get("content") or item.get("summary") or ()
+            answer()["reasoning_content"] = "".join(part["text"] for part in parts)
+        elif kind == "function_call":
+            function = {"name": item["name"], "arguments": item["arguments"]}
+            call = {"id": item["call_id"], "type": "function", "function": function}
+            answer().setdefault("tool_calls", []).append(call)
+        elif kind == "function_call_output":
+            result = {"tool_call_id": item["call_id"], "content": item["output"]}
+            messages.append({"role": "tool", **result})
+        else:
+            raise ValueError(f"an item of type {kind!r:.40} is not supported")
+    return messages

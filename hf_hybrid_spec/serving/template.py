@@ -1,0 +1,112 @@
+"""The chat template for one request, whose messages may hold images, audio and video."""
+
+import secrets
+from contextlib import suppress
+from typing import Any
+
+from hf_hybrid_spec.data.messages import Message
+from hf_hybrid_spec.hf.requests import RequestError
+from hf_hybrid_spec.serving import limits
+from hf_hybrid_spec.serving.served import Served
+
+_VIDEO_FRAMES = 32  # some processors would load them all
+_TRANSCRIPT = (  # for a model that has no template
+    "{% for turn in messages %}{{ turn.role | capitalize }}: {{ turn.content }}\n\n{% endfor %}"
+    "Assistant:"
+)
+_NOT_FOR_CLIENTS = {
+    *("chat_template", "conversation", "messages", "tools", "add_generation_prompt"),
+    *("tokenize", "return_tensors", "return_dict", "self"),
+}
+
+
+class Template:
+    """It stands in for a tokenizer in data/messages.py, where a message's content is text.
+
+    Each medium is therefore a mark in that text, until the template is applied.
+    """
+
+    def __init__(self, served: Served, options: dict[str, Any]) -> None:
+        if taken := options.keys() & _NOT_FOR_CLIENTS:
+            raise RequestError("chat_template_kwargs", f"`{min(taken)}` cannot be set")
+        self._served, self._options, self._media = served, options, list[dict[str, Any]]()
+        self._mark = secrets.token_hex(8)
+        has_own = getattr(served.processor, "chat_template", None) is not None
+        self._owner = served.processor if has_own else served.tokenizer
+        self.is_bare = self._owner.chat_template is None
+        self.chat_template = str(self._owner.chat_template or _TRANSCRIPT)
+        self.shows_calls = "tool_calls" in self.chat_template
+
+    def read(self, content: Any, separator: str) -> str:
+        """A message's text, or its parts in the form of any protocol."""
+        if content is None or isinstance(content, str):
+            return content or ""
+        text = ""
+        for part in map(self._part, content):
+            is_apart = text and not (text.endswith(self._mark) or part.startswith(self._mark))
+            text += separator + part if is_apart else part
+        return text
+
+    def _part(self, part: dict[str, Any]) -> str:
+        kind, source = part["type"], part.get("source") or {}
+        if kind in ("text", "input_text", "output_text", "refusal"):
+            return "" + part["refusal" if kind == "refusal" else "text"]
+        if kind == "document" and source.get("type") == "text":
+            return "" + source["data"]
+        if kind == "image":
+            url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
+        elif kind == "input_audio":
+            url = part[kind]["data"] if isinstance(part[kind], dict) else part[kind]
+        elif kind in ("image_url", "input_image", "audio_url", "video_url"):
+            url = part["image_url" if kind == "input_image" else kind]
+            url = url["url"] if isinstance(url, dict) else url
+        else:
+            raise ValueError(f"a part of type {kind!r:.40} is not supported")
+        medium = kind.removeprefix("input_").removesuffix("_url")
+        reader = "feature_extractor" if medium == "audio" else f"{medium}_processor"
+        if getattr(self._owner, reader, None) is None:
+            raise ValueError(f"this model takes no {medium}")
+        if len(self._media) == limits.MEDIA:
+            raise ValueError(f"a request may have at most {limits.MEDIA} images, sounds or videos")
+        self._media.append({"type": medium, "url": "" + url})
+        return f"{self._mark}{len(self._media) - 1}{self._mark}"
+
+    def apply_chat_template(self, turns: list[Message], **given: Any) -> Any:
+        if self._owner is self._served.processor:
+            turns = [own | {"content": self._parts(own["content"])} for own in turns]
+        options = {"add_generation_prompt": True, "tokenize": False, **given, **self._options}
+        options |= {"chat_template": _TRANSCRIPT} if self.is_bare else {}
+        return self._owner.apply_chat_template(turns, **options)
+
+    def _parts(self, text: str) -> list[dict[str, Any]]:
+        return [
+            dict(self._media[int(piece)]) if index % 2 else {"type": "text", "text": piece}
+            for index, piece in enumerate(text.split(self._mark))
+            if piece
+        ]
+
+    def shown_with_tools(self) -> str | None:
+        """A short prompt with a tool, or None if the template does not show the tool."""
+        function = {"name": self._mark[::-1], "description": "", "parameters": {"properties": {}}}
+        with suppress(Exception):  # a template is a program, and may raise anything
+            tools = [{"type": "function", "function": function}]
+            text = self.apply_chat_template([{"role": "user", "content": "?"}], tools=tools)
+            return text if function["name"] in text else None
+        return None
+
+    def media_inputs(self, turns: list[Message], tools: Any, begun: str) -> dict[str, Any]:
+        """All of the model's inputs, if there are media. This fetches and decodes them."""
+        if not self._media:
+            return {}
+        options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "tools": tools}
+        if begun:
+            turns = [*turns, {"role": "assistant", "content": begun}]
+            options |= {"add_generation_prompt": False, "continue_final_message": True}
+        if any(own["type"] == "video" for own in self._media):
+            hears = getattr(self._owner, "feature_extractor", None) is not None
+            options |= {"num_frames": _VIDEO_FRAMES, "load_audio_from_video": hears}
+        try:
+            inputs = self.apply_chat_template(turns, **options)
+        except Exception as error:  # each library that fetches or decodes has errors of its own
+            raise ValueError(f"its media cannot be read: {error}") from error
+        return dict(inputs.to(self._served.model.device, dtype=self._served.model.dtype))

@@ -1,0 +1,157 @@
+"""Tools in a general form that any model can be shown, and grammars for calls in that form.
+
+The form is that of Hermes, which Qwen and SmolLM3 also use: a JSON object between two tags.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_hybrid_spec.data.messages import Message, parsed
+from hf_hybrid_spec.hf.constraint import json_rule, schema_grammar
+from hf_hybrid_spec.hf.requests import RequestError, blaming
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+_INSTRUCTION = f"""You can call these tools:
+%s
+
+To call a tool, write this, with nothing after it but other calls:
+{OPEN}
+{{"name": <the tool's name>, "arguments": <a JSON object>}}
+{CLOSE}"""
+
+
+@dataclass(frozen=True)
+class Tools:
+    functions: list[dict[str, Any]] = field(default_factory=list)  # as OpenAI describes them
+    required: bool = False  # whether the answer must call one
+    allowed: list[str] | None = None  # the names that may be called, if not all
+    parallel: bool = True  # whether it may make several calls
+
+    @classmethod
+    def chosen(
+        cls, functions: list[Any], mode: str, allowed: list[str] | None, parallel: bool
+    ) -> "Tools":
+        """`mode` is "none", "auto" or "required"."""
+        if not all(isinstance(own.get("name"), str) and own["name"] for own in functions):
+            raise RequestError("tools", "each function needs a name")
+        if not all(isinstance(own.get("parameters") or {}, dict) for own in functions):
+            raise RequestError("tools", "a function's parameters must be a JSON schema")
+        if mode not in ("none", "auto", "required"):
+            raise RequestError("tool_choice", f"{mode!r:.40} is not supported")
+        if unknown := set(allowed or ()) - {own["name"] for own in functions}:
+            raise RequestError("tool_choice", f"`tools` has no function {min(unknown)!r:.80}")
+        if mode == "required" and (not functions or allowed == []):
+            raise RequestError("tool_choice", "a call is required, but there is no function")
+        is_off = mode == "none" or allowed == []
+        return cls() if is_off else cls(functions, mode == "required", allowed, parallel)
+
+    @property
+    def need_grammar(self) -> bool:
+        is_strict = any(own.get("strict") for own in self.functions)
+        return self.required or self.allowed is not None or is_strict
+
+    @property
+    def for_template(self) -> list[dict[str, Any]] | None:
+        return [{"type": "function", "function": own} for own in self.functions] or None
+
+
+def openai_tools(tools: list[Any] | None, choice: Any, parallel: bool) -> Tools:
+    """From the fields of chat completions, or the flatter ones of responses.
+
+    Tools that OpenAI runs itself, such as its web search, are passed over.
+    """
+    with blaming("tools"):
+        flat = [own for tool in tools or () for own in tool.get("tools", [tool])]
+        if any(own.get("type") == "custom" for own in flat):
+            raise ValueError('those of type "custom" are not supported; describe it as a function')
+        functions = [_function(own) for own in flat if own.get("type", "function") == "function"]
+    with blaming("tool_choice"):
+        if isinstance(choice, str):
+            return Tools.chosen(functions, choice, None, parallel)
+        if choice["type"] == "function":
+            return Tools.chosen(functions, "required", [_function(choice)["name"]], parallel=False)
+        if choice["type"] != "allowed_tools":
+            raise ValueError(f"the type {choice['type']!r:.40} is not supported")
+        choice = choice.get("allowed_tools", choice)
+        names = [_function(own)["name"] for own in choice["tools"] if own["type"] == "function"]
+        return Tools.chosen(functions, choice["mode"], names, parallel)
+
+
+def _function(tool: dict[str, Any]) -> dict[str, Any]:
+    return {**(tool.get("function") or {name: own for name, own in tool.items() if name != "type"})}
+
+
+def in_general_form(messages: list[Message], tools: Tools) -> list[Message]:
+    """The conversation with its tools, calls and results as text in the usual three roles."""
+    turns = list[Message]()
+    for message in messages:
+        turn = dict(message)
+        calls = map(_spelled, turn.pop("tool_calls", None) or ())
+        turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+        if turn["role"] in ("tool", "function"):
+            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
+            turn = {"role": "user", "content": result}
+        turns.append(turn)
+    if tools.functions:
+        listed = "\n".join(json.dumps(own, ensure_ascii=False) for own in tools.functions)
+        place = int(turns[0]["role"] in ("system", "developer"))
+        turns.insert(place, {"role": "system", "content": _INSTRUCTION % listed})
+    return turns
+
+
+def _spelled(call: dict[str, Any]) -> str:
+    function = call["function"]
+    fields = {"name": function["name"], "arguments": parsed(function.get("arguments") or "{}")}
+    return f"{OPEN}\n{json.dumps(fields, ensure_ascii=False)}\n{CLOSE}"
+
+
+def grammar_for(
+    tools: Tools,
+    schema: dict[str, Any] | None,
+    reasoning: tuple[str, str] | None,
+    special: Callable[[str], int | None],
+) -> str:
+    """Reasoning, then calls or an answer, which is free text if there is no `schema`.
+
+    `reasoning` has the tags around it; the first is empty if the prompt has opened it already.
+    `special` gives a tag's token, if that is a special one, which no text matches.
+    """
+    rules = ["TEXT: /(?s:.*)/", "SPACE: /[ \\n]{1,2}/"]
+
+    def tag(text: str) -> str:
+        return json.dumps(text) if (token := special(text)) is None else f"<[{token}]>"
+
+    def text_until(name: str, end: str) -> None:
+        rules.append(f"{name}{'[lazy]' * (special(end) is None)}: TEXT {tag(end)}")
+
+    answers = [] if tools.required else ["TEXT" if schema is None else json_rule(schema)]
+    if offered := [f for f in tools.functions if f["name"] in (tools.allowed or [f["name"]])]:
+        rules.append(f"call: {' | '.join(map(_call_rule, offered))}")
+        rest = f'"\\n" call "\\n" {tag(CLOSE)}'
+        if answers == ["TEXT"]:
+            text_until("opening", OPEN)
+        else:
+            rules.append(f"opening: {tag(OPEN)}")
+        answers.append(f"opening {rest}" + f' ("\\n" {tag(OPEN)} {rest})*' * tools.parallel)
+    rules.append(f"answer: {' | '.join(answers)}")
+    if reasoning is None:
+        return "\n".join(["start: answer", *rules])
+    text_until("thought", reasoning[1])
+    first = f"({tag(reasoning[0])} thought SPACE?)?" if reasoning[0] else "thought SPACE?"
+    return "\n".join([f"start: {first} answer", *rules])
+
+
+def _call_rule(function: dict[str, Any]) -> str:
+    """A function that is not strict, and whose schema cannot be compiled, takes any object."""
+    schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
+    schema, is_strict = {"type": "object"} | schema, bool(function.get("strict"))
+    try:
+        arguments = schema_grammar(schema, is_strict).removeprefix("start: ")
+    except ValueError as error:
+        if is_strict:
+            raise RequestError("tools", f"in {function['name']!r:.80}, {error}") from None
+        arguments = json_rule({"type": "object"})
+    opening = f'{{"name": {json.dumps(function["name"])}, "arguments": '
+    return f'{json.dumps(opening)} {arguments} "}}"'

@@ -1,0 +1,61 @@
+"""OpenAI's transcriptions, for a speech model."""
+
+import asyncio
+import base64
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+from transformers.audio_utils import load_audio
+
+from hf_hybrid_spec.hf.requests import RequestError, blaming
+from hf_hybrid_spec.serving.exchange import sse
+from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.serving.worker import Worker
+
+_REFUSED = ("include", "timestamp_granularities", "known_speaker_names", "known_speaker_references")
+
+
+async def transcribe(served: Served, worker: Worker, request: Request) -> Response:
+    if getattr(served.processor, "feature_extractor", None) is None:
+        raise RequestError("model", "it takes no audio")
+    async with request.form() as form:
+        fields = {name.removesuffix("[]"): value for name, value in form.items()}
+        if isinstance(file := fields.get("file", ""), str):
+            raise RequestError("file", "it must be an uploaded file")
+        content = await file.read()
+    served.check_name(fields.get("model"))
+    for name in fields.keys() & _REFUSED:
+        raise RequestError(name, "this server does not support it")
+    if (kind := fields.get("response_format", "json")) not in ("json", "text"):
+        raise RequestError("response_format", 'it must be "json" or "text"')
+    text = await asyncio.wrap_future(worker.alone.submit(_text, served, worker, content, fields))
+    if str(fields.get("stream")).lower() == "true":
+        return Response(sse(text), media_type="text/event-stream")
+    return JSONResponse({"text": text}) if kind == "json" else PlainTextResponse(text)
+
+
+def _text(served: Served, worker: Worker, content: bytes, fields: dict[str, Any]) -> str:
+    model, processor, options = served.model, served.processor, dict[str, Any]()
+    rate = processor.feature_extractor.sampling_rate
+    try:
+        audio = load_audio(base64.b64encode(content).decode(), sampling_rate=rate)
+    except Exception as error:  # each decoder has errors of its own
+        raise RequestError("file", f"it cannot be read as audio: {error!s:.300}") from error
+    extraction: dict[str, Any] = {"sampling_rate": rate, "return_tensors": "pt"}
+    if len(audio) > getattr(processor.feature_extractor, "n_samples", len(audio)):
+        # Whisper would otherwise hear only the first 30 seconds.
+        extraction |= {"truncation": False, "padding": "longest", "return_attention_mask": True}
+        options["return_timestamps"] = True
+    inputs = processor(audio, **extraction).to(model.device, dtype=model.dtype)
+    with blaming("temperature"):
+        if (temperature := float(fields.get("temperature") or 0)) > 0:
+            options |= {"temperature": temperature, "do_sample": True}
+    with blaming("prompt"):
+        if fields.get("prompt"):
+            ids = processor.get_prompt_ids(fields["prompt"], return_tensors="pt")
+            options["prompt_ids"] = ids.to(model.device)
+    options |= {"language": fields["language"]} if fields.get("language") else {}
+    with blaming("language" if "language" in options else None):
+        output = model.generate(**inputs, **options, candidate_generator=worker.generator)
+    return processor.batch_decode(output, skip_special_tokens=True)[0]

@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from hf_hybrid_spec.hf.requests import TaskMaker
+from tests.serving import harness, models
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with harness.in_thread(models.saved(tmp_path_factory.mktemp("served"))) as clients:
+        yield clients
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """`script(server, text)` makes the model want to write that text, and then to stop.
+
+    A grammar still has the last word. `script.prompts` are the texts that the model was given.
+    """
+    make = TaskMaker.__call__
+
+    def use(server, text):
+        tokenizer = server.served.tokenizer
+        tokens = [*tokenizer.encode(text), models.EOS]
+
+        def scripted(self, request, key=None):
+            def prefer(ids, scores):
+                token = tokens[min(ids.shape[1] - len(request.ids), len(tokens) - 1)]
+                return scores.index_fill(1, torch.tensor(token), 1e3)
+
+            use.prompts.append(tokenizer.decode(request.ids))
+            task = make(self, request, key)
+            task.processors.insert(0, prefer)
+            return task
+
+        monkeypatch.setattr(TaskMaker, "__call__", scripted)
+
+    use.prompts = []
+    return use
