@@ -11,13 +11,37 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
-.PHONY: demo test test-ecosystem test-oldest test-models test-wheel test-git test-vllm lint gpu-check gpu-check-tiny
+.PHONY: demo wheels lint gpu-check gpu-check-tiny test test-ecosystem test-oldest test-models
+.PHONY: test-wheel test-git test-vllm test-arm test-sanitizers test-openmp
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2
+
+# For every system, from any one, into dist/.
+wheels:
+	$(PYTHON) -m venv build/venv
+	for target in linux-x86_64 linux-aarch64 darwin-arm64 win32-amd64; do \
+		HF_HYBRID_SPEC_TARGET=$$target build/venv/bin/pip wheel --quiet --no-deps -w dist . || exit; done
+
+# These three run the tests of the C code on other builds of it. They need Debian's packages
+# qemu-user and libc6-arm64-cross; gcc; and libomp5.
+C_TESTS = tests/kernels/test_gemm.py tests/fused/test_fused_decoder.py tests/fused/test_formats.py \
+	tests/fused/test_quantized.py
+C_POLICY_TESTS = tests/policy/test_tree.py tests/policy/test_allocation.py
+PYTEST_WITH = $(BIN)/python -m pytest -q -p tests.native.
+
+test-arm: $(VENV)/.installed-dev
+	$(PYTEST_WITH)arm $(C_TESTS) $(C_POLICY_TESTS) -k "not thread and not long_prompt"
+
+test-sanitizers: $(VENV)/.installed-dev
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
+		ASAN_OPTIONS=detect_leaks=0 $(PYTEST_WITH)sanitizers --capture=sys $(C_TESTS) tests/policy
+
+test-openmp: $(VENV)/.installed-dev
+	$(PYTEST_WITH)intel_openmp $(C_TESTS)
 
 # These libraries are large, so they get an environment of their own.
 test-ecosystem:

@@ -4,16 +4,15 @@ Two processes, the peers' and ours, compile and rehearse side by side. Then each
 """
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import torch
@@ -22,8 +21,7 @@ import transformers
 from benchmarks.gpu_check import worker
 from benchmarks.gpu_check.scripted import ROWS
 from benchmarks.gpu_check.worker import COMPILED, EAGER, LOOKUP, OURS, OURS_EAGER, Result
-from hf_hybrid_spec.kernels import toolchain
-from hf_hybrid_spec.policy.native.library import library
+from tools import toolchain
 
 HERE = Path(__file__).parent
 SECONDS = 460  # after which it stops, so that it ends within 8 minutes
@@ -35,18 +33,10 @@ TESTS = (
 )
 
 
-def build_drafting_code(folder: str) -> None:
-    """With the C compiler that Triton needs anyway, into a cache that only our processes use."""
-
-    def with_cc(source: Path, flags: tuple[str, ...], scratch: Path) -> Path:
-        portable = [flag for flag in flags if not flag.startswith(("-mcpu", "-nostdlib"))]
-        subprocess.run(["cc", *portable, source, "-o", scratch / "built.so"], check=True)
-        return scratch / "built.so"
-
-    os.environ["XDG_CACHE_HOME"] = folder
-    with mock.patch.object(toolchain, "_compile", with_cc):
-        if library() is None:
-            sys.exit("gpu-check needs a C compiler named `cc`.")
+def build_drafting_code() -> None:
+    """A GPU machine may lack `ziglang`, but it has the C compiler that Triton needs."""
+    if importlib.util.find_spec("ziglang") is None:
+        toolchain.built("drafting", compiler=["cc"])
 
 
 def table(heads: list[str], rows: dict[str, list[str]]) -> None:
@@ -140,16 +130,15 @@ def main() -> None:
         parser.error(f"--traces must hold only token ids below {limit}.")
     device = "the CPU, whose times say nothing" if args.tiny else torch.cuda.get_device_name()
     print(f"PyTorch {torch.__version__}, Transformers {transformers.__version__}, on {device}")
-    with tempfile.TemporaryDirectory() as folder:
-        build_drafting_code(folder)
-        try:
-            status = run(settings, start + args.seconds)
-        except (TimeoutError, subprocess.TimeoutExpired):
-            sys.exit(f"Stopped after {args.seconds:.0f} s, before the end. `--seconds` gives more.")
-        finally:
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    child.terminate()
+    build_drafting_code()
+    try:
+        status = run(settings, start + args.seconds)
+    except (TimeoutError, subprocess.TimeoutExpired):
+        sys.exit(f"Stopped after {args.seconds:.0f} s, before the end. `--seconds` gives more.")
+    finally:
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.terminate()
     print(
         f"\nThe tests {'FAILED' if status else 'passed'}. {time.monotonic() - start:.0f} s in all."
     )

@@ -36,7 +36,7 @@ def for_own_forward(arguments: Namespace) -> Namespace:
 def load_generator(
     arguments: Namespace, tokenizer: Any, saved: Path | None = None
 ) -> HybridCandidateGenerator:
-    options = {"tokenizer": tokenizer}
+    options = {"tokenizer": tokenizer, "state_dir": getattr(arguments, "state_dir", None)}
     if getattr(arguments, "history", None) is not None:
         options["history"] = History.load(arguments.history, tokenizer)
     if arguments.predictor is not None:
@@ -76,6 +76,8 @@ def portable(arguments: Namespace) -> Namespace:
     for flag in "model", "assistant", "companion", "predictor", "history":
         if flags.get(flag) not in (None, QUANTIZED) and Path(flags[flag]).exists():
             flags[flag] = str(Path(flags[flag]).resolve())
+    if flags.get("state_dir"):
+        flags["state_dir"] = str(Path(flags["state_dir"]).expanduser().absolute())
     flags["prompts"] = [path.absolute() for path in arguments.prompts]
     return Namespace(**flags)
 

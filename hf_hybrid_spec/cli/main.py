@@ -74,6 +74,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "text that the answer may copy, such as the file to edit; may be repeated",
     },
+    "state-dir": {"metavar": "FOLDER", "help": "keeps what is learned, and text, for the next run"},
     "host": {"default": "127.0.0.1", "help": "default: %(default)s, this machine only"},
     "port": {"type": port, "default": 8000, "help": "default: %(default)s"},
     "parallel": {
@@ -134,7 +135,7 @@ def parser() -> argparse.ArgumentParser:
         "generate",
         "Stream the answer to one prompt, or work through a file of --prompts.",
         "model! prompts field output limit batch-size workers ray-address history temperature "
-        f"prediction schema {running}",
+        f"prediction schema state-dir {running}",
         batch_size={"default": 8},
         history={"nargs": None, "help": "a saved History to start from"},
         output={"help": "a JSON Lines file to write or resume"},
@@ -142,7 +143,8 @@ def parser() -> argparse.ArgumentParser:
     command(
         "serve",
         "Serve a model to the clients of OpenAI and Anthropic.",
-        "model! host port parallel api-key history assistant companion predictor dtype device",
+        "model! host port parallel api-key history state-dir assistant companion predictor dtype "
+        "device",
         history={"nargs": None, "help": "a saved History to start from"},
     )
     command(

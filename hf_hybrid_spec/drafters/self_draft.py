@@ -11,7 +11,7 @@ from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.sampler import KeyedNoise, StreamNoise
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.fused import quantized
-from hf_hybrid_spec.kernels.structs import Program
+from hf_hybrid_spec.fused.program import Program
 from hf_hybrid_spec.policy.cost import Cost
 from hf_hybrid_spec.policy.draft import Draft, Id, Path, TopK
 from hf_hybrid_spec.runners.guard import ModelRunner
@@ -40,7 +40,7 @@ class SelfDrafter(BaseDrafter):
         self._decoder, self._runner, self._at_once = plan.decoder, runner, at_once
         self._keeper = plan.knowledge.once(CopyKeeper, CopyKeeper)
         self._keeper.check(plan.decoder)
-        self._sparsity = plan.sparsity
+        self._plan = plan
         self.cost = plan.cost_of_copy if plan.needs.measured else None
         share = quantized.bytes_of_copy(plan.decoder) / quantized.bytes_of_original(plan.decoder)
         self._share, self._passes = share + OVERHEAD, 0
@@ -83,9 +83,10 @@ class SelfDrafter(BaseDrafter):
         if self._keeper.copy is None:
             requests = [own.request for own in self.sequences.values()]
             ahead = max(request.budget - request.generated for request in requests)
-            if self._at_once or self._keeper.would_repay(ahead, self._sparsity):
+            is_due = self._at_once or self._keeper.finds_stored(self._plan)
+            if is_due or self._keeper.would_repay(ahead, self._plan.sparsity):
                 start = time.perf_counter()
-                self.advice = self._keeper.make(self._decoder, requests[0].tokens)
+                self.advice = self._keeper.make(self._plan, requests[0].tokens)
                 self.prefill_seconds += time.perf_counter() - start
         return self._keeper.copy is not None
 

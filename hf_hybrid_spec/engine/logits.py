@@ -10,7 +10,6 @@ from torch import Tensor
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.engine.scoring import Draws
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
-from hf_hybrid_spec.policy.native.library import library
 from hf_hybrid_spec.policy.tops import LAYOUT, PAD, TOP, PackedTops, top_tokens
 
 # Looking only inside the blocks with the highest maxima is several times quicker than `topk` over
@@ -39,7 +38,7 @@ def top_k(logits: Tensor, count: int = TOP) -> tuple[list[int], list[TopK]]:
 
 def _summarize(logits: Tensor, count: int) -> Summary:
     count = min(count, TOP, logits.shape[1])
-    if logits.is_cpu and logits.dtype in _FITS_FLOAT32 and library():
+    if logits.is_cpu and logits.dtype in _FITS_FLOAT32:
         return _on_cpu(logits.detach().float(), count)
     return _on_device(logits, count)
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from hf_hybrid_spec.fused.cache import SequenceKV
 from hf_hybrid_spec.fused.feed import Feed, Tree, chunks
 from hf_hybrid_spec.fused.modules import Unsupported
-from hf_hybrid_spec.fused.program import assemble
+from hf_hybrid_spec.fused.program import Program, assemble
 from hf_hybrid_spec.fused.reference import float32_logits, reads_quantized_layers
 from hf_hybrid_spec.fused.weights import Weights
-from hf_hybrid_spec.kernels import native, structs
+from hf_hybrid_spec.fused.wide import run_routed
+from hf_hybrid_spec.kernels import native, routes, structs
 from hf_hybrid_spec.target.provenance import Provenance
 
 PROBE_TOKENS = 6
@@ -37,8 +38,9 @@ class FusedDecoder:
 
     def __init__(self, weights: Weights, library: ctypes.CDLL) -> None:
         self.weights, self.library = weights, library
+        self.picks_routes = False  # whether wide matmuls may leave our kernel, if that is faster
         self._workspace = _Workspace()
-        self._programs: dict[tuple[Hashable, ...], structs.Program] = {}  # by what they tap
+        self._programs: dict[tuple[Hashable, ...], Program] = {}  # by what they tap
 
     @classmethod
     def of(cls, model: nn.Module, code: Provenance | None = None) -> "FusedDecoder | str":
@@ -90,7 +92,7 @@ class FusedDecoder:
         logits, hidden = self.run(self._programs[hidden_layers], feeds)
         return logits, hidden if hidden_layers else None
 
-    def run(self, program: structs.Program, feeds: Sequence[Feed]) -> tuple[Tensor, Tensor]:
+    def run(self, program: Program, feeds: Sequence[Feed]) -> tuple[Tensor, Tensor]:
         """As `forward`, for any program of this model's shape: its logits, and what it taps."""
         weights = self.weights
         if any(feed.cache.layout is not weights.layout for feed in feeds):
@@ -104,7 +106,10 @@ class FusedDecoder:
         done = answered = 0
         for chunk in chunks([(tree, tree.done, tree.size) for tree in trees]):
             call, _arrays = self._describe(chunk, program, logits[answered:], hidden[done:])
-            self.library.forward(ctypes.byref(call))
+            if self.picks_routes and call.all.tokens >= routes.MIN_TOKENS:
+                run_routed(self.library, call, program, weights.dtype)
+            else:
+                self.library.forward(ctypes.byref(call))
             done, answered = done + call.all.tokens, answered + call.wanted.tokens
         for feed, tree in zip(feeds, trees, strict=True):
             feed.cache.hold(tree.parents)
@@ -114,7 +119,7 @@ class FusedDecoder:
     def _describe(
         self,
         chunk: list[tuple[Tree, int, int]],
-        program: structs.Program,
+        program: Program,
         logits: Tensor,
         hidden: Tensor,
     ) -> tuple[structs.Pass, object]:
@@ -132,6 +137,7 @@ class FusedDecoder:
         call = structs.Pass(
             openmp=ctypes.cast(native.openmp() or 0, ctypes.c_void_p),
             program=ctypes.addressof(program),
+            stop=program.count,
             all=structs.Batch(segments[0].ctypes.data, len(chunk), len(positions)),
             wanted=structs.Batch(segments[1].ctypes.data, len(chunk), wanted),
             angles=angles.data_ptr(),

@@ -34,6 +34,19 @@ class Op(NamedTuple):
     is_sensitive: bool = False  # whether the 4-bit copy should read the exact matrix
 
 
+class Product(NamedTuple):
+    """A matmul of every token by plain weights. Its buffers are each an offset and a width."""
+
+    place: int  # among the operations
+    matrix: Matrix
+    source: tuple[int, int]
+    out: tuple[int, int]
+
+
+class Program(structs.Program):
+    products: list[Product]
+
+
 def _steps(ops: Sequence[Op]) -> Iterator[list[Op]]:
     """Each operation by itself, except that consecutive matmuls of one input stay together."""
     for key, group in groupby(
@@ -44,7 +57,7 @@ def _steps(ops: Sequence[Op]) -> Iterator[list[Op]]:
 
 
 @functools.lru_cache(maxsize=16)  # every call reads the model again, and mostly finds it unchanged
-def assemble(ops: tuple[Op, ...], itemsize: int) -> structs.Program:
+def assemble(ops: tuple[Op, ...], itemsize: int) -> Program:
     """Lays out the buffers, and marks where threads must meet. A weight has `itemsize` bytes."""
     ops = tuple(_with_packing(_with_selection(ops), itemsize))
     places, used = dict[Buffer, tuple[int, int]](), 0
@@ -54,8 +67,15 @@ def assemble(ops: tuple[Op, ...], itemsize: int) -> structs.Program:
     matmuls = [index for index, op in enumerate(ops) if op.kind is Kind.MATMUL]
     following = dict(zip(matmuls, [*matmuls[1:], matmuls[0]], strict=True))  # it is prefetched
     table, cut, tapped = [], _after_last_lasting(ops), 0
+    products, unpacked = [], NOTHING
     for index, op in enumerate(ops):
         settings = op.settings
+        if op.kind is Kind.PACK:
+            unpacked = op.source
+        elif op.kind is Kind.MATMUL:
+            if op.matrix.type == structs.FLOATS and index < cut and unpacked != NOTHING:
+                products.append(Product(index, op.matrix, places[unpacked], places[op.out]))
+            unpacked = NOTHING if op.out == unpacked else unpacked  # then only its packing is left
         if op.kind in (Kind.PACK, Kind.MATMUL):
             settings += (following.get(index, 0),)
         elif op.kind is Kind.EXPERTS:
@@ -65,7 +85,9 @@ def assemble(ops: tuple[Op, ...], itemsize: int) -> structs.Program:
         waits = index > 0 and (index == cut or _must_wait(ops[index - 1], op))
         operands = *places[op.out], *places[op.source], *places[op.side], *op.matrix.fields
         table.append(structs.OPS[op.kind].pack(op.kind, waits, index >= cut, *operands, *settings))
-    return structs.Program(b"".join(table), len(ops), used, tapped)
+    program = Program(b"".join(table), len(ops), used, tapped)
+    program.products = products
+    return program
 
 
 def _after_last_lasting(ops: Sequence[Op]) -> int:

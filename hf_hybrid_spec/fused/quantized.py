@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.fused.decoder import FusedDecoder
 from hf_hybrid_spec.fused.feed import Feed
-from hf_hybrid_spec.fused.program import LOGITS, Op, assemble
+from hf_hybrid_spec.fused.program import LOGITS, Op, Program, assemble
 from hf_hybrid_spec.kernels import native, structs
 from hf_hybrid_spec.kernels.structs import Kind, Matrix
 
@@ -23,26 +23,31 @@ _numbers = count()
 class QuantizedCopy:
     """It owns its blocks and nothing of the model, so it may outlive a call and its decoder."""
 
-    def __init__(self, decoder: FusedDecoder, text: Sequence[int]) -> None:
-        """`text` is like those that it will draft for. Only speed depends on that."""
-        self.number = next(_numbers)  # which no other copy has
-        stretches, sizes = _stretches(decoder, text), list(_sizes(decoder))
-        # NumPy asks for huge pages, which halve the time to fill so much memory.
-        self._memory = np.empty(sum(sizes) + structs.LINE, np.uint8)
-        start = self._memory.ctypes.data + -self._memory.ctypes.data % structs.LINE
-        self._addresses = list(accumulate(sizes[:-1], initial=start))
+    def __init__(
+        self, decoder: FusedDecoder, text: Sequence[int], blocks: Tensor | None = None
+    ) -> None:
+        """`text` is like those that it will draft for. Only speed depends on that.
+
+        `blocks` are those of an earlier copy of the same weights, which saves rounding them again.
+        """
+        self.number, sizes = next(_numbers), list(_sizes(decoder))  # no other copy has that number
         self.nbytes, self._sample = sum(sizes), _sample_of(decoder)
-        threads = native.openmp(), torch.get_num_threads()
-        for own, stretch, address in zip(
-            _matrices(decoder), stretches, self._addresses, strict=True
-        ):
-            decoder.library.round_to_int4(*threads, own.packed(), stretch.data_ptr(), address)
+        # NumPy asks for huge pages, which halve the time to fill so much memory.
+        memory = np.zeros(self.nbytes + structs.LINE, np.uint8)
+        self.blocks = torch.from_numpy(memory[-memory.ctypes.data % structs.LINE :][: self.nbytes])
+        self._addresses = list(accumulate(sizes[:-1], initial=self.blocks.data_ptr()))
+        if blocks is not None:
+            self.blocks.copy_(blocks)
+            return
+        threads, stretches = (native.openmp(), torch.get_num_threads()), _stretches(decoder, text)
+        for own, stretch, at in zip(_matrices(decoder), stretches, self._addresses, strict=True):
+            decoder.library.round_to_int4(*threads, own.packed(), stretch.data_ptr(), at)
 
     def is_of(self, decoder: FusedDecoder) -> bool:
         """Whether the weights look as they did. A change that this misses can only cost speed."""
         return self._sample == _sample_of(decoder)
 
-    def program(self, decoder: FusedDecoder) -> structs.Program:
+    def program(self, decoder: FusedDecoder) -> Program:
         """The decoder's pass over this copy. The copy must be kept alive while that runs.
 
         The likeliest logits are then computed again from the exact output layer, which is cheap

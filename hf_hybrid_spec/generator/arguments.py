@@ -1,5 +1,6 @@
 """Checking a generator's arguments, and loading what they name."""
 
+import errno
 import math
 import os
 from collections.abc import Iterable
@@ -14,6 +15,9 @@ from hf_hybrid_spec.policy.draft import MODEL, SOURCES
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.prefixes.cache import PrefixCache
+from hf_hybrid_spec.session.warm import WarmStart
+from hf_hybrid_spec.storage.state import StateDir
+from hf_hybrid_spec.target.notices import log_once
 
 
 def check_drafting(assistant: Any, early_exit: Any, fast_linear: Any, tokenizer: Any) -> None:
@@ -97,3 +101,19 @@ def resolve_sources(value: Any, has_assistant: bool) -> frozenset[str]:
     if MODEL in names and not has_assistant:
         raise ValueError('`sources` has "model", so pass a draft model as `assistant_model`.')
     return frozenset(names)
+
+
+def resolve_state_dir(value: Any, history: History | None) -> WarmStart | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ValueError(f"`state_dir` must be the path of a folder, or None; got {value!r}.")
+    try:
+        return WarmStart(StateDir(value), history)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise ValueError(
+                f"`state_dir` must be a folder of yours to write in: {error}."
+            ) from None
+    log_once(f"`state_dir` is not used, since the disk of {value} is full.")
+    return None

@@ -19,6 +19,7 @@ from hf_hybrid_spec.generator.arguments import (
     resolve_predictor,
     resolve_prefix_cache,
     resolve_sources,
+    resolve_state_dir,
 )
 from hf_hybrid_spec.generator.standalone import Standalone
 from hf_hybrid_spec.policy.context import PolicyConfig
@@ -70,6 +71,9 @@ class HybridCandidateGenerator(CandidateGenerator):
         prefix_cache: The most bytes of keys and values to keep for later prompts that begin the
             same; a share of the free memory, such as 0.5; or `False`. By default it is 0.1, and
             `False` if `history=False`.
+        state_dir: A folder that keeps the history, prompts' keys and values, measured costs and
+            the 4-bit copy for later processes. It will hold users' text. By default nothing is
+            written to disk.
     """
 
     _chooses_sources = False  # whether the constructor fixes `sources` itself
@@ -90,6 +94,7 @@ class HybridCandidateGenerator(CandidateGenerator):
         max_draft_tokens: int = 64,
         fast_linear: bool = True,
         prefix_cache: float | bool | None = None,
+        state_dir: PathLike | None = None,
     ) -> None:
         self._thread, self._tally = _Thread(), Tally()
         drafts = assistant_model is not None or assistant_early_exit is not None
@@ -103,9 +108,10 @@ class HybridCandidateGenerator(CandidateGenerator):
         check_drafting(assistant_model, assistant_early_exit, fast_linear, tokenizer)
         speculator = Speculator(resolve_predictor(predictor), resolve_history(history))
         prefixes = resolve_prefix_cache(prefix_cache, speculator.history is not None)
+        warm = resolve_state_dir(state_dir, speculator.history)
         # Last, so that a mistake in another argument is not reported after a download.
         models = resolve_models(assistant_model, companion_model, choices)
-        models["names_self"] = sources is not None and SELF in choices.sources
+        models |= {"names_self": sources is not None and SELF in choices.sources, "warm": warm}
         self._setup = Setup(
             choices, speculator, prefixes, tokenizer, fast_linear, assistant_early_exit, **models
         )
@@ -232,7 +238,7 @@ def with_salt(generator: HybridCandidateGenerator, salt: str) -> HybridCandidate
     """A generator like this one, with that salt's history and no prefix cache."""
     twin, setup = copy.copy(generator), setup_of(generator)
     speculator = replace(setup.speculator, history=setup.speculator.history_for(salt))
-    twin._setup = replace(setup, speculator=speculator, prefixes=None)
+    twin._setup = replace(setup, speculator=speculator, prefixes=None, warm=None)
     return twin
 
 

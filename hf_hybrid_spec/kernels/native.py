@@ -2,16 +2,17 @@
 
 import ctypes
 import functools
+import logging
+import sys
 from ctypes import c_int64, c_void_p
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from hf_hybrid_spec.kernels import toolchain
+from hf_hybrid_spec.kernels import libraries, structs
 
-SOURCE = Path(__file__).with_name("csrc") / "library.c"
-DTYPES = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"}
+DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # Compiler targets with 16 and 8 lanes, by PyTorch's name. Any other processor gets 4 lanes.
 CPUS = {"AVX512": "x86_64_v4", "AVX2": "x86_64_v3"}
 # A target's instruction for dot products of bytes, by PyTorch's name, and the target with it.
@@ -19,29 +20,34 @@ DOT_PRODUCTS = {
     "x86_64_v4": ("avx512_vnni", "x86_64_v4+avx512vnni"),
     "baseline": ("dot", "baseline+dotprod"),  # Arm's
 }
-# The source does these by hand, and leaving them to the compiler doubles its time.
-_FLAGS = ("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops")
-_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+# Symbols resolve through a library's dependencies, except on Windows.
+_WINDOWS_RUNTIME = Path(torch.__file__).parent / "lib" / "libiomp5md.dll"
+RUNTIME = str(_WINDOWS_RUNTIME) if sys.platform == "win32" else torch._C.__file__
+logger = logging.getLogger(__name__)
+
+
+def cpu_features() -> dict[str, bool]:
+    """Older releases of PyTorch do not tell, and get no instruction that depends on this."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
 
 
 @functools.cache
 def host_cpu() -> str:
     cpu = CPUS.get(torch.backends.cpu.get_cpu_capability(), "baseline")
-    # Older releases of PyTorch do not tell. Their 4-bit copy runs without the instruction.
-    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     feature, extended = DOT_PRODUCTS.get(cpu, ("", cpu))
-    return extended if features.get(feature) else cpu
+    return extended if cpu_features().get(feature) else cpu
 
 
 @functools.cache
-def openmp() -> "ctypes.Array[c_void_p] | None":
-    """The `OpenMP` of threads.h, or None where PyTorch has no GNU-compatible runtime."""
+def openmp() -> "ctypes.Array[structs.OpenMP] | None":
+    """PyTorch's OpenMP runtime as the kernels take it, or None if it was built without one."""
     try:
-        runtime = ctypes.CDLL(torch._C.__file__)  # symbols resolve through its dependencies
-        addresses = [ctypes.cast(getattr(runtime, name), c_void_p) for name in _OPENMP]
-    except (AttributeError, OSError):
+        runtime = ctypes.CDLL(RUNTIME)
+    except OSError:
         return None
-    return (c_void_p * len(addresses))(*addresses)
+    functions = (getattr(runtime, name, None) for name in structs.OPENMP.values())
+    found = structs.OpenMP(*(ctypes.cast(own or 0, c_void_p) for own in functions))
+    return (structs.OpenMP * 1)(found) if found.parallel or found.kmp_fork else None
 
 
 def library(dtype: torch.dtype) -> ctypes.CDLL | None:
@@ -54,18 +60,21 @@ def library(dtype: torch.dtype) -> ctypes.CDLL | None:
 
 @functools.cache
 def _library(dtype: torch.dtype, cpu: str) -> ctypes.CDLL | None:
-    compiled = toolchain.load(SOURCE, cpu, (f"-D{DTYPES[dtype]}", *_FLAGS))
-    if compiled is not None:
-        pointer, size = c_void_p, c_int64
-        compiled.linear.argtypes = pointer, size, pointer, pointer, size, size, pointer, pointer
-        compiled.forward.argtypes = compiled.workspace_floats.argtypes = (pointer,)
-        compiled.round_to_int4.argtypes = pointer, size, pointer, pointer, pointer
-        compiled.keep_updates.argtypes = pointer, size, pointer, *[size] * 5
-        compiled.digest.argtypes = pointer, size, pointer, size, pointer
-        compiled.int4_bytes.argtypes = size, size
-        compiled.linear.restype = compiled.forward.restype = compiled.digest.restype = None
-        compiled.round_to_int4.restype = compiled.keep_updates.restype = None
-        compiled.workspace_floats.restype = compiled.int4_bytes.restype = size
+    try:
+        compiled = libraries.load(f"kernels-{DTYPES[dtype]}-{cpu}", vars(structs))
+    except OSError as error:
+        logger.warning("Our CPU kernels cannot be loaded, so a slower path runs. %s", error)
+        return None
+    pointer, size = c_void_p, c_int64
+    for name, (result, *arguments) in {
+        "linear": (None, pointer, size, pointer, pointer, size, size, pointer, pointer),
+        "forward": (None, pointer),
+        "workspace_floats": (size, pointer),
+        "round_to_int4": (None, pointer, size, pointer, pointer, pointer),
+        "int4_bytes": (size, size, size),
+        "keep_updates": (None, pointer, size, pointer, size, size, size, size, size),
+    }.items():
+        getattr(compiled, name).restype, getattr(compiled, name).argtypes = result, arguments
     return compiled
 
 

@@ -1,10 +1,12 @@
 """The structures of csrc/program.h, matrix.h and sequence.h, field for field.
 
-Every field takes eight bytes, so a structure is its fields in order, with no padding.
+Every field takes eight bytes, so a structure is its fields in order, with no padding. The build
+runs this file without the package, so it imports only the standard library.
 """
 
 import ctypes
 import struct
+from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from enum import IntEnum
 from typing import NamedTuple
@@ -19,6 +21,7 @@ IDENTITY, SILU, GELU, SIGMOID = range(4)  # the activations
 CHOICE_FLOATS, UPDATE_FLOATS = 5, 4  # the sizes of `Choice` and `Update`
 MAX_EXPERTS, MAX_TAPS, MAX_KEY_SIZE = 1024, 8, 256
 _MATRIX = "PP5q" + "PP3qPPPd"
+_OP_OFFSETS = {"waits": 8, "is_wanted": 16, "out": 24, "in": 40, "side": 56, "matrix": 72}
 
 
 class Scheme(NamedTuple):
@@ -64,21 +67,66 @@ class Kind(IntEnum):
     ROUTE, COMBINE, RESCORE, TAP, MATMUL, ATTEND, RECUR, SORT, EXPERTS = range(12, 21)
 
 
-_SETTINGS = {  # the members of `Op`'s union
-    **dict.fromkeys((Kind.EMBED, Kind.ADD, Kind.SCALE), "d"),
-    **dict.fromkeys((Kind.NORM, Kind.SWIGLU), "dd"),
-    **dict.fromkeys((Kind.GATE, Kind.ROUTE, Kind.TAP), "q"),
-    **dict.fromkeys((Kind.PACK, Kind.MATMUL, Kind.EXPERTS), "qq"),
-    **dict.fromkeys((Kind.ROPE, Kind.STORE), "qqq"),
-    **dict.fromkeys((Kind.CONVOLVE, Kind.GATHER), "qqqq"),
-    Kind.ATTEND: "qqqqqqd",
-    Kind.RECUR: "qqqqqq",
+_UNION: dict[
+    str, tuple[str, *tuple[Kind, ...]]
+] = {  # `Op`'s: each member's format, and the kinds that use it
+    "scaled": ("d", Kind.EMBED, Kind.ADD, Kind.SCALE),
+    "norm": ("dd", Kind.NORM),
+    "matmul": ("qq", Kind.PACK, Kind.MATMUL),
+    "rope": ("qqq", Kind.ROPE),
+    "store": ("qqq", Kind.STORE),
+    "convolve": ("qqqq", Kind.CONVOLVE),
+    "gather": ("qqqq", Kind.GATHER),
+    "gate": ("q", Kind.GATE),
+    "swiglu": ("dd", Kind.SWIGLU),
+    "route": ("q", Kind.ROUTE),
+    "experts": ("qq", Kind.EXPERTS),
+    "tap": ("q", Kind.TAP),
+    "attend": ("qqqqqqd", Kind.ATTEND),
+    "recur": ("qqqqqq", Kind.RECUR),
 }
-_UNION = max(map(len, _SETTINGS.values()))
+_SETTINGS = dict.fromkeys(Kind, "") | {k: own for own, *kinds in _UNION.values() for k in kinds}
+_WIDEST = max(map(len, _SETTINGS.values()))
 OPS = {
-    kind: struct.Struct(f"9q{_MATRIX}{own}{8 * (_UNION - len(own))}x")
-    for kind, own in (dict.fromkeys(Kind, "") | _SETTINGS).items()
+    kind: struct.Struct(f"9q{_MATRIX}{own}{8 * (_WIDEST - len(own))}x")
+    for kind, own in _SETTINGS.items()
 }
+
+
+def _in_order(name: str, fields: Sequence[str], size: int = 8) -> dict[str, int]:
+    offsets = {f"offsetof({name}, {field})": size * index for index, field in enumerate(fields)}
+    return offsets | {f"sizeof({name})": size * len(fields)}
+
+
+# For `libraries.load` to check: the constants, and the structures that are not filled by ctypes.
+LAYOUT = {
+    **{name: own for name, own in globals().items() if type(own) is int and name[0] != "_"},
+    **{kind.name: kind.value for kind in Kind},
+    **_in_order("Matrix", [*Matrix._fields[:-1], *(f"scheme.{own}" for own in Scheme._fields)]),
+    **_in_order("Segment", ["stores", "nodes", "cached", "fork", "first", "count", "row"]),
+    **_in_order("Store", ["slots", "capacity", "first", "states"]),
+    **_in_order("Node", ["token", "depth", "enter", "leave"], 4),
+    **{f"sizeof(((Op *)0)->{name})": 8 * len(own[0]) for name, own in _UNION.items()},
+    **{f"offsetof(Op, {name})": at for name, at in _OP_OFFSETS.items()},
+    "offsetof(Op, scaled)": struct.calcsize(f"9q{_MATRIX}"),
+    "sizeof(Op)": OPS[Kind.MATMUL].size,
+}
+
+
+OPENMP = {  # each field of threads.h's `OpenMP`, and the runtime's name for that function
+    "thread_num": "omp_get_thread_num",
+    "num_threads": "omp_get_num_threads",
+    "parallel": "GOMP_parallel",
+    "barrier": "GOMP_barrier",
+    "kmp_thread": "__kmpc_global_thread_num",
+    "kmp_push_threads": "__kmpc_push_num_threads",
+    "kmp_fork": "__kmpc_fork_call",
+    "kmp_barrier": "__kmpc_barrier",
+}
+
+
+class OpenMP(ctypes.Structure):
+    _fields_ = tuple((name, c_void_p) for name in OPENMP)
 
 
 class Program(ctypes.Structure):
@@ -98,6 +146,8 @@ class Pass(ctypes.Structure):
     _fields_ = (
         ("openmp", c_void_p),
         ("program", c_void_p),
+        ("first", c_int64),
+        ("stop", c_int64),
         ("all", Batch),
         ("wanted", Batch),
         ("angles", c_void_p),

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 from hf_hybrid_spec.policy.cost import Cost, FixedCost
 from hf_hybrid_spec.policy.draft import MODEL, SELF, SOURCES, SUFFIX
@@ -77,6 +78,14 @@ class TargetState:
     companion_gate: DrafterGate | None = field(
         default_factory=lambda: DrafterGate(COMPANION_PRIOR_GAIN)
     )
+    saved_as: dict[str, str] = field(default_factory=dict)  # its entries in a `state_dir`, by kind
+
+    def export(self) -> dict[str, Any]:
+        """As plain lists. What is known of a draft model is left out, as the next may differ."""
+        return {"calibration": self.calibration.state.tolist(), "copy": self.self_gate.yields}
+
+    def restore(self, exported: dict[str, Any]) -> None:
+        self.calibration.state[:], self.self_gate.yields = exported["calibration"], exported["copy"]
 
 
 @dataclass(frozen=True)

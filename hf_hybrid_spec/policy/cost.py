@@ -1,7 +1,7 @@
 """What a pass costs, by the number of tokens in it."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
@@ -139,11 +139,13 @@ class CostByContext:
 
     def __init__(
         self,
-        curves: dict[Hashable, MeasuredCost],
+        curves: dict[tuple[int, int], MeasuredCost],
         knee: float,
         parity: float,
         sparsity: Sparsity = DENSE,
+        name: str = "",
     ) -> None:
+        self.name = name
         self._curves, self._knee, self._parity, self._sparsity = curves, knee, parity, sparsity
         self.select(1, 0)
 
@@ -155,10 +157,25 @@ class CostByContext:
         level = round(1.5 * math.log2(1 + context / self._parity))
         # Each row reads a cache of its own, so with long ones it matters whose the tokens are.
         rows = 2 ** round(math.log2(rows)) if level else 1
+        self._curve = self._curve_at(level, rows)
+
+    def export(self) -> list[Any]:
+        """As plain lists."""
+        curves = self._curves.copy().items()
+        return [[key, own.passes, [part.tolist() for part in own._state]] for key, own in curves]
+
+    def restore(self, exported: list[Any]) -> None:
+        """Only the curves that have measured nothing themselves."""
+        for key, passes, (mean, covariance, hopeful) in exported:
+            if not (curve := self._curve_at(*key)).passes:
+                curve._state = np.array(mean), np.array(covariance), np.array(hopeful)
+                curve.passes = passes
+
+    def _curve_at(self, level: int, rows: int) -> MeasuredCost:
         if (level, rows) not in self._curves:
             attention = 2 ** (level / 1.5) - 1
             self._curves[level, rows] = MeasuredCost(self._knee, attention, rows, self._sparsity)
-        self._curve = self._curves[level, rows]
+        return self._curves[level, rows]
 
     def of(self, tokens: np.ndarray) -> np.ndarray:
         return self._curve.of(tokens)

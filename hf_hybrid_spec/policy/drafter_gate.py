@@ -17,19 +17,16 @@ class DrafterGate:
 
     def __init__(self, prior_gain: float = DRAFTER_PRIOR_GAIN) -> None:
         self._prior_gain = prior_gain
-        self._yields = [
-            prior_gain,
-            prior_gain,
-        ]  # of the first pass of a step, and of the later ones
+        self.yields = [prior_gain] * 2  # of the first pass of a step, and of the later ones
 
     def pays(self, turn: int, miss: float, price: float) -> bool:
         """`price` is the tokens that the pass's time would otherwise buy."""
         index = min(turn, 1)
-        if self._yields[index] * miss > price:
+        if self.yields[index] * miss > price:
             return True
-        self._yields[index] += _FORGETTING * max(self._prior_gain - self._yields[index], 0)
+        self.yields[index] += _FORGETTING * max(self._prior_gain - self.yields[index], 0)
         return False
 
     def observe(self, turn: int, miss: float, gained: float) -> None:
         index = min(turn, 1)
-        self._yields[index] += _LEARNING * (gained - self._yields[index] * miss) / max(miss, 1)
+        self.yields[index] += _LEARNING * (gained - self.yields[index] * miss) / max(miss, 1)

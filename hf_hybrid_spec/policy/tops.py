@@ -33,11 +33,11 @@ def unpack(data: bytes, offset: int = 0) -> TopK:
 
 def top_tokens(logits: np.ndarray, maxima: np.ndarray, block: int, count: int) -> bytes:
     """The `count` likeliest of each row of [rows, vocab], given the maximum of each block of it."""
-    native, (rows, vocab) = library(), logits.shape
-    assert native and 0 < count <= TOP and maxima.shape == (rows, -(-vocab // block))
+    rows, vocab = logits.shape
+    assert 0 < count <= TOP and maxima.shape == (rows, -(-vocab // block))
     logits, maxima = np.ascontiguousarray(logits, "f4"), np.ascontiguousarray(maxima, "f4")
     tops = np.empty(rows * LAYOUT.size, np.uint8)
-    native.top_tokens(
+    library().top_tokens(
         logits.ctypes.data, rows, vocab, maxima.ctypes.data, block, count, tops.ctypes.data
     )
     return tops.tobytes()

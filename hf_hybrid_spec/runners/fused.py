@@ -6,7 +6,7 @@ from torch import Tensor
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.fused import Feed, FusedDecoder, SequenceKV
 from hf_hybrid_spec.fused.feed import chunks
-from hf_hybrid_spec.kernels.structs import Program
+from hf_hybrid_spec.fused.program import Program
 from hf_hybrid_spec.policy.draft import Draft, Id
 from hf_hybrid_spec.runners.ragged import RaggedRunner, joined
 from hf_hybrid_spec.target.caches import KV

@@ -217,10 +217,11 @@ class ModelRunner:
         plan, inner = self._plan, self._inner
         # Rows in lockstep share one padded cache, so only a row on its own can resume a prefix.
         is_alone = len(prompts) == 1 and not (plan.prompts and plan.prompts.is_padded)
-        reuse = self._reuse if is_alone or not inner.lockstep else None
+        is_ours = plan.is_text and not (isinstance(inner, ChainRunner) or plan.prefers_own_prefill)
+        reuse = self._reuse if is_alone or is_ours else None
         reuse = reuse if reuse and reuse.begin(prompts) else None
         with self._watch.watching():
-            if plan.is_text and not isinstance(inner, ChainRunner):
+            if is_ours and not isinstance(inner, ChainRunner):
                 return reuse.prefill(inner, prompts) if reuse else inner.prefill(prompts)
             given = plan.prompts or self._model.prepare(prompts)
             if reuse is None:

@@ -1,6 +1,7 @@
 """Deciding how a model will run, or why it cannot, and what the user could do about that."""
 
 import math
+import time
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,10 +11,10 @@ from typing import Any
 import torch
 
 from hf_hybrid_spec.fused import FusedDecoder
-from hf_hybrid_spec.kernels import linear
+from hf_hybrid_spec.kernels import cgroups, linear, native, routes
 from hf_hybrid_spec.policy.cost import Cost, CostByContext, Sparsity, knee_of
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.runners import probe, refusals
+from hf_hybrid_spec.runners import prefill, probe, refusals
 from hf_hybrid_spec.runners.chain import ChainRunner
 from hf_hybrid_spec.runners.fused import FusedRunner
 from hf_hybrid_spec.runners.limits import Limits
@@ -21,6 +22,7 @@ from hf_hybrid_spec.runners.ragged import RaggedRunner
 from hf_hybrid_spec.runners.static import StaticRunner, padded_cost
 from hf_hybrid_spec.runners.static_cache import standing_in
 from hf_hybrid_spec.runners.tree import TreeRunner, layer_windows, uniform_columns
+from hf_hybrid_spec.storage.state import StateDir, release
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.caches import (
     has_own_layers,
@@ -31,7 +33,7 @@ from hf_hybrid_spec.target.caches import (
 )
 from hf_hybrid_spec.target.compiling import compiler_of
 from hf_hybrid_spec.target.hooks import HookWatch
-from hf_hybrid_spec.target.identity import structure_of
+from hf_hybrid_spec.target.identity import checksum, structure_of
 from hf_hybrid_spec.target.inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.model import CausalLM, sparsity_of
@@ -56,6 +58,7 @@ class Needs:
     runs_users_code: bool = False  # between the passes, in a logits processor or criterion
     compiled: Any = None  # what plain decoding would call the model through, if compiled
     salts: dict[Id, str] = field(default_factory=dict)  # as in `Job`, of the rows that have one
+    state_dir: StateDir | None = None
 
 
 def plan(module: Any, needs: Needs, stack: ExitStack) -> "Plan":
@@ -98,6 +101,8 @@ class Plan:
         model.fast &= compiler is None
         if model.fast:
             stack.enter_context(linear.attached(model.module))
+        if model.fast and model.device.type == "cpu":
+            stack.enter_context(cgroups.within_cpu_quota())
         self.is_batch, self.columns, self.limits = needs.batch, math.inf, None
         if prompts is not None:
             has_rows = len(prompts.ids) > 1 and not model.has_encoder
@@ -131,6 +136,7 @@ class Plan:
             raise Refusal(self.limits.reason)  # a restart has only the tokens
         if self.compiler is not None and self.needs.exact:
             refusals.check_compiled(code, bool(self.watch.keys), self.trees)
+        self.advice += [prefill.ADVICE] * self.prefers_own_prefill
         if not self.trees:
             if not self.passes_probe(probe.chain_trial):
                 raise refusals.failed_probe(model.module, code)
@@ -202,11 +208,34 @@ class Plan:
             if model.first_position or not (axes is None or (takes_axes and not axes[-3:].any())):
                 found = "the model numbers its positions in its own way"
             elif self._verdict(FusedDecoder, lambda: decoder.matches(model.module) or None):
+                decoder.picks_routes = self.needs.measured and routes.has_matrix_units()
                 return decoder
             else:
                 found = "its logits are not those of the model's own forward"
         self.advice.append(f"The fused CPU decoder did not run: {found}.")
         return None
+
+    @cached_property
+    def prefers_own_prefill(self) -> bool:
+        """Whether the model's own forward runs prompts that the fused decoder could."""
+        if self.decoder is None or self.prompts is None or not self.is_text:
+            return False
+        tokens = int(self.prompts.mask.sum())
+        return prefill.would_lose(self.decoder, self.model.width, tokens, self.needs.budget)
+
+    @cached_property
+    def checksum(self) -> bytes | None:
+        """That of the weights, which takes one read of them all."""
+        start, weights = time.perf_counter(), checksum(self.model.module, self.structure.tensors)
+        self.knowledge.checksum_seconds = time.perf_counter() - start
+        return weights
+
+    @property
+    def lasting_identity(self) -> tuple[object, ...] | None:
+        """What tells this model from any other in every process. None if it cannot be read."""
+        if self.checksum is None:
+            return None
+        return self.checksum, self.structure.key, release(), native.host_cpu()
 
     @cached_property
     def is_text(self) -> bool:
@@ -281,28 +310,34 @@ class Plan:
 
     @cached_property
     def cost(self) -> Cost:
-        model, is_fused = self.model, self.decoder is not None
-        knee = knee_of(model.device.type)
-        if self.decoder is not None:  # its arithmetic is float32, however few bytes it reads
-            knee *= (1 if self.decoder.weights.is_quantized else model.dtype.itemsize) / 4
-        cost = self._curves((model.fast, is_fused, self.compiler is None), knee)
-        return padded_cost(cost, model.device) if self.compiler and self.trees else cost
+        cost = self._measured_cost
+        return padded_cost(cost, self.model.device) if self.compiler and self.trees else cost
 
     @property
-    def cost_of_copy(self) -> Cost:
+    def cost_of_copy(self) -> CostByContext:
         """Of the 4-bit copy, whose bytes and arithmetic both take a third of a 16-bit model's."""
         return self._curves("copy", knee_of("cpu") / 2)
+
+    def measured_costs(self) -> dict[str, CostByContext]:
+        """By names that mean the same in every process."""
+        return {own.name: own for own in (self._measured_cost, self.cost_of_copy)}
 
     @property
     def sparsity(self) -> Sparsity:
         return self.knowledge.once(Sparsity, lambda: sparsity_of(self.model.module))
 
+    @property
+    def _measured_cost(self) -> CostByContext:
+        model, knee = self.model, knee_of(self.model.device.type)
+        if self.decoder is not None:  # its arithmetic is float32, however few bytes it reads
+            knee *= (1 if self.decoder.weights.is_quantized else model.dtype.itemsize) / 4
+        return self._curves((model.fast, self.decoder is not None, self.compiler is None), knee)
+
     def _curves(self, runner: Hashable, knee: float) -> CostByContext:
-        key = Cost, runner, self.model.device, self.model.dtype, torch.get_num_threads()
+        name = repr((runner, self.model.device, self.model.dtype, torch.get_num_threads()))
+        curves: dict[Any, Any] = self.knowledge.once((Cost, name), dict)
         # A layer has about 12 * width ** 2 weights, and attention 2 * width products for a token.
-        return CostByContext(
-            self.knowledge.once(key, dict), knee, 6 * self.model.width, self.sparsity
-        )
+        return CostByContext(curves, knee, 6 * self.model.width, self.sparsity, name)
 
     @property
     def padding(self) -> float:

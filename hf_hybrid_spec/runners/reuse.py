@@ -1,7 +1,6 @@
 """One call's use of the prefix cache, for one model."""
 
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,12 +13,12 @@ from torch import Tensor
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.prefixes.cache import MIN_TOKENS, Found, Owner, PrefixCache, common_length
+from hf_hybrid_spec.prefixes.disk import DiskPrefixes
 from hf_hybrid_spec.prefixes.memory import give_back, is_out_of_memory
 from hf_hybrid_spec.runners.plan import Plan
 from hf_hybrid_spec.runners.probe import resume_trial
 from hf_hybrid_spec.runners.ragged import RaggedRunner, joined
 from hf_hybrid_spec.target.caches import KV, reach_of
-from hf_hybrid_spec.target.identity import checksum
 
 MAX_OVERHEAD = 0.02  # of a call's time, for the checksum, if nothing shows that reuse will follow
 _MIN_SHARED = 32  # tokens for which a row waits until another has run them
@@ -50,12 +49,14 @@ class PrefixReuse:
     def __init__(self, cache: PrefixCache, plan: Plan, runner: str) -> None:
         self._cache, self._plan, self._model, self._epoch = cache, plan, plan.model, cache.epoch
         self._media = plan.media_key
-        self._is_fused = plan.decoder is not None and self._media is None  # whether the prefill is
+        # Whether the fused decoder runs the prefill.
+        self._is_fused = bool(plan.decoder) and not (self._media or plan.prefers_own_prefill)
         states = plan.model.tap and plan.model.tap.names
         self._setting = runner, plan.structure.key, states, *plan.watch.keys
         self._owner: Owner | None = None
         # The fused decoder's keys serve the model's own prefill too, but not the other way round.
         self._lenders: list[Owner] = []
+        self._disk: DiskPrefixes | None = None
         self._rows: dict[Id, _Row] = {}  # that began after the checksum
 
     def begin(self, prompts: dict[Id, list[int]]) -> bool:
@@ -66,21 +67,24 @@ class PrefixReuse:
         seen = [self._cache.has_seen(self._filed(*row)) for row in prompts.items()]
         if self._owner is not None or max(map(len, prompts.values())) + budget <= MIN_TOKENS:
             return self._owner is not None
-        if plan.needs.measured and plan.cost.passes:
+        if plan.needs.measured and plan.cost.passes and plan.needs.state_dir is None:
             prefill, step = plan.cost.of(np.array([sum(map(len, prompts.values())), len(prompts)]))
             worth = MAX_OVERHEAD * (prefill + budget * step) + any(seen) * prefill / 2
             if known.checksum_seconds > worth:
                 known.checksum_seconds *= 0.9  # one slow reading must not rule it out for good
                 return False
-        start, module = time.perf_counter(), self._model.module
-        library = plan.decoder and plan.decoder.library
-        if (weights := checksum(module, plan.structure.tensors, library)) is not None:
-            for is_fused in dict.fromkeys([plan.decoder is not None, self._is_fused]):
-                setting = is_fused, self._setting
-                self._owner = self._cache.owner(module, weights, setting, self._epoch)
-                self._lenders.append(self._owner)
-        known.checksum_seconds = time.perf_counter() - start
-        return self._owner is not None
+        if plan.checksum is None:
+            return False
+        for is_fused in dict.fromkeys([plan.decoder is not None, self._is_fused]):
+            setting = is_fused, self._setting
+            owner = self._cache.owner(self._model.module, plan.checksum, setting, self._epoch)
+            self._lenders.append(owner)
+        self._owner = owner
+        # An accelerator runs a prompt faster than a disk can be read.
+        if plan.needs.state_dir is not None and self._model.device.type == "cpu":
+            identity = plan.lasting_identity, setting
+            self._disk = DiskPrefixes(plan.needs.state_dir, self._cache, owner, identity)
+        return True
 
     def prefill(self, runner: RaggedRunner, prompts: dict[Id, list[int]]) -> Forward:
         """Of rows that share much, one goes first, and the others resume from it."""
@@ -126,6 +130,7 @@ class PrefixReuse:
     def read(self, id: Id, prompt: list[int], partings: Sequence[int] = ()) -> KV | None:
         """Where the prompt's prefill can start. Its last token must run, for its logits."""
         tokens, media = self._filed(id, prompt[:-1]), self._media
+        stored = self._disk.load(tokens, self._reach < math.inf) if self._disk else 0
         known = self.known(id, prompt)
         after_media = known - media.end if media and known >= media.end else known
         checked = min(after_media, CHECKED_TOKENS)
@@ -134,7 +139,7 @@ class PrefixReuse:
         if found and not self._can_resume(found.kv.length, len(prompt)):
             found = None
         self._rows[id] = row = _Row(self._owner, known)
-        row.checkpoints = self._plan_checkpoints(len(prompt), found, known, partings)
+        row.checkpoints = self._plan_checkpoints(len(prompt), found, max(known, stored), partings)
         if found is None:
             return None
         row.reused = found.kv.length + found.checked
@@ -210,6 +215,9 @@ class PrefixReuse:
         if not is_sound:
             for owner in self._lenders:
                 self._cache.drop(owner)
+            if self._disk is not None:
+                self._disk.discard()
+            self._disk = None
             self._model.reused -= sum(self._rows[id].reused for id in rows)
         return is_sound
 
@@ -257,6 +265,8 @@ class PrefixReuse:
         try:
             tokens = self._filed(id, tokens)
             self._cache.write(row.owner, tokens, with_hidden, device, is_checkpoint, row.known)
+            if self._disk is not None:
+                self._disk.save(tokens)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -12,6 +12,7 @@ from fastapi.responses import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
+from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.hf.requests import blaming
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.chat import Chat, Completion
@@ -119,6 +120,12 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._worker.stop()
         super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: Any = None) -> None:
+        """uvicorn then raises the signal again, which ends the process before anything else."""
+        await super().shutdown(sockets)
+        if (warm := setup_of(self._worker.generator).warm) is not None:
+            warm.folder.flush()
 
     async def on_tick(self, counter: int) -> bool:
         return await super().on_tick(counter) or self._worker.is_stopped

@@ -1,7 +1,6 @@
 """What a user should know about a call, beyond what its plan says."""
 
 from hf_hybrid_spec.engine.stats import GenerationStats
-from hf_hybrid_spec.policy.native.library import library
 from hf_hybrid_spec.runners.plan import Plan
 from hf_hybrid_spec.target.notices import log_once
 
@@ -12,7 +11,7 @@ def note_precision(plan: Plan) -> None:
     """Say once in a process that the output can differ from plain decoding's."""
     if plan.model.is_full_precision:
         return
-    decoder = None if plan.model.extra.has_media else plan.decoder
+    decoder = None if plan.model.extra.has_media or plan.prefers_own_prefill else plan.decoder
     if decoder is not None and decoder.weights.is_quantized:
         log_once(
             "this quantized model is computed in float32 on the CPU, so it gives the tokens of its "
@@ -40,9 +39,7 @@ def on_rows(lockstep: bool) -> list[str]:
 def after_decoding(stats: GenerationStats, has_drafter: bool) -> list[str]:
     """The sentences hold no figures, so that those of many calls can be merged."""
     advice, prefill = [], stats.seconds.get("prefill", 0.0)
-    if library() is None:
-        advice.append("Our drafting code could not be compiled; the logged warning has the cause.")
-    elif stats.new_tokens >= max(_ENOUGH_TOKENS, stats.accepted.total() / _LOW_SHARE):
+    if stats.new_tokens >= max(_ENOUGH_TOKENS, stats.accepted.total() / _LOW_SHARE):
         remedy = "Try another" if has_drafter else "For new text, give the generator an"
         advice.append(
             f"Few tokens came from drafts. {remedy} `assistant_model`, or pass text that the "

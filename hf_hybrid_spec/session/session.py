@@ -12,7 +12,7 @@ from hf_hybrid_spec.engine.acceptance import Batch
 from hf_hybrid_spec.engine.engine import Engine
 from hf_hybrid_spec.engine.sampler import KeyedNoise, Sampler
 from hf_hybrid_spec.engine.sequence import Sequence
-from hf_hybrid_spec.policy.context import TargetInfo
+from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.runners.guard import ModelRunner
@@ -63,6 +63,7 @@ class Session:
         self._suspects = set[Id]()  # they were in a pass that failed
         self._lock, self._ids = threading.Lock(), count()
         self._is_closed = False
+        self._state: TargetState | None = None  # a foreign generator has none
         self._open()
         self.rows = self._limit = rows or _ROWS[self.plan.model.device.type != "cpu"]
 
@@ -153,8 +154,10 @@ class Session:
                 states = setup.speculator.states.setdefault(module, {})
                 if self._sample not in states:
                     states[self._sample] = setup.new_state(module)
+                    if setup.warm is not None:
+                        setup.warm.load(chosen, states[self._sample], self._sample)
                 info = chosen.cost, model.vocab_size, chosen.trees, lockstep, chosen.padding
-                state = states[self._sample]
+                self._state = state = states[self._sample]
                 self._self_drafter = copy = setup.open_self_drafter(chosen, self.runner)
                 policy = setup.new_policy(TargetInfo(*info), state, drafters, self._sample, copy)
             chunk = None if self._is_fixed else _CHUNK_TOKENS[model.device.type != "cpu"]
@@ -191,6 +194,8 @@ class Session:
         self._limit = self._limit if self._suspects else self.rows
         if sequence.error is None:
             self._record.add_row(sequence.sources[: sequence.end])
+        if is_whole and self._setup.warm is not None and self._state is not None:
+            self._setup.warm.save(self.plan, self._state, sequence.request, sequence.end)
         for listener in tuple(self._setup.listeners) if is_whole else ():
             listener(self._module.name_or_path, sequence.request, sequence.end)
 

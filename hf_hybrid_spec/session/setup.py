@@ -26,6 +26,7 @@ from hf_hybrid_spec.policy.speculator import Speculator
 from hf_hybrid_spec.prefixes.cache import PrefixCache
 from hf_hybrid_spec.runners.guard import ModelRunner
 from hf_hybrid_spec.runners.plan import Needs, Plan
+from hf_hybrid_spec.session.warm import WarmStart
 from hf_hybrid_spec.target.model import CausalLM
 from hf_hybrid_spec.target.notices import Refusal, warn
 from hf_hybrid_spec.target.vocabulary import find_tokenizer
@@ -51,6 +52,7 @@ class Setup:
     companion_tables: dict[bool, CompanionBlend] = field(
         default_factory=lambda: defaultdict(CompanionBlend)
     )
+    warm: WarmStart | None = None
     listeners: list[Listener] = field(default_factory=list)  # they are told of each finished row
 
     def __post_init__(self) -> None:
@@ -73,6 +75,7 @@ class Setup:
         return find_tokenizer(module.name_or_path)
 
     def needs(self, **call: Any) -> Needs:
+        call["state_dir"] = self.warm and self.warm.folder
         return Needs(fast=self.fast_linear, measured=self.policy.cost is None, **call)
 
     def new_state(self, module: Any) -> TargetState:

@@ -1,5 +1,6 @@
 """What a belief about a model rests on. When this changes, the belief is dropped."""
 
+import ctypes
 import enum
 import hashlib
 import numbers
@@ -7,6 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from xxhash import xxh3_128
 
 from hf_hybrid_spec.kernels import native
-from hf_hybrid_spec.kernels.digest import digest as native_digest
 from hf_hybrid_spec.kernels.patches import CALL
 from hf_hybrid_spec.target.hooks import global_hook_tables, hook_tables
 from hf_hybrid_spec.target.provenance import Provenance, is_foreign, provenance_of
 
 _COLUMNS = 1021  # a prime, so that no model's rows are a multiple of it
-_CPU_ROWS = 256  # summed at a time, so that the second sum finds them in the processor's cache
+_MIN_SHARED_BYTES = 2**24  # fewer are hashed before other threads could start
 _BUILT_IN = {bool, int, float, str, type(None)}
 _SCALARS = (
     *(numbers.Number, np.generic, str, bytes, enum.Enum, os.PathLike, re.Pattern, range, slice),
@@ -124,30 +126,38 @@ class _SettingsReader:
         return [item for item in vars(value).items() if item[0] not in _SCRATCH]
 
 
-def checksum(model: Any, others: Iterable[Tensor] = (), library: Any = None) -> Hashable | None:
-    """Of all the weights, as writing to `.data` leaves no other trace. None if unreadable.
-
-    With the `library` of our CPU kernels, that reads the plain ones, which is several times faster.
-    """
-    tensors, pinned = [*model.parameters(), *model.buffers(), *others], []
-    sums, seen = defaultdict[Any, list[Tensor]](list), set[tuple[int, int]]()
+def checksum(model: Any, others: Iterable[Tensor] = ()) -> bytes | None:
+    """Of all the weights, as writing to `.data` leaves no other trace. None if unreadable."""
+    tensors, pinned = [*model.parameters(), *model.buffers(), *others], {}
+    sums = defaultdict[Any, list[Tensor]](list)
     for tensor in tensors:
         if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight is made of plain tensors
             tensors += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         elif tensor.is_meta or tensor.layout is not torch.strided or not _has_storage(tensor):
             return None
-        elif library is not None and (alias := native.pin(_plain(tensor))) is not None:
-            place = alias.data_ptr(), alias.nbytes  # an 8-bit layer holds its codes twice
-            pinned += [alias] * (place not in seen)
-            seen.add(place)
+        elif (alias := native.pin(_plain(tensor))) is not None:
+            pinned[alias.data_ptr(), alias.nbytes] = alias  # an 8-bit layer holds its codes twice
         elif tensor.numel():
             with torch._C.DisableTorchFunctionSubclass():
                 sums[tensor.device] += _row_and_column_sums(tensor.detach())
-    digest = hashlib.blake2b(repr([(t.dtype, t.shape, t.device) for t in tensors]).encode())
-    digest.update(native_digest(library, pinned) if pinned else b"")
+    digest = xxh3_128(repr([(t.dtype, t.shape, t.device) for t in tensors]).encode())
+    digest.update(_hash_of_memory([*pinned]))
     for parts in sums.values():
         digest.update(torch.cat(parts).cpu().numpy().data)
     return digest.digest()
+
+
+def _hash_of_memory(spans: list[tuple[int, int]]) -> bytes:
+    """Each span is an address and a size. One thread hashes slower than memory can be read."""
+
+    def hashed(own: list[tuple[int, int]]) -> list[bytes]:
+        return [xxh3_128((ctypes.c_char * size).from_address(at)).digest() for at, size in own]
+
+    if sum(size for _, size in spans) < _MIN_SHARED_BYTES:
+        return b"".join(hashed(spans))
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        shares = pool.map(hashed, (spans[first : first + 8] for first in range(0, len(spans), 8)))
+        return b"".join(own for share in shares for own in share)
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -170,6 +180,4 @@ def _row_and_column_sums(tensor: Tensor) -> list[Tensor]:
     words = data.view(torch.int64)
     whole = len(words) - len(words) % _COLUMNS
     table = words[:whole].view(-1, _COLUMNS)
-    blocks = table.split(_CPU_ROWS) if table.is_cpu else [table]
-    rows, columns = zip(*((block.sum(1), block.sum(0)) for block in blocks), strict=True)
-    return [*rows, sum(columns[1:], columns[0]), words[whole:]]
+    return [table.sum(1), table.sum(0), words[whole:]]

@@ -18,6 +18,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
+from xxhash import xxh3_128_hexdigest
 
 from hf_hybrid_spec.kernels.patches import unpatched
 from hf_hybrid_spec.target import compat
@@ -110,8 +111,16 @@ def _layers(value: Any) -> Iterator[Any]:
 def _identity(value: Any) -> Hashable:
     code = getattr(value, "__code__", None)
     if isinstance(code, CodeType):
-        return code.co_filename, hash(code)
+        return code.co_qualname, _digest_of(code)
     return library_of(value), str(getattr(value, "__name__", type(value).__name__))
+
+
+@functools.cache
+def _digest_of(code: CodeType) -> str:
+    """Unlike `hash`, it is the same in every process. So the order of a set must not count."""
+    inner = [_digest_of(own) if isinstance(own, CodeType) else own for own in code.co_consts]
+    constants = [sorted(map(repr, own)) if isinstance(own, frozenset) else own for own in inner]
+    return xxh3_128_hexdigest(repr((code.co_code, code.co_names, constants)).encode())
 
 
 @functools.cache
@@ -143,7 +152,7 @@ class _Walk:
         self.foreign_loop = {label.rpartition(".")[2] for label in self._found}
         self.loop_names = frozenset(self._names - in_forward - set(_FORWARD))
         self.names = frozenset({*in_forward, *_FORWARD})
-        self.key = hash(tuple(self._code))
+        self.key = xxh3_128_hexdigest(repr(self._code).encode())
         self._getters, self._keys, self._values = zip(*self._bindings.values(), strict=True)
 
     def is_current(self) -> bool:

@@ -8,13 +8,13 @@ import torch
 from hf_hybrid_spec.kernels import native
 
 _WIDEST_FIRST = ["x86_64_v4+avx512vnni", *native.CPUS.values(), "baseline+dotprod", "baseline"]
+_AS_WIDE = _WIDEST_FIRST[_WIDEST_FIRST.index(native.host_cpu()) :]
+RUNNABLE = [own for own in _AS_WIDE if "dotprod" not in own or own == native.host_cpu()]
 
 
 @pytest.fixture(params=_WIDEST_FIRST)
 def each_width(request, monkeypatch):
-    host = native.host_cpu()
-    is_foreign = "dotprod" in request.param and request.param != host
-    if is_foreign or _WIDEST_FIRST.index(request.param) < _WIDEST_FIRST.index(host):
+    if request.param not in RUNNABLE:
         pytest.skip(f"this processor cannot run {request.param}")
     monkeypatch.setattr(native, "host_cpu", lambda: request.param)
 

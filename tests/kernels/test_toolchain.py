@@ -1,77 +1,80 @@
+import ctypes
+import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 
-from hf_hybrid_spec.kernels import native, toolchain
+from hf_hybrid_spec.kernels import libraries, native
+from hf_hybrid_spec.policy.native import structs
+from tools import toolchain
 
-load = toolchain.load.__wrapped__  # as a new process would
+LOAD = """
+import sys
+from hf_hybrid_spec.kernels import libraries
+from hf_hybrid_spec.policy.native import structs
+if "no compiler" in sys.argv:
+    sys.modules["ziglang"] = None
+print(libraries.load("drafting", vars(structs)).answer())
+assert "torch" not in sys.modules
+"""
 
 
 @pytest.fixture
-def source(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    (tmp_path / "answer.h").write_text("#define ANSWER 42\n")
-    path = tmp_path / "answer.c"
-    path.write_text('#include "answer.h"\nint answer(void) { return ANSWER; }\n')
-    return path
+def clone(tmp_path):
+    """Its drafting code has one more function."""
+    for folder in "hf_hybrid_spec", "tools":
+        shutil.copytree(toolchain.ROOT / folder, tmp_path / folder)
+    edit(tmp_path, "library.c", "\n\n", "\nint answer(void) { return 42; }\n")
+    return tmp_path
 
 
-def test_the_second_load_needs_no_compiler(source, monkeypatch):
-    assert load(source).answer() == 42
-    monkeypatch.setitem(sys.modules, "ziglang", None)
-    assert load(source).answer() == 42
+def edit(clone, name, old, new):
+    path = clone / "hf_hybrid_spec" / "policy" / "native" / name
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
 
 
-def test_a_changed_header_is_compiled_again(source):
-    assert load(source).answer() == 42
-    source.with_suffix(".h").write_text("#define ANSWER 43\n")
-    assert load(source).answer() == 43
+def start(clone, *arguments):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([sys.executable, "-c", LOAD, *arguments], cwd=clone, **pipes)
 
 
-def test_processes_compile_at_once_without_torch_and_a_damaged_file_is_replaced(source):
-    code = (
-        "import sys, pathlib; from hf_hybrid_spec.kernels import toolchain;"
-        "assert toolchain.load(pathlib.Path(sys.argv[1])).answer() == 42;"
-        "assert 'torch' not in sys.modules"
-    )
-    command, root = [sys.executable, "-c", code, source], native.SOURCE.parents[2]
-    processes = [subprocess.Popen(command, cwd=root) for _ in range(3)]
-    assert [process.wait() for process in processes] == [0, 0, 0]
-    stored = list(toolchain.cache_folder().iterdir())
-    assert {path.suffix for path in stored} == {".so"}
-    for path in stored:
-        path.write_bytes(path.read_bytes()[:700])
-    assert load(source).answer() == 42
+def output(clone, *arguments):
+    return start(clone, *arguments).communicate()[0]
 
 
-def test_a_cache_that_cannot_be_written_is_skipped(source, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(source))  # a file, which stops even root
-    assert load(source).answer() == 42
+def test_a_clone_compiles_what_has_changed_and_nothing_else(clone):
+    assert [own.communicate()[0] for own in [start(clone), start(clone)]] == ["42\n"] * 2
+    assert output(clone, "no compiler") == "42\n"
+    edit(clone, "library.c", "42", "43")
+    assert "pip install ziglang" in output(clone, "no compiler")
+    assert output(clone) == "43\n"
+    edit(clone, "library.c", "43", "undeclared")
+    assert "undeclared identifier" in output(clone)
 
 
-def test_a_compile_error_means_unavailable(source, caplog):
-    source.write_text("int answer(void) { return undeclared; }\n")
-    assert load(source) is None
-    assert "undeclared" in caplog.text
+def test_fields_in_another_order_than_pythons_are_refused(clone):
+    edit(clone, "recycled.h", "capacity, mask, count", "mask, capacity, count")
+    assert "offsetof(Recycled, capacity) is 20, but Python expects 16" in output(clone)
 
 
-def test_a_missing_compiler_means_unavailable(source, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "ziglang", None)
-    assert load(source) is None
-    assert "ziglang" in caplog.text
+def test_a_library_from_other_sources_is_refused():
+    class Ranked(ctypes.Structure):
+        _fields_ = (*structs.Ranked._fields_, ("more", ctypes.c_int64))
+
+    with pytest.raises(OSError, match=r"sizeof\(Ranked\) is 16, but Python expects 24"):
+        libraries.load("drafting", vars(structs) | {"Ranked": Ranked})
 
 
-@pytest.mark.parametrize("cpu", ["baseline", "baseline+dotprod"])
-def test_the_kernels_compile_for_arm(tmp_path, cpu):
-    flags = (
-        *toolchain._FLAGS,
-        "-target",
-        "aarch64-linux-gnu",
-        f"-mcpu={cpu}",
-        "-DFLOAT16",
-        "-Wall",
-        "-Werror",
-    )
-    header = toolchain._compile(native.SOURCE, flags, tmp_path).read_bytes()[:20]
-    assert (header[:4], header[18]) == (b"\x7fELF", 183)  # EM_AARCH64
+def test_without_its_kernels_a_process_goes_on(monkeypatch, caplog):
+    monkeypatch.setattr(libraries, "open_library", lambda name: ctypes.CDLL(f"/no/{name}.so"))
+    assert native._library.__wrapped__(torch.float32, "baseline") is None
+    assert "kernels-float32-baseline" in caplog.text
+
+
+def test_a_wheel_has_every_library_that_may_be_asked_for():
+    extended = {own for _, own in native.DOT_PRODUCTS.values()}
+    assert {*toolchain.X86, *toolchain.ARM} == {"baseline", *native.CPUS.values(), *extended}
+    assert {*toolchain.DTYPES} == {*native.DTYPES.values()}

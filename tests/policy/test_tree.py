@@ -1,11 +1,7 @@
 """The compiled trees against plain Python, and with what they were not made for."""
 
-import os
 import random
-import subprocess
-import sys
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -140,37 +136,3 @@ def test_trees_stop_growing_when_the_array_is_full():
     forest.grow()
     assert len(tree.children(tree.root)) == len(forest.nodes) - 1
     assert tree.planned_draft().tokens == [0]
-
-
-def test_without_a_compiler_the_output_and_the_history_are_the_same(tmp_path):
-    code = """
-import pickle, sys
-sys.modules["ziglang"] = None
-from hf_hybrid_spec import History, HybridCandidateGenerator
-from tests import tiny
-
-history = pickle.loads(pickle.dumps(History.load(sys.argv[1])))
-history.save(sys.argv[2])
-history.warm([[1, 2, 3]])
-model, inputs = tiny.shared(), tiny.prompts(9, 4)
-plain = model.generate(**inputs, max_new_tokens=20)
-for drafter in None, tiny.imitator(model, 0.005):
-    generator = HybridCandidateGenerator(drafter, history=history, cost=tiny.FLAT)
-    assert model.generate(**inputs, max_new_tokens=20, candidate_generator=generator).equal(plain)
-    assert (generator.last_stats.target_passes < 20) == (drafter is not None)
-"""
-    rng, history, paths = random.Random(0), History(), [tmp_path / "before", tmp_path / "after"]
-    request = Request(0, [1], 99, history)
-    emit(request, text(rng, 50), rng)
-    request.finish()
-    history.save(paths[0])
-    result = subprocess.run(
-        [sys.executable, "-c", code, *paths],
-        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count(f"{Path('native', 'library.c')} is not compiled") == 1
-    assert paths[0].read_bytes() == paths[1].read_bytes()

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from hf_hybrid_spec.kernels import cgroups
 from hf_hybrid_spec.prefixes import memory
 
 V2 = "memory.max", "memory.current", "inactive_file"
@@ -27,6 +28,6 @@ def test_the_tightest_limit_of_any_enclosing_cgroup(
         (tmp_path / folder / use_file).write_text("5000\n")
         (tmp_path / folder / "memory.stat").write_text(f"anon 4700\n{reclaimable} 300\n")
     (tmp_path / "cgroup").write_text(membership + "\n")
-    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(cgroups, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "cgroup")
     assert memory.free_bytes(torch.device("cpu")) == 9000 - 5000 + 300

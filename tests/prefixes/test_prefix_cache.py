@@ -2,7 +2,6 @@ import gc
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import peft
@@ -15,7 +14,7 @@ from hf_hybrid_spec import History, HybridCandidateGenerator, ModelCandidateGene
 from hf_hybrid_spec.kernels import native
 from hf_hybrid_spec.prefixes import cache as prefix_cache
 from hf_hybrid_spec.prefixes import memory
-from hf_hybrid_spec.runners import reuse as prefix_reuse
+from hf_hybrid_spec.runners import plan
 from hf_hybrid_spec.runners.reuse import CHECKED_TOKENS, PrefixReuse
 from hf_hybrid_spec.target import identity
 from hf_hybrid_spec.target.model import CausalLM, left_padded
@@ -234,10 +233,11 @@ def test_a_setting_that_cannot_be_read_rules_out_reuse():
 
 
 @pytest.mark.parametrize("distance", [1, 2, 64, 251, 1021, 2042, 1021 * 256])
-@both_runners
-def test_order_matters_to_the_checksum(distance, fast):
-    layer = torch.nn.Embedding(300_000, 2)
-    checksum = partial(identity.checksum, library=native.library(torch.float32) if fast else None)
+@pytest.mark.parametrize("is_in_memory", [True, False])
+def test_order_matters_to_the_checksum(distance, is_in_memory, monkeypatch):
+    layer, checksum = torch.nn.Embedding(300_000, 2), identity.checksum
+    if not is_in_memory:  # as on an accelerator
+        monkeypatch.setattr(native, "pin", lambda _: None)
     before = checksum(layer)
     layer.weight.data[[5, 5 + distance]] = layer.weight.data[[5 + distance, 5]]
     assert checksum(layer) != before
@@ -245,18 +245,18 @@ def test_order_matters_to_the_checksum(distance, fast):
     assert checksum(layer) == before
 
 
-@pytest.mark.parametrize("place", [0, 2**20 - 1, 2**20, 2**21 + 130])  # the last is past all pieces
-def test_the_compiled_checksum_sees_each_piece_of_a_tensor(place):
-    layer, library = torch.nn.Embedding(2**21 + 131, 1), native.library(torch.float32)
-    before = identity.checksum(layer, library=library)
-    layer.weight.data[place] *= -1
-    assert identity.checksum(layer, library=library) != before
+@pytest.mark.parametrize("place", [0, 7, 8, 18])
+def test_the_checksum_of_a_large_model_sees_each_tensor(place):
+    layers = torch.nn.ModuleList(torch.nn.Embedding(2**18, 1) for _ in range(19))
+    before = identity.checksum(layers)
+    layers[place].weight.data[-1] *= -1
+    assert identity.checksum(layers) != before
 
 
 @pytest.mark.parametrize("name", ["llama", "bloom"])
 @both_runners
 def test_keys_that_no_longer_hold_are_found_by_running_the_last_again(name, fast, monkeypatch):
-    monkeypatch.setattr(prefix_reuse, "checksum", lambda *_: b"blind")
+    monkeypatch.setattr(plan, "checksum", lambda *_: b"blind")
     model, generator = tiny.build(name), new(fast_linear=fast)
     run(model, generator, TEXT[:40])
     for weight in model.parameters():

@@ -12,6 +12,7 @@ typedef struct {
     float weight;
     int32_t sorted_expert, sorted_token;  // of the choice that has been sorted to here
 } Choice;
+enum { CHOICE_FLOATS = sizeof(Choice) / sizeof(float) };
 
 INLINE i64 choices_in(Buffer routes) { return routes.width * sizeof(float) / sizeof(Choice); }
 

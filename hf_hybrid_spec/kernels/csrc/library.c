@@ -1,7 +1,6 @@
-// The entry points: one linear layer, a 4-bit copy of one, one pass of a program, the step of the
-// recurrent states after it, and a digest of the weights.
+// The entry points: one linear layer, a 4-bit copy of one, one pass of a program, and the step of
+// the recurrent states after it.
 // Every thread runs the whole pass, takes its share of each operation, and waits at the barriers.
-#include "digest.h"
 #include "recurrence.h"
 #include "rounding.h"
 #include "rows.h"
@@ -67,10 +66,10 @@ i64 workspace_floats(const Pass *p) {
 
 static void run_pass(Thread thread, void *argument) {
     const Pass *p = argument;
-    const Op *ops = p->program->ops, *end = ops + p->program->count;
+    const Op *ops = p->program->ops, *end = ops + p->stop;
     Counter *counters = (Counter *)(p->workspace + counters_offset(p));
     float *scratch = p->workspace + scratch_offset(p);
-    for (const Op *op = ops, *next; op < end && batch_of(p, op)->tokens; op = next) {
+    for (const Op *op = ops + p->first, *next; op < end && batch_of(p, op)->tokens; op = next) {
         float *out = start_of(p, op->out);
         Counter *jobs = counters + (op - ops);
         next = op + 1;
@@ -91,14 +90,14 @@ static void run_pass(Thread thread, void *argument) {
             multiply_experts(thread, p, op, scratch, jobs);
         } else {
             while (next < end && !next->waits) next++;
-            run_on_rows(thread, p, op, next);
+            run_on_rows(thread, p, op, next, jobs);
         }
     }
 }
 
 void forward(const Pass *p) {
     Counter *jobs = (Counter *)(p->workspace + counters_offset(p));
-    for (i64 i = 0; i < p->program->count; i++) jobs[i].taken = 0;
+    for (i64 i = p->first; i < p->stop; i++) jobs[i].taken = 0;
     parallel(p->openmp, p->threads, run_pass, (void *)p);
 }
 
@@ -107,8 +106,4 @@ void keep_updates(const OpenMP *openmp, i64 threads, const Store *store, i64 par
                   i64 value_size, i64 first, i64 count) {
     Advance call = {{{0, 0}, parts, parts, key_size, value_size}, store, first, count};
     parallel(openmp, threads, advance_states, &call);
-}
-
-void digest(const OpenMP *openmp, i64 threads, const Piece *pieces, i64 count, char *digests) {
-    parallel(openmp, threads, digest_pieces, &(Digesting){pieces, count, digests});
 }

@@ -8,6 +8,7 @@
 
 // For threads to claim blocks of rows, each must get so many, and the rows must be so long.
 enum { MIN_BLOCKS = 4, MIN_CLAIMED_COLUMNS = 128 };
+enum { CLAIMS_PER_THREAD = 8 };
 
 static void pack(const Matrix *matrix, Input x, i64 token, const float *from) {
     if (matrix->type == INT4) pack_int4(matrix, x, token, from);
@@ -45,29 +46,41 @@ static void multiply_rows(const Matrix *matrix, Rows rows, Input x, float *out,
 }
 
 // Cores differ in speed, so each thread gets a fixed share of only the first rows, and the threads
-// claim the rest a block at a time. That needs enough blocks, and inputs that stay in L2.
-INLINE i64 fixed_rows(Thread thread, const Matrix *matrix, i64 tokens) {
+// claim the rest a block at a time. That needs enough blocks.
+INLINE i64 fixed_rows(Thread thread, const Matrix *matrix) {
     const i64 blocks = matrix->rows / (block_rows(matrix) * thread.count);
-    if (thread.count == 1 || blocks < MIN_BLOCKS || matrix->columns < MIN_CLAIMED_COLUMNS ||
-        tokens * matrix->columns > MAX_PANEL_FLOATS)
+    if (thread.count == 1 || blocks < MIN_BLOCKS || matrix->columns < MIN_CLAIMED_COLUMNS)
         return matrix->rows;
     return blocks / 2 * block_rows(matrix) * thread.count;
 }
 
-INLINE Rows share_of(Thread thread, const Matrix *matrix, i64 tokens) {
-    const i64 rows = fixed_rows(thread, matrix, tokens);
+INLINE Rows share_of(Thread thread, const Matrix *matrix) {
+    const i64 rows = fixed_rows(thread, matrix);
     const i64 height = tile_rows(matrix), tiles = ceil_div(rows, height);
     return (Rows){min(tiles * thread.index / thread.count * height, rows),
                   min(tiles * (thread.index + 1) / thread.count * height, rows)};
+}
+
+// In a prefill the threads claim all the rows, so that the slowest core does not set the pace. Each
+// claim reads the inputs from beyond L2 again, so it has as many rows as leaves enough claims.
+static void wide_matmul(Thread thread, const Matrix *matrix, Input x, float *out, Counter *claims) {
+    const i64 block = block_rows(matrix);
+    const i64 size = block * max(1, matrix->rows / (block * thread.count * CLAIMS_PER_THREAD));
+    for (i64 first; (first = size * claim(claims)) < matrix->rows;) {
+        const Rows rows = {first, min(first + size, matrix->rows)};
+        multiply_rows(matrix, rows, x, out, row_of(matrix, first));
+    }
 }
 
 // This thread's part of out [tokens, rows]. It starts to prefetch its part of `next`.
 // `blocks` is shared by the threads, and zero at the start.
 static void matmul(Thread thread, const Matrix *matrix, Input x, float *out, const Matrix *next,
                    Counter *blocks) {
-    const i64 fixed = fixed_rows(thread, matrix, x.tokens);
-    const void *after = row_of(next, share_of(thread, next, x.tokens).first);
-    for (Rows rows = share_of(thread, matrix, x.tokens); rows.first < matrix->rows;) {
+    if (thread.count > 1 && x.tokens * x.columns > MAX_PANEL_FLOATS)
+        return wide_matmul(thread, matrix, x, out, blocks);
+    const i64 fixed = fixed_rows(thread, matrix);
+    const void *after = row_of(next, share_of(thread, next).first);
+    for (Rows rows = share_of(thread, matrix); rows.first < matrix->rows;) {
         // Claiming a block ahead tells what to prefetch.
         i64 coming = fixed + block_rows(matrix) * claim(blocks);
         multiply_rows(matrix, rows, x, out, coming < matrix->rows ? row_of(matrix, coming) : after);

@@ -71,6 +71,7 @@ typedef struct {
 typedef struct {
     const OpenMP *openmp;
     const Program *program;
+    i64 first, stop;      // the range of its operations to run
     Batch all, wanted;    // `wanted` has the tail, possibly empty, of each segment of `all`
     const float *angles;  // [all.tokens, angle_floats]: for each table, cosines and then sines
     i64 angle_floats, threads;

@@ -18,6 +18,7 @@ typedef struct {
     float query_scale, overlap;  // what normalizes the query, and that query's product with the key
     float vectors[];             // the normalized key, and then the change
 } Update;
+enum { UPDATE_FLOATS = sizeof(Update) / sizeof(float) };
 
 INLINE i64 update_floats(const Recurrence *r) {
     return sizeof(Update) / sizeof(float) + r->key_size + r->value_size;

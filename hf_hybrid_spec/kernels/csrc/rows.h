@@ -3,6 +3,9 @@
 #include "experts.h"
 #include "schedule.h"
 
+enum { MAX_TAPS = 8 };         // of a convolution
+enum { CLAIMED_TOKENS = 48 };  // in a pass of more, the threads claim tokens as they come free
+
 // One token of a pass.
 typedef struct {
     const Segment *segment;
@@ -63,7 +66,6 @@ INLINE vec activated(vec x, i64 activation) {
 // A causal convolution of each channel, over the stored inputs of a token and its ancestors.
 // The constants are [taps, channels], for the token itself first.
 static void convolve(const Op *op, float *out, Token token) {
-    enum { MAX_TAPS = 8 };
     const Segment *segment = token.segment;
     const i64 size = op->out.width;
     const float *slots = slots_of(segment->stores, op->convolve.place, 0, size), *inputs[MAX_TAPS];
@@ -184,15 +186,21 @@ static void run_on_row(const Pass *p, const Op *op, Token token) {
     }
 }
 
-// Takes each of this thread's tokens through all these operations while its rows are in L1.
-static void run_on_rows(Thread thread, const Pass *p, const Op *first, const Op *end) {
+// Takes one token through all these operations while its rows are in L1.
+static void run_on_token(const Pass *p, const Op *first, const Op *end, i64 row) {
     const Batch *batch = batch_of(p, first);
     const Segment *segment = batch->segments;
-    FOR_SHARE(row, thread, batch->tokens) {
-        while (row >= segment->row + segment->count) segment++;
-        const Segment *whole = p->all.segments + (segment - batch->segments);
-        const i64 node = segment->first + row - segment->row;
-        for (const Op *op = first; op < end; op++)
-            run_on_row(p, op, (Token){segment, node, row, whole->row + node - whole->first});
-    }
+    while (row >= segment->row + segment->count) segment++;
+    const Segment *whole = p->all.segments + (segment - batch->segments);
+    const i64 node = segment->first + row - segment->row;
+    for (const Op *op = first; op < end; op++)
+        run_on_row(p, op, (Token){segment, node, row, whole->row + node - whole->first});
+}
+
+static void run_on_rows(Thread thread, const Pass *p, const Op *first, const Op *end,
+                        Counter *jobs) {
+    const i64 tokens = batch_of(p, first)->tokens;
+    if (tokens > CLAIMED_TOKENS)
+        for (i64 row; (row = claim(jobs)) < tokens;) run_on_token(p, first, end, row);
+    else FOR_SHARE(row, thread, tokens) run_on_token(p, first, end, row);
 }

@@ -35,7 +35,6 @@ class OnlineLogistic:
         return sigmoid(inputs @ self.state[0, : inputs.shape[1]])
 
     def update(self, inputs: np.ndarray, labels: np.ndarray) -> None:
-        if native := library():
-            samples = np.zeros((len(inputs), _INPUTS + 1))
-            samples[:, : inputs.shape[1]], samples[:, -1] = inputs, labels
-            native.logistic_update(self.state.ctypes.data, samples.ctypes.data, len(samples))
+        samples = np.zeros((len(inputs), _INPUTS + 1))
+        samples[:, : inputs.shape[1]], samples[:, -1] = inputs, labels
+        library().logistic_update(self.state.ctypes.data, samples.ctypes.data, len(samples))

@@ -6,7 +6,3 @@
 #include "expansion.h"
 #include "ranking.h"
 #include "top_tokens.h"
-
-#ifdef _WIN32  // a DLL needs the entry point that the C library would have given it
-int DllMainCRTStartup(void *module, unsigned reason, void *reserved) { return 1; }
-#endif

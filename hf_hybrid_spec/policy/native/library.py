@@ -4,20 +4,18 @@ A call keeps the GIL, so other threads and Ctrl-C see it either whole or not beg
 locking that shared indexes, recycled tokens and calibrations have.
 """
 
-import ctypes
 import functools
 import sysconfig
 import threading
 from array import array
 from collections.abc import Callable, Iterable
-from ctypes import c_bool, c_double, c_int, c_void_p
-from pathlib import Path
+from ctypes import PYFUNCTYPE, c_bool, c_double, c_int, c_void_p
 from types import SimpleNamespace
 from typing import Any
 
-from hf_hybrid_spec.kernels import toolchain
+from hf_hybrid_spec.kernels import libraries
+from hf_hybrid_spec.policy.native import structs
 
-SOURCE = Path(__file__).with_name("library.c")
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "index_sort": (None, c_void_p),
     "index_inherit": (None, c_void_p, c_void_p, c_int),
@@ -49,14 +47,11 @@ _lock = threading.Lock()
 
 
 @functools.cache
-def library() -> SimpleNamespace | None:
-    """The functions by name, or None, after one logged warning, if they cannot be compiled."""
-    with _lock:
-        compiled = toolchain.load(SOURCE)
-    if compiled is None:
-        return None
+def library() -> SimpleNamespace:
+    """The functions by name."""
+    compiled = libraries.load("drafting", vars(structs))
     functions: dict[str, Callable[..., Any]] = {
-        name: ctypes.PYFUNCTYPE(*types)((name, compiled)) for name, types in _SIGNATURES.items()
+        name: PYFUNCTYPE(*types)((name, compiled)) for name, types in _SIGNATURES.items()
     }
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         functions = {name: functools.partial(_locked, own) for name, own in functions.items()}

@@ -1,9 +1,14 @@
-"""The C structs, field for field. The headers say what the fields mean."""
+"""The C structs, field for field. The headers say what the fields mean.
+
+The build runs this file without the package, so it imports only the standard library.
+"""
 
 from ctypes import Structure, c_bool, c_double, c_float, c_int32, c_int64, c_uint64, c_void_p
 from typing import Any
 
-import numpy as np
+# What other modules assume of the structs that they fill as plain bytes or arrays.
+LAYOUT = {"sizeof(Top)": 64, "sizeof(Key)": 12, "sizeof(Entry)": 88, "sizeof(Match)": 12}
+LAYOUT |= {"sizeof(Logistic)": 14 * 12 * 8, "offsetof(Top, probabilities)": 32}
 
 
 def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
@@ -11,8 +16,8 @@ def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
 
 
 class Struct(Structure):
-    def point(self, **arrays: np.ndarray) -> None:
-        """Set pointer fields to contiguous arrays, and keep those alive."""
+    def point(self, **arrays: Any) -> None:
+        """Set pointer fields to contiguous NumPy arrays, and keep those alive."""
         vars(self).setdefault("arrays", {}).update(arrays)
         for name, array in arrays.items():
             setattr(self, name, array.ctypes.data)
@@ -52,7 +57,8 @@ class Tree(Structure):
     )
 
 
-RANKED = np.dtype([("probability", "f8"), ("node", "i4"), ("depth", "i4")])
+class Ranked(Structure):
+    _fields_ = _fields((c_double, "probability"), (c_int32, "node depth"))
 
 
 class Network(Struct):

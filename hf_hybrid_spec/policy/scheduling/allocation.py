@@ -5,6 +5,8 @@ import numpy as np
 from hf_hybrid_spec.policy.context import TargetInfo
 from hf_hybrid_spec.policy.native import structs
 
+RANKED = np.dtype(structs.Ranked)
+
 
 class Plan(structs.Plan):
     """Each row's `width` likeliest nodes, and how many of them the next pass verifies.
@@ -16,7 +18,7 @@ class Plan(structs.Plan):
         super().__init__(padding=target.padding, width=width, lockstep=target.lockstep)
         self._cost, self._sizes = target.cost, np.arange(1, max_rows * (width + 1) + 2)
         self._times = np.empty(len(self._sizes))
-        self.nodes = np.empty((max_rows, width), structs.RANKED)
+        self.nodes = np.empty((max_rows, width), RANKED)
         self.lengths, self.counts = np.zeros((2, max_rows), np.int32)
         order, scratch = np.empty((2, max_rows * width), np.int32)
         self.point(ranked=self.nodes, available=self.lengths, taken=self.counts, times=self._times)

@@ -5,13 +5,11 @@ import numpy as np
 from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.cost import charged
 from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, Draft, Id, Outcome
-from hf_hybrid_spec.policy.native.library import library
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.protocols import Drafter, Policy, SmallModel
 from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.scheduling import cascade
 from hf_hybrid_spec.policy.scheduling.constraints import Constraints
-from hf_hybrid_spec.policy.scheduling.rules import model_drafts
 from hf_hybrid_spec.policy.scheduling.tree import DraftTree, Forest, RowState
 
 DRAFTER_PASSES = 12  # the most in one step
@@ -43,8 +41,8 @@ class Goodput(Policy):
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         self._trees = {}
-        if library() is None or not max_depth:
-            return model_drafts(self._context, max_depth)
+        if not max_depth:
+            return {}
         if self._forest is None or self._forest.max_rows < len(max_depth):
             self._forest = Forest(self._context, len(self.requests))
         forest = self._forest

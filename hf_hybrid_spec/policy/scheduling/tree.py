@@ -28,7 +28,7 @@ from hf_hybrid_spec.policy.native import structs
 from hf_hybrid_spec.policy.native.library import int32s, library
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.allocation import Plan
+from hf_hybrid_spec.policy.scheduling.allocation import RANKED, Plan
 from hf_hybrid_spec.policy.sources.suffix_index import Storage
 
 MAX_WIDTH = 1024  # nodes in one row's draft, whatever `max_draft_tokens` allows
@@ -55,12 +55,7 @@ class Forest:
     """The trees of up to `max_rows` rows, and the plan that chooses from them. For one thread."""
 
     def __init__(self, context: PolicyContext, max_rows: int = 1) -> None:
-        if (native := library()) is None:
-            raise ValueError(
-                "This needs the compiled drafting code, which could not be built here. "
-                "Check that the package ziglang is installed; the logged warning has the cause."
-            )
-        self.native, self.max_rows, self._shapes = native, max_rows, context.state.shapes
+        self.native, self.max_rows, self._shapes = library(), max_rows, context.state.shapes
         width = int(min(context.config.max_draft_tokens, MAX_WIDTH))
         capacity = _SPARE_NODES + max_rows * (1 + _NODES_PER_SLOT * width)
         self.plan = Plan(context.target, max_rows, width)
@@ -179,7 +174,7 @@ class DraftTree:
 
     def ranked(self, count: int, trees: bool, least: float = 0.0) -> list[Node]:
         """The likeliest nodes, best first, which puts every parent before its children."""
-        ranked = np.empty(min(count, self._forest.plan.width), structs.RANKED)
+        ranked = np.empty(min(count, self._forest.plan.width), RANKED)
         count = self._native.rank_nodes(
             self._forest.address, self._row, len(ranked), trees, ranked.ctypes.data
         )
@@ -223,7 +218,7 @@ class DraftTree:
     def draft(self, chosen: list[Node]) -> tuple[Draft, list[Node]]:
         """`chosen` as a draft, and its nodes in the draft's order."""
         forest = self._forest
-        ranked = np.zeros(min(len(chosen), forest.plan.width), structs.RANKED)
+        ranked = np.zeros(min(len(chosen), forest.plan.width), RANKED)
         ranked["node"] = [node.index for node in chosen]
         size = self._native.write_draft(
             forest.address,

@@ -27,7 +27,7 @@ def records_of(entries: Iterable[Entry]) -> bytes:
 class RecycledTokens:
     """The latest likeliest tokens after each run of one, two and three tokens.
 
-    The table is in native/recycled.h. Without that code, it only keeps `records` to save again.
+    The table is in native/recycled.h.
     """
 
     def __init__(self, max_entries: int = MAX_ENTRIES, records: bytes = b"") -> None:
@@ -35,33 +35,29 @@ class RecycledTokens:
         capacity = min(max(max_entries, count, 1), MAX_ENTRIES)
         self._table = structs.Recycled(capacity=capacity, mask=2 ** capacity.bit_length() - 1)
         self.address = addressof(self._table)
-        self._unloaded = b"" if self._native else records
-        if self._native:
-            entries = np.empty((1 + capacity, _ENTRY_BYTES), np.uint8)
-            entries[0] = 0
-            self._table.point(entries=entries, buckets=np.zeros(self._table.mask + 1, np.int32))
-            self._native.recycled_load(self.address, records, count)
+        entries = np.empty((1 + capacity, _ENTRY_BYTES), np.uint8)
+        entries[0] = 0
+        self._table.point(entries=entries, buckets=np.zeros(self._table.mask + 1, np.int32))
+        self.load(records)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RecycledTokens, (self._table.capacity, self._records())
+        return RecycledTokens, (self._table.capacity, self.records())
 
     def __len__(self) -> int:
-        return self._table.count + len(self._unloaded) // _RECORD_BYTES
+        return self._table.count
 
     def after(self, context: Context) -> tuple[TopK, TopK, TopK]:
         """What followed the last token, the last two, and all three."""
         return self.after_last(context, 1), self.after_last(context, 2), self.after_last(context, 3)
 
     def after_last(self, context: Context, length: int) -> TopK:
-        if self._native is None:
-            return {}
         top = create_string_buffer(LAYOUT.size)
         self._native.recycled_read(self.address, _KEY.pack(*context), min(length, 3), top)
         return unpack(top.raw)
 
     def entries(self) -> list[Entry]:
         """Oldest first."""
-        records = self._records()
+        records = self.records()
         return [
             (
                 tuple(token for token in _KEY.unpack_from(records, at) if token != PAD),
@@ -72,8 +68,6 @@ class RecycledTokens:
 
     def update(self, context: Context, outcome: Outcome) -> None:
         """From a pass whose draft came after `context`."""
-        if self._native is None:
-            return
         draft, size = outcome.draft, len(outcome.draft)
         if len(draft.parents) != size:
             raise ValueError("A draft needs one parent for each token.")
@@ -83,8 +77,10 @@ class RecycledTokens:
         tops = PackedTops.of(outcome.tops, size).data
         self._native.recycled_update(self.address, numbers, size, len(nodes), tops)
 
-    def _records(self) -> bytes:
-        if self._native is None:
-            return self._unloaded
+    def load(self, records: bytes) -> None:
+        """Add another table's `records`, as the newest."""
+        self._native.recycled_load(self.address, records, len(records) // _RECORD_BYTES)
+
+    def records(self) -> bytes:
         records = np.empty((self._table.capacity, _RECORD_BYTES), np.uint8)
         return records[: self._native.recycled_dump(self.address, records.ctypes.data)].tobytes()

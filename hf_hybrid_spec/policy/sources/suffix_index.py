@@ -74,16 +74,13 @@ class SuffixIndex:
 
     def sort(self) -> None:
         """Do now what the next search would."""
-        if native := library():
-            storage = self.storage
-            native.index_sort(storage.address)
+        storage = self.storage
+        library().index_sort(storage.address)
 
     def matches(self, context: Sequence[int], limit: int) -> list[Match]:
         """The `limit` longest matches that have a continuation, longest and then newest first."""
-        if (native := library()) is None:
-            return []
         storage, tail, found = self.storage, context[-DEPTH:], np.empty((limit, 3), np.int32)
-        count = native.index_matches(
+        count = library().index_matches(
             storage.address, int32s(tail), len(tail), limit, found.ctypes.data
         )
         places, lengths, ages = found[:count].T
@@ -98,8 +95,7 @@ class SuffixIndex:
         new.size = end - start
         # The order depends on the DEPTH tokens before the first place, so they come along.
         new.padded[: DEPTH + new.size] = old.padded[start : DEPTH + end]
-        if native := library():
-            native.index_inherit(new.address, old.address, start)
+        library().index_inherit(new.address, old.address, start)
         return new
 
 

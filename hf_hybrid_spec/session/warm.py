@@ -1,0 +1,100 @@
+"""The history and what a generator has learned, on their way into and out of a `state_dir`.
+
+The prefixes and the 4-bit copy are saved by their own keepers.
+"""
+
+import platform
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from hf_hybrid_spec.drafters.copy_keeper import CopyKeeper
+from hf_hybrid_spec.policy.context import TargetState
+from hf_hybrid_spec.policy.request import Request
+from hf_hybrid_spec.policy.sources.history import History, store_of
+from hf_hybrid_spec.policy.sources.recycled import RecycledTokens
+from hf_hybrid_spec.policy.sources.suffix_index import END
+from hf_hybrid_spec.runners.plan import Plan
+from hf_hybrid_spec.storage.state import HISTORY, LEARNED, Entry, StateDir, name_of
+
+
+class WarmStart:
+    """One generator's. A stored history is filed under the tokenizer alone, so models share it."""
+
+    def __init__(self, folder: StateDir, history: History | None) -> None:
+        self.folder, self._history = folder, history
+        self._loaded = set[str]()  # the names of the histories that have been read
+        self._unsaved = defaultdict[str, list[list[int]]](list)  # outputs, by those names
+        if history is not None:
+            store_of(history).dependents.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WarmStart, (self.folder, self._history)
+
+    def clear(self) -> None:
+        self._unsaved.clear()
+        self.folder.clear()
+
+    def load(self, plan: Plan, state: TargetState, sample: bool) -> None:
+        """Into the `state` of a model that the generator meets for the first time."""
+        if plan.lasting_identity is None:
+            return
+        # The machine, and the predictor that the calibration corrects, may have changed. That only
+        # costs time until the next passes have corrected both.
+        machine = platform.node(), psutil.cpu_count()
+        state.saved_as[LEARNED] = name_of(LEARNED, plan.lasting_identity, machine, sample)
+        state.saved_as[HISTORY] = name = name_of(HISTORY, state.tokenizer or plan.checksum)
+        if (entry := self.folder.read(state.saved_as[LEARNED])) is not None:
+            state.restore(entry.facts["policy"])
+            for key, cost in plan.measured_costs().items():
+                cost.restore(entry.facts["costs"].get(key, []))
+            if CopyKeeper not in plan.knowledge.made:
+                plan.knowledge.once(CopyKeeper, CopyKeeper).steps = entry.facts["steps"]
+        if self._history is not None and name not in self._loaded:
+            self._loaded.add(name)
+            _merge(self.folder.read(name), self._history)
+
+    def save(self, plan: Plan, state: TargetState, request: Request, length: int) -> None:
+        """After a row, whose output has this many tokens."""
+        if not state.saved_as:
+            return
+        costs, keeper = plan.measured_costs(), plan.knowledge.once(CopyKeeper, CopyKeeper)
+
+        def write() -> None:
+            curves = {key: cost.export() for key, cost in costs.items()}
+            facts = {"policy": state.export(), "costs": curves, "steps": keeper.steps}
+            self.folder.write(state.saved_as[LEARNED], Entry({}, facts))
+
+        self.folder.later(state.saved_as[LEARNED], write)
+        # A row with a salt has a history of its own, and one that was cleared has a new table.
+        if self._history is not None and request.recycled is store_of(self._history).recycled:
+            name = state.saved_as[HISTORY]
+            self._unsaved[name].append(request.output[:length])
+            self.folder.later(name, partial(self._write_history, name, request.recycled))
+
+    def _write_history(self, name: str, recycled: RecycledTokens) -> None:
+        """Other processes may have added to the stored one, so ours is added to it."""
+        assert self._history is not None
+        store = store_of(merged := History(self._history.max_tokens))
+        waiting = self._unsaved[name]
+        texts = [waiting.pop(0) for _ in range(len(waiting))]
+        with self.folder.locked():
+            _merge(self.folder.read(name), merged)
+            store.add(texts)
+            if len(self._loaded) == 1:  # otherwise it mixes the tokens of several tokenizers
+                store.recycled.load(recycled.records())
+            records = np.frombuffer(store.recycled.records(), np.uint8)
+            arrays = {"tokens": store.index.tokens, "recycled": records}
+            tensors = {key: torch.from_numpy(own.copy()) for key, own in arrays.items()}
+            self.folder.write(name, Entry(tensors))
+
+
+def _merge(entry: Entry | None, history: History) -> None:
+    if entry is not None:
+        store, tokens = store_of(history), entry.tensors["tokens"].numpy()
+        store.add(own[:-1].tolist() for own in np.split(tokens, np.flatnonzero(tokens == END) + 1))
+        store.recycled.load(entry.tensors["recycled"].numpy().tobytes())

@@ -1,0 +1,181 @@
+"""A `state_dir`: entries that outlive a process, and that only ever save time.
+
+An entry is one safetensors file, named by a hash of all that it depends on. It appears whole, by a
+rename, and carries a checksum, so one that is damaged is simply missing.
+"""
+
+import functools
+import json
+import logging
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from xxhash import xxh3_128
+
+from hf_hybrid_spec.storage.files import PathLike
+
+FOLDER = "hf-hybrid-spec-1"  # with the format's version. Nothing outside it is ever touched.
+HISTORY, PREFIX, LEARNED, COPY = "history", "prefix", "learned", "copy"  # the kinds of entry
+MAX_BYTES, DISK_SHARE = 16 * 2**30, 0.25  # the share is of what would be free without the entries
+MIN_ENTRY_BYTES = 2**20  # that a smaller one counts as, which bounds the number of files
+DELAY_SECONDS = 2.0  # so that a write serves many calls, and seldom competes with the first
+logger = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    tensors: dict[str, Tensor]
+    facts: Any = None  # anything that JSON can hold
+
+
+class StateDir:
+    """Threads and processes may share a folder. The least recently used entries go first."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.folder = Path(path).expanduser().absolute() / FOLDER
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if hasattr(os, "getuid") and self.folder.stat().st_uid != os.getuid():
+            raise PermissionError(f"{self.folder} belongs to another user")
+        self._jobs: dict[Hashable, Callable[[], None]] = {}
+        self._writer: threading.Thread | None = None
+        self._lock, self._writing = threading.Lock(), threading.Lock()
+        self._has_warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StateDir, (self.folder.parent,)
+
+    def has(self, name: str) -> bool:
+        return os.path.exists(self.folder / name)
+
+    def touch(self, name: str) -> None:
+        with suppress(OSError):
+            os.utime(self.folder / name)
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            (self.folder / name).unlink()
+
+    def read(self, name: str) -> Entry | None:
+        try:
+            with safe_open(self.folder / name, "pt") as file:
+                header = file.metadata() or {}
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+            if header["checksum"] == _checksum(name, tensors, header["facts"]):
+                self.touch(name)
+                return Entry(tensors, json.loads(header["facts"]))
+        except OSError:
+            return None
+        except (SafetensorError, KeyError, ValueError, RuntimeError):
+            pass
+        self.remove(name)  # it is damaged, and would keep a sound one from being written
+        return None
+
+    def write(self, name: str, entry: Entry) -> None:
+        """From a job. One that is larger than the whole limit is left out."""
+        tensors = {key: own.contiguous() for key, own in entry.tensors.items()}
+        facts, size = json.dumps(entry.facts), sum(own.nbytes for own in tensors.values())
+        if size > 64 * MIN_ENTRY_BYTES and not self._trim(size):
+            return
+        header = {"facts": facts, "checksum": _checksum(name, tensors, facts)}
+        handle, partial = tempfile.mkstemp(".partial", name, self.folder)
+        try:
+            os.close(handle)
+            save_file(tensors, partial, header)
+            os.chmod(partial, 0o600)
+            os.replace(partial, self.folder / name)
+        finally:
+            self.remove(partial)
+
+    def locked(self) -> FileLock:
+        """For a job that reads an entry, and writes it again. A killed process frees it."""
+        return FileLock(self.folder / ".lock", timeout=10, mode=0o600)
+
+    def later(self, key: Hashable, job: Callable[[], None]) -> None:
+        """Run `job` soon in the background, or as the process ends. It replaces one of this key."""
+        with self._lock:
+            self._jobs[key] = job
+            if self._writer is None or not self._writer.is_alive():  # a fork keeps no threads
+                self._writer = threading.Thread(target=self._work, daemon=False)
+                with suppress(RuntimeError):  # the interpreter is already shutting down
+                    self._writer.start()
+
+    def flush(self) -> None:
+        """Run the jobs that wait."""
+        with self._writing:
+            with self._lock:
+                jobs, self._jobs = self._jobs, {}
+            work: list[Callable[[], object]] = [*jobs.values(), self._trim]
+            for job in work if jobs else ():
+                try:
+                    self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    job()
+                except (OSError, SafetensorError) as error:
+                    if not self._has_warned:
+                        logger.warning("Some of `state_dir` could not be written: %s", error)
+                    self._has_warned = True
+
+    def clear(self) -> None:
+        """Delete all that holds users' text, including what has yet to be written."""
+        with self._writing, self._lock:
+            self._jobs.clear()
+            for kind in HISTORY, PREFIX:
+                for path in self.folder.glob(f"{kind}-*"):
+                    path.unlink(missing_ok=True)
+
+    def _work(self) -> None:
+        while True:
+            threading.main_thread().join(DELAY_SECONDS)  # it returns at once when the program ends
+            self.flush()
+            with self._lock:
+                if not self._jobs:
+                    self._writer = None
+                    return
+
+    def _trim(self, needed: int = 0) -> bool:
+        """Whether there is now room for so much more."""
+        entries = []
+        for path in self.folder.iterdir():
+            with suppress(FileNotFoundError):  # another process has removed it
+                stat = path.stat()
+                size = max(stat.st_size, MIN_ENTRY_BYTES)
+                entries += [(stat.st_mtime_ns, size, path.name)] * (path.name != ".lock")
+        used = sum(size for _, size, _ in entries)
+        limit = min(MAX_BYTES, DISK_SHARE * (shutil.disk_usage(self.folder).free + used))
+        for _, size, name in sorted(entries) if needed <= limit else ():
+            if used + needed > limit:
+                self.remove(name)
+                used -= size
+        return needed <= limit
+
+
+def name_of(kind: str, *key: object) -> str:
+    """`key` must have the same `repr` in every process."""
+    return f"{kind}-{xxh3_128(repr(key).encode()).hexdigest()}"
+
+
+@functools.cache
+def release() -> str:
+    """It changes with any of the code that computes what the entries hold."""
+    digest = xxh3_128(repr([version("torch"), version("transformers")]).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.*")):
+        digest.update(path.read_bytes() if path.is_file() and path.suffix != ".pyc" else b"")
+    return digest.hexdigest()
+
+
+def _checksum(name: str, tensors: dict[str, Tensor], facts: str) -> str:
+    digest = xxh3_128(repr((name, facts)).encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(repr((key, tensor.dtype, tensor.shape)).encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b"")
+    return digest.hexdigest()
