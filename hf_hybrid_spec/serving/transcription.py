@@ -6,12 +6,12 @@ from typing import Any
 
 from fastapi import Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
-from transformers.audio_utils import load_audio
 
 from hf_hybrid_spec.hf.requests import RequestError, blaming
 from hf_hybrid_spec.serving.exchange import sse
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.worker import Worker
+from hf_hybrid_spec.target import compat
 
 _REFUSED = ("include", "timestamp_granularities", "known_speaker_names", "known_speaker_references")
 
@@ -39,7 +39,7 @@ def _text(served: Served, worker: Worker, content: bytes, fields: dict[str, Any]
     model, processor, options = served.model, served.processor, dict[str, Any]()
     rate = processor.feature_extractor.sampling_rate
     try:
-        audio = load_audio(base64.b64encode(content).decode(), sampling_rate=rate)
+        audio = compat.load_audio(base64.b64encode(content).decode(), sampling_rate=rate)
     except Exception as error:  # each decoder has errors of its own
         raise RequestError("file", f"it cannot be read as audio: {error!s:.300}") from error
     extraction: dict[str, Any] = {"sampling_rate": rate, "return_tensors": "pt"}

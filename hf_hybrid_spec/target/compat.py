@@ -80,6 +80,11 @@ def decision_model(name: str) -> Any:
     return None if is_missing(find) else find(name)
 
 
+def load_audio(encoded: str, sampling_rate: int) -> Any:
+    """The samples of a sound file, which is given in Base64."""
+    return _find("audio_utils", "load_audio")(encoded, sampling_rate=sampling_rate)
+
+
 def answer_questions() -> Any:
     return _find("cli.serving.utils", "answer_questions")
 

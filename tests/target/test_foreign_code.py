@@ -148,7 +148,7 @@ def test_harmless_additions_stay_fast():
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).eval()
     for _ in range(2):
         tiny.assert_same(adapted, LONG, generator)
-    assert (generator.last_stats.runner, generator.last_stats.reused_tokens) == ("trees", 39)
+    assert (generator.last_stats.runner, generator.last_stats.reused_tokens) == ("fused", 39)
 
 
 REMOTE = """
