@@ -70,6 +70,7 @@ gpu-check:
 
 gpu-check-tiny: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check --tiny
+	$(BIN)/python -m benchmarks.gpu_check.counts
 
 # The real vLLM on the CPU, for Linux. It pins other releases, so it has an environment of its own.
 test-vllm: $(VLLM_VENV)/.installed

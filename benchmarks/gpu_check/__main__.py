@@ -94,7 +94,8 @@ def run(settings: worker.Settings, deadline: float) -> int:
     for rows in worker.PROMPTS:
         peers = [EAGER, COMPILED, LOOKUP][: 3 if rows == 1 else 2]  # lookup takes no batch
         sides = list(zip(pools, (peers, [OURS_EAGER, OURS]), strict=True))
-        for rehearsal in [pool.submit(worker.measure, settings, own, rows) for pool, own in sides]:
+        rehearsals = [pool.submit(worker.measure, settings, own, rows, True) for pool, own in sides]
+        for rehearsal in rehearsals:
             rehearsal.result(left())
         tests.wait(left())
         results: dict[str, Result] = {}

@@ -4,7 +4,7 @@ import functools
 import time
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -56,10 +56,12 @@ class Result:
     curve: dict[int, float] = field(default_factory=dict)  # seconds of a pass, by its width
 
 
-def measure(settings: Settings, methods: list[str], rows: int) -> dict[str, Result]:
+def measure(
+    settings: Settings, methods: list[str], rows: int, rehearses: bool = False
+) -> dict[str, Result]:
     bench = _bench(settings)
     with torch.no_grad():
-        return {method: bench.measure(method, rows) for method in methods}
+        return {method: bench.measure(method, rows, rehearses) for method in methods}
 
 
 @functools.cache
@@ -83,13 +85,19 @@ class _Bench:
         slots = -(-length // 64) * 64
         self._cache = functools.cache(lambda rows: StaticCache(self._model.config, slots))
 
-    def measure(self, method: str, rows: int) -> Result:
-        """The generator is new and sees each prompt once, so it cannot draft from a rehearsal."""
+    def measure(self, method: str, rows: int, rehearses: bool) -> Result:
+        """A rehearsal has other prompts of other lengths, so it prepares only what real use would.
+
+        The generator is new, so it cannot draft from a rehearsal either.
+        """
+        every = self._traces
+        if rehearses:
+            every = [replace(own, prompt_ids=own.prompt_ids[5:]) for own in reversed(every)]
         result, model = Result(), self._model
         generator = HybridCandidateGenerator(fast_linear=not self._tiny, prefix_cache=False)
         options = self._options(method, rows, generator)
         for first in range(0, PROMPTS[rows], rows):
-            traces = self._traces[first : first + rows]
+            traces = every[first : first + rows]
             expected = model.script(traces)
             inputs = left_padded([trace.prompt_ids for trace in traces], model.device)
             if method == COMPILED:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, DynamicCache
 
+from hf_hybrid_spec.drafters import z_lab
 from hf_hybrid_spec.drafters.kind import (
     ASSISTANT,
     Kind,
@@ -19,7 +20,13 @@ from hf_hybrid_spec.drafters.kind import (
 from hf_hybrid_spec.drafters.row_cache import FULL, SLIDING, CacheView, RowCache
 from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter, taking_masks
 from hf_hybrid_spec.policy.draft import Id, Path
-from hf_hybrid_spec.target.loading import load_model, loading, stored_config
+from hf_hybrid_spec.target.loading import (
+    load_model,
+    loading,
+    pick_device,
+    pick_dtype,
+    stored_config,
+)
 from hf_hybrid_spec.target.model import CACHE_KEYWORDS
 from hf_hybrid_spec.target.taps import HiddenStateTap, final_norm, layer_stack
 
@@ -72,11 +79,13 @@ class DFlashDrafter(StateDrafter):
         in_block = (slots >= cached + width) & (slots < cached + width + size)
         visible = (in_block | (slots < cached + new))[:, None].expand(-1, size, -1)
         offsets = slots - cached - torch.where(in_block, width, new)  # from the block's start
-        starts, masks = {FULL: 0}, {FULL: store.mask(visible)}
-        if SLIDING in config.layer_types:
-            near = (offsets[:, None] - block[:, None]).abs() <= config.sliding_window
-            starts[SLIDING] = max(min(store.lengths) - config.sliding_window, 0)
-            masks[SLIDING] = store.mask((visible & near)[..., starts[SLIDING] :])
+        ahead, starts, masks = offsets[:, None] - block[:, None], {}, {}
+        for kind in dict.fromkeys(config.layer_types):
+            reach = config.sliding_window if kind == SLIDING else len(slots)
+            is_causal = kind in getattr(config, "causal_layer_types", ())
+            seen = visible & (ahead >= -reach) & (ahead <= (0 if is_causal else reach))
+            starts[kind] = max(min(store.lengths) - reach, 0)
+            masks[kind] = store.mask(seen[..., starts[kind] :])
         store.begin(width + size)
         cache = CacheView(store, {i: starts[kind] for i, kind in enumerate(config.layer_types)})
         ids = [text[-1:] + [config.mask_token_id] * (size - 1) for text in texts]
@@ -84,6 +93,9 @@ class DFlashDrafter(StateDrafter):
         store.append(counts)
         head = self.target.module.get_output_embeddings()
         logits = head(outputs.to(output_device(self.target), self.target.dtype))
+        logits *= getattr(config, "output_multiplier", 1.0)
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
         self._blocks, self._first = dict(zip(store.ids, logits, strict=True)), {}
 
     def end(self, id: Id) -> None:
@@ -106,6 +118,8 @@ class DFlashDrafter(StateDrafter):
         self, ids: list[list[int]], context: Tensor, positions: Tensor, masks: Any, cache: Any
     ) -> Tensor:
         embedded = self._embeddings(torch.tensor(ids, device=self.target.device))
+        if scale := getattr(self.network.config, "input_embedding_scale", None):
+            embedded *= scale / getattr(self._embeddings, "embed_scale", 1)  # for the target's own
         return self.network(
             noise_embeds=embedded.to(context),
             context_hidden_states=context,
@@ -144,14 +158,12 @@ def _check(model: Any, pairing: Pairing) -> None:
 
 def _load(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
     saved = stored_config(name)
-    is_one = {"block_size", "mask_token_id", "target_layer_ids"} <= saved.keys()
+    if "dflash_config" not in saved:
+        is_one = {"block_size", "mask_token_id", "target_layer_ids"} <= saved.keys()
+        return load_model(name, argument, dtype, device, AutoModel) if is_one else None
+    place = pick_device(device)
     with loading(argument, name):
-        if "dflash_config" in saved and not is_one:  # it would load as a language model, in part
-            raise ValueError(
-                "it is a DFlash drafter that brings its own code. Choose one that Transformers "
-                "has a class for"
-            )
-    return load_model(name, argument, dtype, device, AutoModel) if is_one else None
+        return z_lab.load(name, saved, pick_dtype(dtype, str(place))).to(place)
 
 
 KIND = Kind(

@@ -12,7 +12,6 @@ from hf_hybrid_spec.drafters.row_cache import SLIDING, RowCache
 from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter, taking_masks
 from hf_hybrid_spec.kernels.patches import patched
 from hf_hybrid_spec.policy.draft import Id, Path
-from hf_hybrid_spec.runners.attention import shared
 from hf_hybrid_spec.target.model import CACHE_KEYWORDS
 from hf_hybrid_spec.target.taps import KEYS, OUTPUT, VALUES, HiddenStateTap, final_norm
 
@@ -94,7 +93,7 @@ class Gemma4Drafter(StateDrafter):
         store.append(counts)
         lasts = [[len(self.sequences[id].request.tokens) - 1] for id in store.ids]
         self._inputs = {
-            "shared_kv_states": {kind: tuple(map(shared, own)) for kind, own in pairs.items()},
+            "shared_kv_states": {kind: tuple(own) for kind, own in pairs.items()},
             "attention_mask": masks,
             "position_ids": torch.tensor(lasts, device=self.device),
         }

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.runners.attention import shared
 from hf_hybrid_spec.runners.kv_cache import RaggedKVCache, compacted
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -54,4 +53,4 @@ class CacheView:
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> list[Tensor]:
         pair = enumerate((keys, values), 2 * list(self._starts).index(layer))
-        return [shared(self._store.write(index, own, self._starts[layer])) for index, own in pair]
+        return [self._store.write(index, own, self._starts[layer]) for index, own in pair]

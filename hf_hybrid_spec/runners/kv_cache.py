@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from hf_hybrid_spec.engine.transfer import Upload
 
@@ -86,11 +87,6 @@ class RaggedKVCache:
             slots = np.add.outer(self.lengths, np.arange(width))
             self._slots = self._uploads(slots[:, None, :, None])
         self._plan_moves()
-
-    @property
-    def is_plain_step(self) -> bool:
-        """Whether the pass adds one token to rows of one length."""
-        return self._width == 1 and not self._slots
 
     def write(self, index: int, states: Tensor, start: int) -> Tensor:
         """Store the pass's states, and return the slots that it sees, from `start` on."""
@@ -206,8 +202,9 @@ class StaticKVCache(RaggedKVCache):
         buffer.data = self._memory[key][: shape.numel()].view(shape).zero_()
         buffer.data[:, :rows, :, :held] = old
         # The compiler refuses to write to inputs that share a storage. DLPack gives each its own.
+        # It takes a capsule from any GPU, but a tensor only from the current one.
         for index, view in zip(buffer.members, buffer.data, strict=True):
-            self._views[index] = torch.from_dlpack(view) if count > 1 else view.detach()
+            self._views[index] = from_dlpack(to_dlpack(view)) if count > 1 else view.detach()
 
 
 def _capacity(slots: int) -> int:

@@ -19,7 +19,7 @@ from hf_hybrid_spec.target.caches import (
 )
 from hf_hybrid_spec.target.model import Prefilled
 
-FEED_TOKENS = 256  # the most tokens a row that one pass over known tokens takes
+FEED_TOKENS = 256  # that a pass over known tokens takes of a row, by default
 
 
 class RaggedRunner(Verifier, Protocol):
@@ -127,11 +127,11 @@ def in_sequence(passes: list[Forward]) -> Forward:
     return replace(last, hidden=hidden)
 
 
-def feed(runner: Verifier, tokens: dict[Id, list[int]]) -> list[Forward]:
+def feed(runner: Verifier, tokens: dict[Id, list[int]], size: int = FEED_TOKENS) -> list[Forward]:
     """Put known tokens into the cache. In each pass, node 0 is the widest piece's last token."""
     passes = []
-    for start in range(0, max(map(len, tokens.values()), default=0), FEED_TOKENS):
-        pieces = {id: own[start : start + FEED_TOKENS] for id, own in tokens.items()}
+    for start in range(0, max(map(len, tokens.values()), default=0), size):
+        pieces = {id: own[start : start + size] for id, own in tokens.items()}
         chains = {id: Draft.chain(piece) for id, piece in pieces.items() if piece}
         forward = runner.forward(chains, skip := max(map(len, chains.values())) - 1)
         passes.append(replace(forward, starts={id: at + skip for id, at in forward.starts.items()}))

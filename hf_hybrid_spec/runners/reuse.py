@@ -23,6 +23,7 @@ from hf_hybrid_spec.target.caches import KV, reach_of
 MAX_OVERHEAD = 0.02  # of a call's time, for the checksum, if nothing shows that reuse will follow
 _MIN_SHARED = 32  # tokens for which a row waits until another has run them
 _ROUNDS = 3
+_MASKED_COST = 2  # a guess at an accelerator's attention with a mask, over flash attention
 CHECKED_TOKENS = 2  # the last of a reused prefix, which are run again to see that it still holds
 # The share by which their keys and values may then differ, for the rounding of another pass.
 _FULL_PRECISION, _REDUCED_PRECISION = 1e-3, 0.25
@@ -182,15 +183,18 @@ class PrefixReuse:
     def _can_resume(self, place: int, length: int) -> bool:
         """Media are run whole or not at all.
 
-        In the model's own forward a prefill from the start needs no mask, which is worth more than
-        a small saving.
+        In the model's own forward a prefill from the start needs no mask, so its attention skips
+        half of the scores. That is worth more than a small saving.
         """
         plan, media = self._plan, self._media
         if self._is_fused:
             return True
         if media and place >= media.end:
             return plan.passes_probe(resume_trial)
-        if place + CHECKED_TOKENS <= length // 8 or (media and place > media.start):
+        attention = length / (6 * self._model.width)  # over the arithmetic of the weights
+        masked = attention * (1 if self._model.device.type == "cpu" else _MASKED_COST)
+        is_slower = (length - place - CHECKED_TOKENS) * (1 + masked) > length * (1 + attention / 2)
+        if is_slower or place + CHECKED_TOKENS <= length // 8 or (media and place > media.start):
             return False
         return plan.passes_probe(resume_trial) and (media is None or plan.resumes_before_media())
 

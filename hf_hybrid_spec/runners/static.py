@@ -64,7 +64,7 @@ class _StaticLayer(compat.DynamicLayer):
 class StaticRunner(TreeRunner):
     """Prefills run eagerly. The cache's memory stays with the model once `stack` closes."""
 
-    name, is_compiled = "static", True
+    name = "static"
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.engine.transfer import Upload
 from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.policy.draft import Draft, Id
-from hf_hybrid_spec.runners.attention import masks_through_sdpa, shared
+from hf_hybrid_spec.runners.attention import masks_through_sdpa
 from hf_hybrid_spec.runners.kv_cache import RaggedKVCache, compacted
 from hf_hybrid_spec.runners.masks import TreeMask, first_visible, visible_slots
 from hf_hybrid_spec.runners.ragged import FEED_TOKENS, RaggedRunner, feed, in_sequence, joined
@@ -19,6 +19,7 @@ from hf_hybrid_spec.target.caches import KV, PLAIN_LAYERS, stored_layers
 from hf_hybrid_spec.target.model import CausalLM
 
 _FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+_MAX_MASK_ENTRIES = 2**26  # in a pass over the rest of a prompt
 
 
 def layer_windows(model: CausalLM) -> list[int | None] | None:
@@ -54,26 +55,17 @@ class _StoredLayer(compat.DynamicLayer):
     """Shows the model one layer of a RaggedKVCache."""
 
     def __init__(
-        self,
-        store: RaggedKVCache,
-        index: int,
-        window: int | None,
-        lengths: dict[Id, int],
-        config: Any,
+        self, store: RaggedKVCache, index: int, window: int | None, lengths: dict[Id, int]
     ) -> None:
         super().__init__()
         self.is_initialized, self.is_sliding = True, window is not None
         self._store, self._index, self._window, self._lengths = store, index, window, lengths
-        self._heads = getattr(config, "num_attention_heads", 0)  # of the queries
-        self._is_eager = compat.attention(config) == "eager"  # the others repeat only for a mask
         self.shift: Tensor | None = None  # see TreeRunner.forward
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         store, index = self._store, 2 * self._index
         start = first_visible(store.lengths, self._window)
-        keys, values = store.write(index, keys, start), store.write(index + 1, values, start)
-        repeats = keys.shape[1] < self._heads and (self._is_eager or not store.is_plain_step)
-        return (shared(keys), shared(values)) if repeats else (keys, values)
+        return store.write(index, keys, start), store.write(index + 1, values, start)
 
     def get_seq_length(self) -> Any:
         return max(self._lengths.values()) if self.shift is None else self.shift
@@ -86,7 +78,7 @@ class _StoredLayer(compat.DynamicLayer):
 class TreeRunner(RaggedRunner):
     """With `pads`, prompts of different lengths share a prefill, and otherwise none is padded."""
 
-    name, is_compiled = "trees", False
+    name = "trees"
 
     def __init__(self, model: CausalLM, windows: list[int | None], pads: bool = True) -> None:
         self._model, self._windows, self._pads = model, windows, pads
@@ -139,9 +131,12 @@ class TreeRunner(RaggedRunner):
         return forward
 
     def _go_on(self, tokens: dict[Id, list[int]]) -> Forward:
-        width = min(*map(len, tokens.values()), FEED_TOKENS)  # the last pass ends all rows at once
-        passes = feed(self, {id: new[:-width] for id, new in tokens.items()})
-        passes += feed(self, {id: new[-width:] for id, new in tokens.items()})
+        """In as few passes as the mask's memory allows. The last one ends all rows at once."""
+        slots = max(self._lengths.values()) + max(map(len, tokens.values()))
+        size = max(_MAX_MASK_ENTRIES // (len(tokens) * slots), FEED_TOKENS)
+        width = min(*map(len, tokens.values()), size)
+        passes = feed(self, {id: new[:-width] for id, new in tokens.items()}, size)
+        passes += feed(self, {id: new[-width:] for id, new in tokens.items()}, size)
         return in_sequence(passes)
 
     def _take_out(self, prompts: dict[Id, list[int]]) -> dict[Id, KV]:
@@ -173,8 +168,7 @@ class TreeRunner(RaggedRunner):
         for layer in self._layers if self._scales_by_column else ():
             layer.shift = shift.get()
         rows = self._rows + self._rows[:1] * (len(trees) - len(self._rows))
-        sdpa = masks_through_sdpa(compat.attention(model.config), self.is_compiled)
-        with sdpa, self._around_pass(trees, masks):
+        with masks_through_sdpa(compat.attention(model.config)), self._around_pass(trees, masks):
             logits = model(rows, sent[0], masks, sent[1], self._cache, width - skip)
             return self._result(logits, {id: len(tree) for id, tree in feeds.items()}, skip)
 
@@ -240,7 +234,7 @@ class TreeRunner(RaggedRunner):
         return RaggedKVCache()
 
     def _new_layer(self, window: int | None, index: int) -> Any:
-        return _StoredLayer(self._stores[window], index, window, self._lengths, self._model.config)
+        return _StoredLayer(self._stores[window], index, window, self._lengths)
 
     def _begin(self, trees: list[Draft]) -> int:
         """Make room for a pass, and return its width. This may add empty trees."""

@@ -129,7 +129,7 @@ class _SettingsReader:
 def checksum(model: Any, others: Iterable[Tensor] = ()) -> bytes | None:
     """Of all the weights, as writing to `.data` leaves no other trace. None if unreadable."""
     tensors, pinned = [*model.parameters(), *model.buffers(), *others], {}
-    sums = defaultdict[Any, list[Tensor]](list)
+    elsewhere = defaultdict[torch.device, list[Tensor]](list)
     for tensor in tensors:
         if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight is made of plain tensors
             tensors += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
@@ -138,12 +138,15 @@ def checksum(model: Any, others: Iterable[Tensor] = ()) -> bytes | None:
         elif (alias := native.pin(_plain(tensor))) is not None:
             pinned[alias.data_ptr(), alias.nbytes] = alias  # an 8-bit layer holds its codes twice
         elif tensor.numel():
-            with torch._C.DisableTorchFunctionSubclass():
-                sums[tensor.device] += _row_and_column_sums(tensor.detach())
+            elsewhere[tensor.device].append(tensor)
     digest = xxh3_128(repr([(t.dtype, t.shape, t.device) for t in tensors]).encode())
     digest.update(_hash_of_memory([*pinned]))
-    for parts in sums.values():
-        digest.update(torch.cat(parts).cpu().numpy().data)
+    for device, own in elsewhere.items():
+        with torch._C.DisableTorchFunctionSubclass():
+            own = [tensor.detach().contiguous() for tensor in own]
+            runs, order = adjacent_runs(own) if device.type == "cuda" else (own, [])
+            sums = torch.cat([part for run in runs for part in _row_and_column_sums(run)])
+        digest.update(repr(order).encode() + sums.cpu().numpy().tobytes())
     return digest.digest()
 
 
@@ -158,6 +161,23 @@ def _hash_of_memory(spans: list[tuple[int, int]]) -> bytes:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         shares = pool.map(hashed, (spans[first : first + 8] for first in range(0, len(spans), 8)))
         return b"".join(own for share in shares for own in share)
+
+
+def adjacent_runs(tensors: list[Tensor]) -> tuple[list[Tensor], list[int]]:
+    """The bytes of tensors that follow each other in memory, and the order that they lie in.
+
+    Each sum launches a kernel, and `from_pretrained` puts a GPU's weights side by side. The runs
+    borrow the tensors' memory.
+    """
+    order = sorted(range(len(tensors)), key=lambda index: tensors[index].data_ptr())
+    spans, device = list[list[int]](), tensors[0].device
+    for tensor in (tensors[index] for index in order):
+        if spans and sum(spans[-1]) == tensor.data_ptr():
+            spans[-1][1] += tensor.nbytes
+        else:
+            spans.append([tensor.data_ptr(), tensor.nbytes])
+    storages = (torch._C._construct_storage_from_data_pointer(at, device, n) for at, n in spans)
+    return [torch.empty(0, dtype=torch.uint8, device=device).set_(own) for own in storages], order
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -175,9 +195,8 @@ def _row_and_column_sums(tensor: Tensor) -> list[Tensor]:
     A word that moves changes its row or its column, so order matters. Integer sums are exact.
     """
     data = tensor.reshape(-1).contiguous().view(torch.uint8)
-    if data.storage_offset() % 8 or len(data) % 8:
-        data = torch.nn.functional.pad(data, (0, -len(data) % 8))
-    words = data.view(torch.int64)
-    whole = len(words) - len(words) % _COLUMNS
-    table = words[:whole].view(-1, _COLUMNS)
-    return [table.sum(1), table.sum(0), words[whole:]]
+    if data.storage_offset() % 8 or (data.is_cuda and data.data_ptr() % 8):
+        data = data.clone()
+    whole = len(data) - len(data) % (8 * _COLUMNS)
+    table = data[:whole].view(torch.int64).view(-1, _COLUMNS)
+    return [table.sum(1), table.sum(0), data[whole:].long()]

@@ -15,7 +15,7 @@ from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.policy.cost import DENSE, Sparsity
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.target import compat
+from hf_hybrid_spec.target import compat, cudnn
 from hf_hybrid_spec.target.compiling import compiled_part, eagerly
 from hf_hybrid_spec.target.inputs import CACHE_KEYWORDS, NO_EXTRA, ExtraInputs, Names
 from hf_hybrid_spec.target.prompts import Prompts, positions_of
@@ -182,7 +182,9 @@ class CausalLM:
         if self._takes_last:
             inputs["logits_to_keep"] = last
         self.passes += 1
-        with self.tuned(), self.tap.listening() if self.tap else nullcontext():
+        # A compiled pass has few shapes, and keeps the kernel that it was compiled with.
+        kernels = cudnn.avoided(self.device) if self.call is self.module else nullcontext()
+        with self.tuned(), kernels, self.tap.listening() if self.tap else nullcontext():
             output = self.call(**inputs)
         return output.logits[:, -last:]
 

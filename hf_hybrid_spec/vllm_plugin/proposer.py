@@ -1,7 +1,7 @@
 """Our draft trees on vLLM's terms: requests in numbered slots, chains of one width, no logits."""
 
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -17,6 +17,10 @@ _FLAT = FixedCost({1: 1.0})  # vLLM verifies the whole width, unless it trims by
 # The rule judges a chain of this many thresholds, as a narrow draft could never reach one. Much
 # more would let a long tail make up for an unlikely start.
 _REACH = 2.5
+# The device waits while the host drafts, and in a large batch drafts gain less. So only this many
+# requests are drafted for in a step, of which some places always go to those whose turn it is.
+MAX_DRAFTED_ROWS, _EXPLORED_ROWS = 24, 4
+PADDING = -1  # vLLM's, after the end of a draft
 
 
 class Chain(NamedTuple):
@@ -38,12 +42,14 @@ class Proposer:
         self._threshold = options.threshold or 0
         self._stop_tokens: dict[Id, Collection[int]] = {}
         self._trees: dict[Id, DraftTree] = {}
+        self._turns: dict[Id, None] = {}  # the request that has waited longest comes first
+        self._payoffs: dict[Id, float] = {}  # of the last step's chains
         depth = int(min(_REACH * self._threshold, PolicyConfig.max_draft_tokens))
         self._config = PolicyConfig(max_draft_tokens=max(depth, width))
         target = TargetInfo(_FLAT, vocab_size, trees=False, padding=0.0)
         state = TargetState(shapes_of(tokenizer))
         context = PolicyContext(target, self._config, self.speculator.predictor, state)
-        self._forest = Forest(context, max_rows)
+        self._forest = Forest(context, min(max_rows, MAX_DRAFTED_ROWS))
 
     def add(
         self,
@@ -59,7 +65,7 @@ class Proposer:
         request = self.speculator.request(slot, tokens[:prompt_length], budget)
         request.tokens += tokens[prompt_length:]
         self.rows[slot] = RowState(request, self._config.sources)
-        self._stop_tokens[slot] = stop_tokens
+        self._stop_tokens[slot], self._turns[slot] = stop_tokens, None
 
     def finish(self, slot: Id) -> None:
         """Its output joins the history, without what a last step emitted past its end."""
@@ -82,24 +88,37 @@ class Proposer:
 
     def propose(self, slots: Collection[Id]) -> dict[Id, Chain]:
         """Chains of the full width. A request that is left to the drafter has none."""
+        slots = self._chosen(slots)
         rows = [(self.rows[slot], _room(self.rows[slot].request)) for slot in slots]
         self._trees = dict(zip(slots, self._forest.plant(rows), strict=True))
         if rows:
             self._forest.grow()
-        chains = {}
+        chains, self._payoffs = {}, {}
         for slot, tree in self._trees.items():
             nodes = tree.planned()
             chances = [node.conditional_probability for node in nodes]
-            if sum(accumulate(chances, mul)) >= self._threshold:
-                # Filler is verified like any token, so it must be one that the target can read.
-                filler = self.rows[slot].request.tokens[-1:] * self._width
-                tokens = [node.token for node in nodes] + filler
+            self._payoffs[slot] = sum(accumulate(chances, mul))
+            if self._payoffs[slot] >= self._threshold:
+                tokens = [node.token for node in nodes[: self._width]] + [PADDING] * self._width
                 chances += [0.0] * self._width
                 chains[slot] = Chain(tokens[: self._width], chances[: self._width])
         return chains
 
+    def _chosen(self, slots: Collection[Id]) -> list[Id]:
+        """A request that is copying keeps its place. No clock counts, as all ranks must agree."""
+        if len(slots) <= MAX_DRAFTED_ROWS:
+            return list(slots)
+        paying = (slot for slot, own in self._payoffs.items() if own >= 1 and slot in slots)
+        best = sorted(paying, key=lambda slot: -self._payoffs[slot])
+        chosen = dict.fromkeys(best[: MAX_DRAFTED_ROWS - _EXPLORED_ROWS])
+        waiting = (slot for slot in self._turns if slot in slots and slot not in chosen)
+        chosen |= dict.fromkeys(islice(waiting, MAX_DRAFTED_ROWS - len(chosen)))
+        for slot in chosen:
+            self._turns[slot] = self._turns.pop(slot)
+        return list(chosen)
+
     def _remove(self, slot: Id) -> None:
-        del self.rows[slot], self._stop_tokens[slot]
+        del self.rows[slot], self._stop_tokens[slot], self._turns[slot]
         self._trees.pop(slot, None)
         if not self.rows:  # the forest holds the last step's requests
             self._forest.plant([])

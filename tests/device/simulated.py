@@ -25,6 +25,7 @@ backend_registration._setup_privateuseone_for_python_backend("sim", _Module())
 torch._C._set_only_lift_cpu_tensors(True)  # so that `torch.tensor(..., device=)` shows as a copy
 DEVICE = torch.device("sim", 0)
 counts = Counter()
+plans = set()  # what PyTorch files cuDNN's plans under: the sizes and strides of the operands
 _READS = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "is_nonzero", "_unique2"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
@@ -88,6 +89,7 @@ def _dispatch(function, args, kwargs):
     if not (is_here or stays):
         return function(*args, **kwargs)
     _count(function.overloadpacket.__name__, args, tensors, stays)
+    counts["launches"] += not (function.is_view or "empty" in function.__name__)
     own, options = tree_map_only(_is_remote, _held, (args, kwargs))
     result = function(*own, **options | ({"device": "cpu"} if "device" in options else {}))
     if function._schema.is_mutable and result is own[0]:
@@ -120,9 +122,12 @@ class Kernels(TorchFunctionMode):
         if function is Tensor.tolist:  # it would read memory that is not there
             return args[0].cpu().numpy().tolist()
         if function is torch.nn.functional.scaled_dot_product_attention:
-            if types:
-                return NotImplemented  # until a subclass has made the real call
             query, keys, values, mask, *_ = *args, kwargs.get("attn_mask")
+            if _is_remote(query) and torch.backends.cuda.cudnn_sdp_enabled():
+                operands = (own for own in (query, keys, values, mask) if own is not None)
+                plan = tuple((own.shape, own.stride()) for own in operands)
+                counts["cuDNN plans"] += plan not in plans
+                plans.add(plan)
             if mask is not None and _is_remote(query):
                 counts["masked attention"] += 1
                 counts["slow attention"] += not (

@@ -34,12 +34,6 @@ def test_a_name_or_a_lossy_setting_in_a_call_is_not_taken(model, inputs, model_f
         model.generate(**options, assistant_model=model, assistant_ensemble_weight=0.5)
 
 
-def test_a_dflash_drafter_with_code_of_its_own_is_not_taken_for_a_language_model(tmp_path):
-    tiny.build("qwen3", dflash_config={"mask_token_id": 1}, block_size=4).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="DFlash drafter that brings its own code"):
-        HybridCandidateGenerator(tmp_path)
-
-
 @pytest.mark.parametrize("make", [with_dflash, with_gemma, with_mtp])
 def test_bench_asks_transformers_own_loop_as_its_users_do(make):
     pair = make()

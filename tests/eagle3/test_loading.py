@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import Qwen3_5TextConfig
+from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from hf_hybrid_spec import Eagle3Head, HybridCandidateGenerator
 from hf_hybrid_spec.training.eagle3.unroll import unrolled
@@ -178,3 +180,15 @@ def test_a_folder_is_known_for_a_head(tmp_path):
     heads.head().save_pretrained(tmp_path)
     generator = HybridCandidateGenerator(tmp_path, sources=["model"], cost=tiny.FLAT)
     tiny.assert_same(heads.target(), tiny.prompts(9, vocab=heads.VOCAB), generator)
+
+
+@pytest.mark.parametrize("axes", [{}, {"mrope_section": [1, 1, 0], "mrope_interleaved": True}])
+def test_a_partial_rotary_turns_what_qwen3_5s_own_turns(axes, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    heads.head(layer={"head_dim": 16, "rope_parameters": rope | axes}).save_pretrained(tmp_path)
+    head, keys = Eagle3Head.from_pretrained(tmp_path), torch.randn(1, 2, 7, 16)
+    config = Qwen3_5TextConfig(head_dim=16, rope_parameters=rope | {"mrope_section": [1, 1, 0]})
+    positions = torch.arange(3, 10)[None]
+    angles = qwen.Qwen3_5TextRotaryEmbedding(config)(keys, positions.expand(3, 1, 7))
+    expected = qwen.apply_rotary_pos_emb(keys, keys, *angles)[0]
+    torch.testing.assert_close(head._rotated(keys, "k_norm", positions), expected)

@@ -18,14 +18,14 @@ from tests.fused.schemes import SCHEMES, dequantized, quantize, repacked_forward
 from tests.fused.test_fused_decoder import assert_close, chain, fuse, plain, text
 from tests.kernels.machine import each_width, threads  # noqa: F401
 
-HOST = native.host_cpu()
+HOST = native.CPUS.get(torch.backends.cpu.get_cpu_capability(), "baseline")
 WIDE = {"hidden_size": 128, "intermediate_size": 192, "initializer_range": 0.08}
 
 
 def multiplier(layer, dtype):
     pins = Pins(dtype)
     matrix = formats.matrix_of(pins, layer, layer.in_features)
-    if matrix.type == structs.QUANTO_INT4_CPU and native.host_cpu()[:9] != HOST[:9]:
+    if matrix.type == structs.QUANTO_INT4_CPU and not native.host_cpu().startswith(HOST):
         pytest.skip("PyTorch packs these weights for the processor's own vector width")
     return lambda x: gemm.multiply(matrix, pins.dtype, x)
 

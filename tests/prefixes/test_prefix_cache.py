@@ -364,3 +364,25 @@ def test_random_overlapping_prompts_evictions_and_changes(name, fast):
         total += generator.last_stats.reused_tokens
         assert held(generator) <= 60_000
     assert total > 60
+
+
+@pytest.mark.parametrize(("shared", "is_reused"), [(1500, True), (400, False)])
+def test_reuse_never_takes_more_passes_or_more_arithmetic_than_a_plain_prefill(shared, is_reused):
+    model, generator = tiny.build(num_hidden_layers=1), new(fast_linear=False)
+    for seed in 1, 2:
+        rest = tiny.prompts(2000 - shared, seed=seed)["input_ids"]
+        ids = torch.cat([tiny.prompts(shared)["input_ids"], rest], 1)
+        ours = model.generate(ids, max_new_tokens=1, candidate_generator=generator)
+        assert ours.equal(model.generate(ids, max_new_tokens=1))
+    stats = generator.last_stats
+    assert (stats.reused_tokens, stats.target_passes) == (shared * is_reused, 1)
+
+
+def test_weights_that_lie_side_by_side_are_summed_as_one_run():
+    memory = torch.arange(100.0)
+    parts = [memory[30:60].view(5, 6), memory[:30], memory[70:], memory[70:]]
+    runs, order = identity.adjacent_runs(parts)
+    assert [own.view(torch.float32).tolist() for own in runs] == [
+        own.tolist() for own in (memory[:60], memory[70:], memory[70:])
+    ]
+    assert order == [1, 0, 2, 3]

@@ -3,28 +3,30 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.integrations.sdpa_attention import repeat_kv
 
-from hf_hybrid_spec.runners.attention import shared
+from hf_hybrid_spec.runners.attention import grouped_attention
+from hf_hybrid_spec.target import cudnn
 from tests import tiny
 
-attend = torch.nn.functional.scaled_dot_product_attention
-USES = {
-    "sdpa": lambda q, k, v, mask: attend(q, k.contiguous(), v, attn_mask=mask, scale=0.3),
-    "a mask for each head": lambda q, k, v, mask: attend(q, k, v, attn_mask=mask * q[..., :1]),
-    "no mask": lambda q, k, v, mask: attend(q, k, v),
-    "causal": lambda q, k, v, mask: attend(q, k, v, is_causal=True),
-    "eager": lambda q, k, v, mask: (torch.matmul(q, k.transpose(2, 3)) + mask).softmax(3) @ v,
-    "anything else": lambda q, k, v, mask: torch.cat([k[:, 1:], v * 2], 1),
-}
 
-
-@pytest.mark.parametrize("use", USES)
-def test_every_use_gives_what_the_copy_would(use):
-    query, mask = torch.randn(2, 6, 5, 4), torch.randn(2, 1, 5, 9)
+@pytest.mark.parametrize("mask_shape", [None, (2, 1, 5, 9), (2, 6, 5, 9), (2, 1, 1, 9)])
+def test_folded_queries_give_what_repeated_keys_would(mask_shape):
+    query, mask = torch.randn(2, 6, 5, 4), mask_shape and torch.randn(mask_shape)
     states = torch.randn(2, 2, 2, 12, 4)[:, :, :, :9]
-    expected = USES[use](query, *(repeat_kv(own, 3) for own in states), mask)
-    got = USES[use](query, *(repeat_kv(shared(own), 3) for own in states), mask)
-    assert type(got) is torch.Tensor
-    torch.testing.assert_close(got, expected)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    expected = attend(query, *(repeat_kv(own, 3) for own in states), mask, scale=0.3)
+    torch.testing.assert_close(grouped_attention(query, *states, mask, scale=0.3), expected)
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_cudnn_is_off_until_the_last_of_two_overlapping_passes_has_ended(before, request):
+    switch, is_on = torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled
+    request.addfinalizer(lambda: switch(True))
+    switch(before)
+    first, second = (cudnn.avoided(torch.device("cuda")) for _ in range(2))
+    first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+    assert not is_on()
+    second.__exit__(None, None, None)
+    assert is_on() == before
 
 
 class Copies(TorchDispatchMode):
@@ -40,10 +42,9 @@ class Copies(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "mixtral"])
-def test_no_pass_copies_the_cache(name, attention):
-    model, inputs = tiny.shared(name, attention), tiny.prompts(300)
+def test_no_pass_copies_the_cache(name):
+    model, inputs = tiny.shared(name), tiny.prompts(300)
     generator = tiny.primed(
         model.generate(**inputs, max_new_tokens=30),
         max_draft_tokens=8,

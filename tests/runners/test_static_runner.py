@@ -14,6 +14,7 @@ from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.runners import static as static_runner
+from hf_hybrid_spec.runners.kv_cache import StaticKVCache
 from hf_hybrid_spec.runners.plan import Needs, plan
 from hf_hybrid_spec.target.taps import HiddenStateTap
 from tests import tiny
@@ -222,3 +223,13 @@ def test_a_pass_is_priced_as_it_runs():
     assert cost.of(3 * np.array([1, 2, 3, 4, 5])).tolist() == [3, 6, 12, 12, 24]
     cost.select(2, 0)  # the row that has ended goes along
     assert cost.of(2 * np.array([1, 3])).tolist() == [3, 12]
+
+
+def test_a_static_cache_may_lie_on_another_gpu_than_the_current_one(monkeypatch):
+    """`Tensor.__dlpack__` is what refuses such a tensor."""
+    monkeypatch.delattr(torch.Tensor, "__dlpack__")
+    cache = StaticKVCache({}, 256)
+    cache.add([[torch.full((2, 9, 8), float(index)) for index in range(4)]])
+    views = cache.tensors().values()
+    assert [float(own[0, 0, 0, 0]) for own in views] == [0, 1, 2, 3]
+    assert len({own.untyped_storage().data_ptr() for own in views}) == 4

@@ -10,6 +10,7 @@ import torch
 from hf_hybrid_spec import History, PayoffPredictor
 from hf_hybrid_spec.policy.sources.history import store_of
 from hf_hybrid_spec.policy.sources.suffix_index import END
+from hf_hybrid_spec.vllm_plugin import proposer
 from hf_hybrid_spec.vllm_plugin.options import Options
 from hf_hybrid_spec.vllm_plugin.worker import CacheOnly, CacheOrDrafter
 from tests import tiny
@@ -119,7 +120,7 @@ def test_each_row_gets_its_chain_with_confidences_and_filler_gets_none():
     for name, prompt in {"copy": COPYING, "new": OTHER, "prefilling": COPYING}.items():
         runner.add(name, prompt)
     drafts = runner.step({"new": [9], "prefilling": [], "copy": [130]})
-    assert (drafts["copy"], drafts["new"]) == ([131, 132, 133, 134], [9] * WIDTH)
+    assert (drafts["copy"], drafts["new"]) == ([131, 132, 133, 134], [-1] * WIDTH)
     confidences = runner.speculator.draft_token_confidence_probs
     assert not confidences[:2].any() and ((confidences[2] > 0.5) & (confidences[2] < 1)).all()
     assert runner.step({"copy": [131, 132, 133, 134, 135]})["copy"] == [136, 137, 138, 139]
@@ -269,3 +270,15 @@ def test_a_predictor_comes_from_its_folder(tmp_path):
 def test_bad_options(options, has_drafter, message):
     with pytest.raises((OSError, TypeError, ValueError), match=message):
         Options.of(options, has_drafter).load()
+
+
+def test_a_large_batch_drafts_for_few_requests_and_finds_those_that_copy(monkeypatch):
+    monkeypatch.setattr(proposer, "MAX_DRAFTED_ROWS", 6)
+    own, copying = proposer.Proposer(Options(), WIDTH, 40, 10_000), {17, 38}
+    for slot in range(40):
+        own.add(slot, list(range(100, 160)), 60, 99)
+    for step in range(12):
+        own.observe({s: [100 + step if s in copying else 1000 + 50 * s + step] for s in range(40)})
+        chains = own.propose(range(40))
+        assert len(chains) == 6
+    assert {slot for slot, chain in chains.items() if chain.tokens[0] == 112} == copying

@@ -1,5 +1,6 @@
 """A head's configuration, from either layout of config.json and to the speculators one."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,9 +36,17 @@ class HeadConfig:
             raise ValueError(f"`layer_ids` must be indices of `hidden_states`, not {ids!r}")
         if self.layer.num_hidden_layers != 1:
             raise ValueError(f"it has {self.layer.num_hidden_layers} layers, and a head has one")
-        rope = self.layer.rope_parameters
-        if rope.get("partial_rotary_factor", 1) != 1 or "mrope_section" in rope:
-            raise ValueError("partial and multi-dimensional rotary positions are not supported")
+
+    @property
+    def rotary(self) -> Any:
+        """A config whose heads are the part of ours that turns.
+
+        Positions with several axes count as ordinary ones, as all their axes agree in text.
+        """
+        config, rope = copy.deepcopy(self.layer), self.layer.rope_parameters
+        config.head_dim = int(config.head_dim * rope.get("partial_rotary_factor", 1))
+        config.rope_parameters["partial_rotary_factor"] = config.partial_rotary_factor = 1.0
+        return config
 
     @property
     def states(self) -> int:

@@ -54,7 +54,7 @@ class Eagle3Head(nn.Module):
         )
         self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
         with torch.device("cpu"):  # not a submodule, so that `to` cannot round its frequencies
-            self._rotary = (compat.llama("LlamaRotaryEmbedding")(sizes),)
+            self._rotary = (compat.llama("LlamaRotaryEmbedding")(config.rotary),)
 
     @classmethod
     def from_pretrained(
@@ -163,5 +163,7 @@ class Eagle3Head(nn.Module):
         if hasattr(self.layers[0].self_attn, norm):
             heads = getattr(self.layers[0].self_attn, norm)(heads)
         cos, sin = self._rotary[0](heads, positions)
-        first, second = heads.chunk(2, -1)
-        return heads * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+        turning, rest = heads[..., : cos.shape[-1]], heads[..., cos.shape[-1] :]
+        first, second = turning.chunk(2, -1)
+        turned = turning * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+        return torch.cat([turned, rest], -1) if rest.shape[-1] else turned

@@ -1,5 +1,6 @@
 """A target's MTP layers as a kind of drafter."""
 
+import copy
 import os
 from typing import Any
 
@@ -7,13 +8,15 @@ import transformers
 
 from hf_hybrid_spec.drafters.kind import Kind, Pairing
 from hf_hybrid_spec.drafters.mtp.drafter import MtpDrafter
-from hf_hybrid_spec.drafters.row_cache import TAKE_MASKS
+from hf_hybrid_spec.drafters.row_cache import FULL, TAKE_MASKS
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.loading import loading
 
 MTP = "mtp"  # as `assistant_model`
 _RELEASES = "5.20 to 5.27"
+# Their checkpoints have one MTP layer, of which Transformers' configs say nothing.
+_UNDECLARED = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def missing_release() -> str | None:
@@ -28,11 +31,22 @@ def missing_release() -> str | None:
 def _check(_: str, pairing: Pairing) -> None:
     if reason := missing_release():
         raise ValueError(f"{reason}; upgrade it.")
-    if not getattr(pairing.target.config, "num_mtp_layers", None):
+    config = pairing.target.config
+    if not getattr(config, "num_mtp_layers", None) and config.model_type not in _UNDECLARED:
         raise ValueError(
             f"{type(pairing.target.module).__name__} has no MTP layers (`num_mtp_layers` in its "
             f'config). Leave out `use_mtp`, or the assistant "{MTP}".'
         )
+
+
+def _declaring(module: Any) -> Any:
+    """The model, or a view of it that says what Transformers must know to load its MTP layer."""
+    if getattr(module.config.get_text_config(), "num_mtp_layers", None):
+        return module
+    view = copy.copy(module)
+    view.config = copy.deepcopy(module.config)
+    view.config.get_text_config().update({"num_mtp_layers": 1, "mtp_layer_types": [FULL]})
+    return view
 
 
 def _open(_: str, pairing: Pairing) -> MtpDrafter:
@@ -43,7 +57,7 @@ def _open(_: str, pairing: Pairing) -> MtpDrafter:
     networks, key = knowledge_of(module).once(MTP, dict[Any, Any]), (device, target.dtype)
     if key not in networks:
         with loading("the MTP layers of", module.name_or_path):
-            network = compat.MtpModel.from_pretrained(module, device_map={"": device})
+            network = compat.MtpModel.from_pretrained(_declaring(module), device_map={"": device})
         for part in network.layers, getattr(network, "shared_post_norm", None):
             if part is not None:  # the other parts are the target's own
                 part.eval()

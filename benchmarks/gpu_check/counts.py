@@ -1,0 +1,115 @@
+"""What a pass asks of a device and of the host, beside plain decoding. It needs no GPU.
+
+    python -m benchmarks.gpu_check.counts
+
+The counts come from a simulated device, and it fails if one is over its limit. The times are those
+of this processor on a model whose tensors are too small to matter, and are only printed.
+"""
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import torch
+
+from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.engine import logits
+from hf_hybrid_spec.policy.draft import Draft
+from hf_hybrid_spec.runners.tree import TreeRunner
+from hf_hybrid_spec.target.compiling import CompiledCall
+from hf_hybrid_spec.target.model import CausalLM
+from tests import tiny
+from tests.device import simulated
+
+LAYERS, TOKENS, ROUNDS = 32, 24, 60
+LENGTHS = (40, 25, 33, 50, 29, 44)  # of the prompts; the first half only warms cuDNN's plans
+LIMITS = {"cuDNN plans": 0.03, "launches": 170, "uploads": 1, "reads": 1}  # for a pass of ours
+
+
+def count(model: Any, generator: Any = None) -> dict[str, float]:
+    """For each pass after the prefill: the difference to a call that ends with its first token."""
+    total = Counter[str]()
+    simulated.plans.clear()
+    for index, length in enumerate(LENGTHS):
+        inputs = {name: own.to(simulated.DEVICE) for name, own in tiny.prompts(length).items()}
+        for sign, tokens in (0, 1), (-1, 1), (1, TOKENS):
+            simulated.counts.clear()
+            model.generate(**inputs, max_new_tokens=tokens, candidate_generator=generator)
+            simulated.counts["passes"] = generator.last_stats.target_passes if generator else tokens
+            if 2 * index >= len(LENGTHS):
+                total.update({name: sign * own for name, own in simulated.counts.items()})
+    return {name: total[name] / total["passes"] for name in LIMITS}
+
+
+def milliseconds(work: dict[str, Callable[[], object]]) -> dict[str, float]:
+    def timed(run: Callable[[], object]) -> float:
+        start = time.thread_time()
+        run()
+        return 1e3 * (time.thread_time() - start)
+
+    rounds = [[timed(own) for own in work.values()] for _ in range(ROUNDS)]
+    return dict(zip(work, map(median, zip(*rounds, strict=True)), strict=True))
+
+
+@torch.no_grad()
+def time_passes() -> None:
+    model, prompt = tiny.build(num_hidden_layers=LAYERS), list(range(2, 22))
+    runner, cache = TreeRunner(CausalLM(model), [None] * LAYERS), CausalLM(model).new_cache()
+    runner.prefill({0: prompt})
+    inputs = {"input_ids": torch.tensor([[5]]), tiny.CACHE: cache}
+    model(**inputs | {"input_ids": torch.tensor([prompt])})
+    tree = Draft.tree([(5,), (5, 6), (5, 7), (5, 6, 8)])
+    work = {"plain": lambda: model(**inputs), "ours": lambda: runner.forward({0: tree})}
+    plain, ours = milliseconds(work).values()
+    print(f"At {LAYERS} layers a plain step takes the host {plain:.1f} ms, and a tree of 4", end="")
+    print(f" {ours:.1f} ms, or {ours / plain:.2f} times as long.")
+
+
+def time_the_gap() -> None:
+    """From reading one compiled pass's tokens to starting the next, when a device idles."""
+    model, marks = tiny.build(num_hidden_layers=LAYERS, vocab_size=2048), list[float]()
+    model.compile(backend="eager")
+    call = CompiledCall.__call__
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        marks.append(time.thread_time())
+        return call(*args, **kwargs)
+
+    def read(*args: Any) -> Any:
+        summary = logits._on_device(*args)
+        marks.append(time.thread_time())
+        return summary
+
+    generator = HybridCandidateGenerator(cost={1: 1, 2: 9})  # so no draft ever pays
+    with (
+        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(CompiledCall, "__call__", marked),
+        mock.patch.object(logits, "_on_cpu", read),
+    ):
+        model.generate(**tiny.prompts(50), max_new_tokens=4 * ROUNDS, candidate_generator=generator)
+    gap = median(start - end for end, start in zip(marks[::2], marks[1::2], strict=False))
+    print(f"With nothing to draft, {1e3 * gap:.2f} ms go by between two compiled passes.")
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    model = simulated.place(tiny.build())
+    generator = HybridCandidateGenerator(prefix_cache=False, cost={1: 1, 200: 2})
+    with simulated.Simulation(), simulated.Kernels():
+        results = {"plain": count(model), "ours": count(model, generator)}
+    print(f"\n| in a pass of 2 layers, simulated | {' | '.join(LIMITS)} |\n|---|" + "---:|" * 4)
+    for name, counts in results.items():
+        print(f"| {name} |", " | ".join(f"{own:.2f}" for own in counts.values()), "|")
+    print()
+    time_passes()
+    time_the_gap()
+    if over := [name for name, limit in LIMITS.items() if results["ours"][name] > limit]:
+        sys.exit(f"Over the limit: {', '.join(over)}.")
+
+
+if __name__ == "__main__":
+    main()
