@@ -14,15 +14,16 @@ from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.scheduling.goodput import Goodput
 from hf_hybrid_spec.policy.speculator import PolicyFactory
 
-PLAIN, CEILING = "plain", "ceiling"
+PLAIN, NO_DRAFT, DEFAULT, CEILING = "plain", "no-draft", "default", "ceiling"
 TIMED = (
-    *(PLAIN, "plain+fast", "lookup-10", "assistant"),
+    *(PLAIN, "plain+fast", "lookup-10", "assistant", NO_DRAFT),
     *("suffix", "recycled", "model", "score", "threshold", "default"),
 )
 REPLAYED = ("lookup-10+fast", "suffix", "recycled", "score", "threshold", "default", CEILING)
 WITH_COMPANION = ("model+companion", "model+companion-always")
 WITH_ASSISTANT = ("assistant", "model", "fixed-5", "model+self", *WITH_COMPANION)
 _OURS: dict[str, dict[str, Any]] = {
+    NO_DRAFT: {"sources": ["suffix"], "max_draft_tokens": 0},
     "suffix": {"sources": ["suffix"]},
     "recycled": {"sources": ["recycled"]},
     "model": {"sources": ["model"]},
@@ -41,7 +42,7 @@ _OURS: dict[str, dict[str, Any]] = {
 @dataclass
 class Method:
     name: str
-    advice: str | None = None  # the arguments that give a user this method, if any do
+    advice: str | None = None  # the code that gives a user this method, if any does
     arguments: dict[str, Any] = field(default_factory=dict)  # for a stock generate()
     fast: bool = False  # whether that runs on our CPU product
     generator: HybridCandidateGenerator | None = None
@@ -69,9 +70,8 @@ def make_method(
         return _assisted(assistant, options.get("tokenizer"))
     if match := re.fullmatch(r"lookup-([1-9]\d*)", name):
         length = int(match[1])
-        return Method(
-            name, f"prompt_lookup_num_tokens={length}", {"prompt_lookup_num_tokens": length}
-        )
+        advice = f"model.generate(**inputs, prompt_lookup_num_tokens={length})"
+        return Method(name, advice, {"prompt_lookup_num_tokens": length})
     if name in _OURS:
         return _ours(name, assistant, companion, options)
     factory: PolicyFactory
@@ -92,7 +92,7 @@ def _assisted(assistant: Any, tokenizer: Any) -> Method:
     if (arguments := kind_of(assistant).stock(assistant, tokenizer)) is None:
         raise ValueError("The method 'assistant' cannot run this --assistant; leave it out.")
     words = (f"{k}=draft" if k == "assistant_model" else f"{k}={v!r}" for k, v in arguments.items())
-    return Method("assistant", ", ".join(words), arguments)
+    return Method("assistant", f"model.generate(**inputs, {', '.join(words)})", arguments)
 
 
 def _always_judged(context: PolicyContext) -> Policy:
@@ -109,5 +109,5 @@ def _ours(name: str, assistant: Any, companion: Any, options: dict[str, Any]) ->
     words = ["assistant_model=draft"] * (drafter is not None)
     words += ["companion_model=companion"] * (judge is not None)
     words += [f"{key}={value!r}" for key, value in _OURS[name].items()]
-    advice = f"candidate_generator=HybridCandidateGenerator({', '.join(words)})"
-    return Method(name, advice, generator=generator)
+    argument = f", HybridCandidateGenerator({', '.join(words)})" if words else ""
+    return Method(name, f"hf_hybrid_spec.attach(model{argument})", generator=generator)

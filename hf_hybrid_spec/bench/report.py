@@ -22,6 +22,7 @@ _TIMED_COLUMNS: dict[str, Callable[[Row], object]] = {
     "first s": lambda row: row.first_seconds and f"{row.first_seconds:.2f}",
     "GB": lambda row: row.peak_bytes and f"{row.peak_bytes / 1e9:.2f}",
     "equal": lambda row: row.compared and f"{row.equal}/{row.compared}",
+    "runner": lambda row: ", ".join(row.runners),
 }
 
 

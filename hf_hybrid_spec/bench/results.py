@@ -29,6 +29,8 @@ class Measurement:
     widths: list[int] = field(default_factory=list)  # of the passes after the first, if ours
     drafted: int = 0  # draft tokens verified, if ours
     companion_passes: int = 0
+    runner: str | None = None  # as in `GenerationStats`, if ours; "plain" if the call fell back
+    advice: list[str] = field(default_factory=list)  # that of its statistics
 
 
 class Results:

@@ -16,7 +16,8 @@ from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
-from hf_hybrid_spec.policy.sources.history import History
+from hf_hybrid_spec.policy.sources.history import History, store_of
+from hf_hybrid_spec.policy.sources.suffix_index import END
 from hf_hybrid_spec.training.replay import Recording, copy_of
 
 
@@ -92,3 +93,12 @@ def replayed(
                 widths=widths,
                 drafted=sum(widths) - len(widths),
             )
+
+
+def count_known(measurements: list[Measurement], history: History) -> int:
+    """Of plain decoding's outputs. A saved history has no prompts, so only this shows a repeat."""
+    tokens = store_of(history).index.tokens
+    texts = {
+        tuple(own[:-1].tolist()) for own in np.split(tokens, np.flatnonzero(tokens == END) + 1)
+    }
+    return sum(tuple(own) in texts for m in measurements if m.method == PLAIN for own in m.outputs)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import geometric_mean, mean
 
-from hf_hybrid_spec.bench.methods import PLAIN, Method
+from hf_hybrid_spec.bench.methods import DEFAULT, NO_DRAFT, PLAIN, Method
 from hf_hybrid_spec.bench.results import Measurement
 from hf_hybrid_spec.bench.timing import first_difference
 
@@ -29,6 +29,8 @@ class Row:
     tokens_compared: int  # up to each first difference
     widest_tie: float | None
     looping: int
+    runners: list[str]
+    advice: list[str]
 
 
 def summarize(measurements: list[Measurement], methods: list[str]) -> list[Row]:
@@ -47,14 +49,30 @@ def summarize(measurements: list[Measurement], methods: list[str]) -> list[Row]:
     ]
 
 
+def explain(rows: list[Row]) -> list[str]:
+    """Where the default generator's gain comes from, and what held it back."""
+    last = {row.method: row for row in rows if row.workload == rows[-1].workload}
+    if (ours := last.get(DEFAULT)) is None:
+        return []
+    lines = [f"Advice: {line}" for line in ours.advice]
+    if (alone := last.get(NO_DRAFT)) and alone.whole and ours.whole:
+        cause = "our CPU decoder" if alone.runners == ["fused"] else "our decoding loop"
+        lines.append(
+            f"The default generator runs at {ours.whole:.2f}x plain: {cause} gives "
+            f"{alone.whole:.2f}x without any draft, and drafting multiplies that by "
+            f"{ours.whole / alone.whole:.2f}."
+        )
+    return lines
+
+
 def recommend(rows: list[Row], methods: list[Method]) -> str:
     """The quickest whole call that a user can ask for. Within 3%, the simpler call wins."""
     advice = {method.name: method.advice for method in methods if method.advice is not None}
     last = [row for row in rows if row.workload == rows[-1].workload and row.method in advice]
-    best = max(last, key=lambda r: (r.whole or 0) * (1.03 if r.method in (PLAIN, "default") else 1))
+    best = max(last, key=lambda r: (r.whole or 0) * (1.03 if r.method in (PLAIN, DEFAULT) else 1))
     if best.method == PLAIN:
         return "Recommended: plain generate(). Nothing here was clearly faster."
-    text = f"Recommended: model.generate(**inputs, {advice[best.method]}), {best.whole:.2f}x plain."
+    text = f"Recommended: {advice[best.method]}, {best.whole:.2f}x plain."
     if best.equal < best.compared:
         text += f" {best.compared - best.equal} of its outputs differ from plain decoding's."
     return text
@@ -88,6 +106,8 @@ def _row(workload: str, pairs: list[tuple[Measurement, Measurement]]) -> Row:
         ),
         widest_tie=max((gap for m in own for gap in m.tie_gaps), default=None),
         looping=sum(_loops(output) for m in own for output in m.outputs),
+        runners=sorted({m.runner for m in own if m.runner}),
+        advice=list(dict.fromkeys(line for m in own for line in m.advice)),
     )
 
 

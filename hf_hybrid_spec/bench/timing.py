@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.bench.methods import Method
+from hf_hybrid_spec.bench.methods import PLAIN, Method
 from hf_hybrid_spec.bench.results import Measurement
 from hf_hybrid_spec.data.batches import decoding
 from hf_hybrid_spec.generator.generator import setup_of
@@ -87,6 +87,8 @@ def measure(model: Any, method: Method, case: Case) -> Measurement:
         widths=stats.pass_widths if stats else [],
         drafted=stats.drafted.total() if stats else 0,
         companion_passes=stats.companion_passes if stats else 0,
+        runner=(PLAIN if stats.fallback_reason else stats.runner) if stats else None,
+        advice=[*filter(None, [stats.fallback_reason]), *stats.advice] if stats else [],
     )
 
 

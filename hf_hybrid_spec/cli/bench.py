@@ -17,8 +17,9 @@ from rich.progress import Progress
 from hf_hybrid_spec.bench import methods, report, runs
 from hf_hybrid_spec.bench.methods import CEILING, PLAIN, Method, make_method
 from hf_hybrid_spec.bench.results import Results
-from hf_hybrid_spec.bench.summary import Row, recommend, summarize
+from hf_hybrid_spec.bench.summary import Row, explain, recommend, summarize
 from hf_hybrid_spec.bench.timing import Case
+from hf_hybrid_spec.cli.history import HistoryFiles
 from hf_hybrid_spec.cli.loading import (
     BUILTIN_PROMPTS,
     encode,
@@ -33,8 +34,8 @@ from hf_hybrid_spec.drafters.loading import kind_of
 from hf_hybrid_spec.generator.arguments import resolve_predictor
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.estimation.shapes import shapes_of
+from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.target.loading import load_tokenizer
-from hf_hybrid_spec.training.replay import warmed
 
 WARM_UP = "List the twelve months, each as a line of the form: Month number 1 is called January."
 WARM_UP_TOKENS = 48
@@ -47,18 +48,22 @@ _NOT_IN_REPLAY = dict.fromkeys(["prompts", "field", "assistant", "companion"]) |
 def run(arguments: Namespace) -> int:
     if arguments.output is not None and arguments.output.suffix != ".json":
         raise ValueError("--output must end in .json; the plot is written beside it.")
-    console = Console(highlight=False, markup=False, soft_wrap=True)
-    warm = list(read_traces(arguments.history or []))
+    # Wider than any table, which would otherwise be cut to fit a terminal, or 80 columns in a file.
+    console = Console(highlight=False, markup=False, soft_wrap=True, width=1000)
+    warm = HistoryFiles.read(arguments.history or [])
+    if warm.saved and any(name.startswith("arctic") for name in arguments.methods or ()):
+        raise ValueError("The arctic methods cannot read a saved History; give --history traces.")
     return (_replay if arguments.traces else _time)(arguments, warm, console)
 
 
-def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
+def _time(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
     prompts = read_prompts(arguments.prompts or [BUILTIN_PROMPTS], arguments.limit, arguments.field)
     results = Results(arguments.output or Path("bench.json"), _settings(arguments, prompts, warm))
     options = {"predictor": resolve_predictor(arguments.predictor), "cost": arguments.cost}
     tokenizer = load_tokenizer(arguments.model)
     *jobs, first = encode(arguments, [*prompts, Prompt.from_text(WARM_UP)], tokenizer)
-    _refuse_seen([job.ids for job in jobs], warm)
+    _refuse_seen([job.ids for job in jobs], warm.traces)
+    history = warm.history(tokenizer)
     loaded = for_own_forward(arguments)
     assistant = load_model(loaded, "assistant")
     companion = load_companion(loaded, assistant)
@@ -66,7 +71,7 @@ def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
     if assistant and not (arguments.methods or kind_of(assistant).stock(assistant, tokenizer)):
         names.remove("assistant")
     chosen = [
-        make_method(name, assistant, warm, companion, tokenizer=tokenizer, **options)
+        make_method(name, assistant, warm.traces, companion, tokenizer=tokenizer, **options)
         for name in dict.fromkeys([PLAIN, *names])
     ]
     if arguments.batch_size > 1 and (single := [m.name for m in chosen if m.arguments]):
@@ -78,15 +83,17 @@ def _time(arguments: Namespace, warm: list[Trace], console: Console) -> int:
     # Redrawing from a thread would take a core from the method that is being timed.
     with Progress(console=Console(stderr=True), auto_refresh=False) as progress:
         task = progress.add_task("timing", total=len(cases) * len(chosen))
-        for _ in runs.timed(model, chosen, cases, warm_up, warmed(warm), results):
+        for _ in runs.timed(model, chosen, cases, warm_up, history, results):
             progress.update(task, advance=1, refresh=True)
     title = f"{arguments.model}, {str(model.dtype).removeprefix('torch.')}, {model.device}"
-    rows = _report(results, chosen, title, console, timed=True)
+    rows = _report(results, chosen, title, console, history, timed=True)
+    for line in explain(rows):
+        console.print(line)
     console.print(recommend(rows, chosen))
     return int(model.dtype is torch.float32 and any(row.equal < row.compared for row in rows))
 
 
-def _replay(arguments: Namespace, warm: list[Trace], console: Console) -> int:
+def _replay(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
     for flag, unset in _NOT_IN_REPLAY.items():
         if getattr(arguments, flag) != unset:
             raise ValueError(f"--{flag.replace('_', '-')} does not apply to a replay of --traces.")
@@ -98,22 +105,24 @@ def _replay(arguments: Namespace, warm: list[Trace], console: Console) -> int:
         for path in arguments.traces
         for trace in islice(read_traces([path]), arguments.limit)
     ]
-    _refuse_seen([trace.prompt_ids for trace in traces], warm)
+    _refuse_seen([trace.prompt_ids for trace in traces], warm.traces)
     chosen = []
     for name in dict.fromkeys([PLAIN, *(arguments.methods or methods.REPLAYED)]):
         method = make_method(
-            "default" if name == CEILING else name, None, warm, predictor=predictor
+            "default" if name == CEILING else name, None, warm.traces, predictor=predictor
         )
         if method.generator is None and name != PLAIN:
             raise ValueError(f"{name!r} can only be timed. For prompt lookup, use lookup-10+fast.")
         chosen.append(Method(name, generator=method.generator))
     results = Results(arguments.output, _settings(arguments, traces, warm))
-    shapes = shapes_of(load_tokenizer(arguments.model))
+    tokenizer = load_tokenizer(arguments.model)
+    history = warm.history(tokenizer)
     with Progress(console=Console(stderr=True)) as progress:
-        replays = runs.replayed(chosen, traces, warmed(warm), shapes, cost)
+        replays = runs.replayed(chosen, traces, history, shapes_of(tokenizer), cost)
         total = len(chosen) * len(traces)
         results.measurements = list(progress.track(replays, total, description="replaying"))
-    _report(results, chosen, f"{arguments.model}, simulated by replay", console, timed=False)
+    title = f"{arguments.model}, simulated by replay"
+    _report(results, chosen, title, console, history, timed=False)
     return 0
 
 
@@ -138,26 +147,34 @@ def _refuse_seen(prompts: list[list[int]], warm: list[Trace]) -> None:
         )
 
 
-def _settings(arguments: Namespace, inputs: list[Any], warm: list[Trace]) -> dict[str, Any]:
+def _settings(arguments: Namespace, inputs: list[Any], warm: HistoryFiles) -> dict[str, Any]:
     """All that must be the same for two runs to share a file."""
     flags = ("model", "assistant", "predictor", "max_new_tokens", "batch_size", "temperature")
+    history = repr(warm.traces).encode() + (warm.saved.read_bytes() if warm.saved else b"")
     return {flag: getattr(arguments, flag) for flag in (*flags, "companion", "dtype", "device")} | {
         "cost": str(arguments.cost),
         "prompts": hashlib.sha256(repr(inputs).encode()).hexdigest(),
-        "history": hashlib.sha256(repr(warm).encode()).hexdigest(),
+        "history": hashlib.sha256(history).hexdigest(),
         "machine": f"{platform.machine()}, {torch.get_num_threads()} threads",
         "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",
     }
 
 
 def _report(
-    results: Results, chosen: list[Method], title: str, console: Console, timed: bool
+    results: Results,
+    chosen: list[Method],
+    title: str,
+    console: Console,
+    history: History,
+    timed: bool,
 ) -> list[Row]:
     rows = summarize(results.measurements, [method.name for method in chosen])
     results.save([asdict(row) for row in rows])
     console.print(report.table(rows, title, timed))
     for note in report.notes(rows):
         console.print(note)
+    if known := runs.count_known(results.measurements, history):
+        console.print(f"--history already holds {known} of the outputs, which flatters any cache.")
     if results.path is not None:
         console.print(f"Wrote {results.path}.")
         if importlib.util.find_spec("matplotlib") is None:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from hf_hybrid_spec.bulk.workers import Workers
+from hf_hybrid_spec.cli.history import HistoryFiles
 from hf_hybrid_spec.data.batches import EncodedPrompt
 from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED, quantized
 from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.arguments import resolve_predictor
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
-from hf_hybrid_spec.policy.sources.history import History
 from hf_hybrid_spec.runners.loading import load_for_decoding
 from hf_hybrid_spec.target.loading import load_config, pick_device, pick_dtype
 from hf_hybrid_spec.target.model import position_limit
@@ -38,7 +38,7 @@ def load_generator(
 ) -> HybridCandidateGenerator:
     options = {"tokenizer": tokenizer, "state_dir": getattr(arguments, "state_dir", None)}
     if getattr(arguments, "history", None) is not None:
-        options["history"] = History.load(arguments.history, tokenizer)
+        options["history"] = HistoryFiles.read([Path(arguments.history)]).history(tokenizer)
     if arguments.predictor is not None:
         options["predictor"] = resolve_predictor(arguments.predictor)
     options["assistant_model"] = load_model(arguments, "assistant")

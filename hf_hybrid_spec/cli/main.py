@@ -67,7 +67,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "held-out": {"type": share, "default": 0.2, "help": "share of prompts to evaluate on: 0.2"},
     "from-scratch": {"action": "store_true", "help": "do not start from the default predictor"},
     "traces": {**_FILES, "help": "traces, as `record` writes them"},
-    "history": {**_FILES, "help": "traces whose outputs warm the history"},
+    "history": {**_FILES, "help": "earlier outputs to draft from: a saved History, or traces"},
     "prediction": {
         "type": Path,
         "action": "append",
@@ -137,7 +137,7 @@ def parser() -> argparse.ArgumentParser:
         "model! prompts field output limit batch-size workers ray-address history temperature "
         f"prediction schema state-dir {running}",
         batch_size={"default": 8},
-        history={"nargs": None, "help": "a saved History to start from"},
+        history={"nargs": None},
         output={"help": "a JSON Lines file to write or resume"},
     ).add_argument("prompt", nargs="?")
     command(
@@ -145,7 +145,7 @@ def parser() -> argparse.ArgumentParser:
         "Serve a model to the clients of OpenAI and Anthropic.",
         "model! host port parallel api-key history state-dir assistant companion predictor dtype "
         "device",
-        history={"nargs": None, "help": "a saved History to start from"},
+        history={"nargs": None},
     )
     command(
         "bench",

@@ -138,9 +138,10 @@ class StaticRunner(TreeRunner):
         call, nodes = self._call, torch.arange(self._width, device=self._model.device)
         call.slots = tuple(map(len, self._visible.values()))
         slots = {w: call.vary(own.get()[:, None] + nodes, 0, 1) for w, own in self._starts.items()}
+        whole = {window: store.tensors() for window, store in self._static.items()}
         for layer in self._layers:
             window, index = layer.place
-            tensors, layer.slots = self._static[window].tensors(), slots[window]
+            tensors, layer.slots = whole[window], slots[window]
             if layer.keys is not tensors[index]:
                 layer.keys, layer.values = tensors[index], tensors[index + 1]
                 for tensor in layer.keys, layer.values:

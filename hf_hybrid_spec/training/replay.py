@@ -83,9 +83,9 @@ class Recording:
         return widths
 
 
-def warmed(traces: Iterable[Trace]) -> History:
-    """The history that a generator would have after writing these outputs."""
-    history, outputs = History(), []
+def warmed(traces: Iterable[Trace], start: History | None = None) -> History:
+    """The history that a generator would have after writing these outputs. It adds to `start`."""
+    history, outputs = start or History(), []
     for trace in traces:
         Recording(trace, history).skip_rest()
         outputs.append(trace.output_ids)

@@ -3,10 +3,12 @@ from pathlib import Path
 
 import pytest
 
+from hf_hybrid_spec import History
 from hf_hybrid_spec.bench import runs
-from hf_hybrid_spec.bench.methods import TIMED, Method
+from hf_hybrid_spec.bench.methods import TIMED, Method, make_method
 from hf_hybrid_spec.bench.results import Measurement
 from hf_hybrid_spec.bench.summary import recommend, summarize
+from tests import tiny
 
 
 @pytest.fixture
@@ -36,7 +38,14 @@ def test_every_method_is_timed_and_checked(bench, model_folder, prompt_file):
     assert all(row["equal"] == row["compared"] > 0 for row in rows.values())
     assert rows["all", "plain"]["tokens_per_pass"] == rows["all", "plain"]["decode"] == 1
     assert rows["all", "default"]["tokens_per_pass"] > 2
-    assert result.out.splitlines()[-1].startswith("Recommended:")
+    assert rows["all", "no-draft"]["tokens_per_pass"] == 1
+    assert rows["all", "default"]["runners"] == ["fused"] and not rows["all", "plain"]["runners"]
+    alone, whole = (rows["all", name]["whole"] for name in ("no-draft", "default"))
+    *_, explanation, recommendation = lines = result.out.splitlines()
+    assert f"{alone:.2f}x without" in explanation and f"by {whole / alone:.2f}." in explanation
+    assert recommendation.startswith("Recommended:")
+    headers = "method decode spread tok/s tok/pass drafted whole first s GB equal runner"
+    assert headers in [" ".join(line.split()) for line in lines]
     assert Path("bench.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -98,6 +107,21 @@ def test_replay_counts_the_passes_of_a_live_run(run, bench, model_folder, prompt
     assert "already holds" in bench("--traces", "earlier.gz", *common, status=1).err
 
 
+def test_a_saved_history_is_drafted_from_and_a_known_answer_is_noted(bench, prompt_file, model):
+    tokenizer, history = tiny.tokenizer(), History()
+    history.warm(
+        model.generate(**tokenizer("one", return_tensors="pt"), max_new_tokens=20)[:, -20:]
+    )
+    history.save("named like traces.jsonl", tokenizer)
+    flags = "--prompts", prompt_file("mine", "one"), "--max-new-tokens", 20, "--cost", "1:1"
+    flags += "--methods", "suffix", "--history", "named like traces.jsonl"
+    assert "already holds 1 of the outputs" in bench(*flags).out
+    assert summary()["mine", "suffix"]["tokens_per_pass"] > 3
+    assert "only one saved" in bench(*flags, flags[-1], status=1).err
+    History().save(flags[-1])
+    assert "other settings (history)" in bench(*flags, status=1).err
+
+
 def measured(method, workload, case, seconds):
     return Measurement(method, workload, case, 11, 10, 11, seconds, 1.0, outputs=[[1]])
 
@@ -114,8 +138,10 @@ def test_workloads_weigh_the_same_and_decoding_leaves_out_the_first_pass():
     assert rows[0].whole == pytest.approx((9 / 2 * 9 / 5) ** 0.5)
 
 
-@pytest.mark.parametrize(("seconds", "advice"), [(4.0, "ours=1"), (9.0, "plain generate()")])
+@pytest.mark.parametrize(
+    ("seconds", "advice"), [(4.0, "hf_hybrid_spec.attach(model),"), (9.0, "plain generate()")]
+)
 def test_the_recommendation_follows_the_clock(seconds, advice):
     pair = [measured("plain", "a", 0, 8.0), measured("default", "a", 0, seconds)]
-    methods = [Method("plain", ""), Method("default", "ours=1")]
+    methods = [Method("plain", ""), make_method("default", None, [])]
     assert advice in recommend(summarize(pair, ["plain", "default"]), methods)

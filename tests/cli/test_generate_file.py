@@ -154,6 +154,13 @@ def test_a_saved_history_is_drafted_from(generate, prompt_file, model):
     assert rows()["1"]["drafted_tokens"] >= 12
 
 
+def test_traces_are_a_history_too(run, generate, prompt_file, model_folder):
+    path = prompt_file("in", "one")
+    run("record", "--model", model_folder, "--prompts", path, "--output", "traces.jsonl.gz")
+    generate(path, "--history", "traces.jsonl.gz")
+    assert rows()["1"]["drafted_tokens"] >= 12
+
+
 @pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.csv"])
 def test_memory_does_not_grow_with_the_file(generate, monkeypatch, name):
     monkeypatch.setattr(
