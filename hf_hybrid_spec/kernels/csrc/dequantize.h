@@ -81,16 +81,64 @@ INLINE vec look_up(const Table *table, uvec codes) {
 // the surplus bits out of the float, and subtracting it again is exact.
 INLINE vec round_to(i64 precision, vec x) {
     if (precision == SINGLE) return x;
-    vec power = as_floats(__builtin_bit_cast(uvec, x) & 0x7f800000);  // of two, at most |x|
-    if (precision == HALF) power = larger(power, 0x1p-14f);  // its subnormals are evenly spaced
-    const float factor = precision == HALF ? 0x1.8p13f : 0x1.8p16f;
-    return (x + power * factor) - power * factor;
+    if (precision == BRAIN_HALF) {
+        const vec rounded = x * 65535.0f;  // a statement of its own, so that it is not fused
+        return x * 65536.0f - rounded;
+    }
+    // A power of two, at most |x|. Float16's subnormals are evenly spaced.
+    const vec power = larger(as_floats(as_bits(x) & 0x7f800000), 0x1p-14f);
+    return (x + power * 0x1.8p13f) - power * 0x1.8p13f;
+}
+
+// Rounded to the weights' dtype. A bfloat16 scale times the factors of `round_to` is exact, so
+// those products are made only once for a group.
+INLINE vec rounded_product(vec codes, vec scale) {
+    if (WEIGHT_PRECISION != BRAIN_HALF) return round_to(WEIGHT_PRECISION, codes * scale);
+    const vec rounded = codes * (scale * 65535.0f);
+    return codes * (scale * 65536.0f) - rounded;
 }
 
 // quanto computes in the dtype of its scales, so it rounds twice.
 INLINE vec quanto_affine(vec codes, vec scale, vec shift) {
-    return round_to(WEIGHT_PRECISION, round_to(WEIGHT_PRECISION, codes * scale) - shift);
+    return round_to(WEIGHT_PRECISION, rounded_product(codes, scale) - shift);
 }
+
+// AVX2 has no look-up among 16 floats, and the two among 8 that stand in for it are slow on AMD's
+// processors. But it looks up 32 bytes at once, and a bfloat16 is two bytes.
+#if LANES == 8
+typedef char byte_vec __attribute__((vector_size(32)));
+typedef uint16_t short_vec __attribute__((vector_size(32)));
+#define TWICE(...) __VA_ARGS__, __VA_ARGS__
+#define FOUR(first, step) first, first + step, first + 2 * step, first + 3 * step
+#define WIDENED(first) first, -1, first + 1, -1, first + 2, -1, first + 3, -1
+#define PAIR(place) place, place + 32
+#define MIXED(first) PAIR(first), PAIR(first + 1), PAIR(first + 2), PAIR(first + 3)
+#define UNPACKED(first) MIXED(first), MIXED(first + 4), MIXED(first + 16), MIXED(first + 20)
+
+// From 16 floats that are bfloat16s, a part with their low bytes and one with their high bytes.
+INLINE Table as_byte_tables(Table table) {
+    const byte_vec pairs = (byte_vec)(as_bits(table.parts[0]) >> 16 | as_bits(table.parts[1]));
+    const byte_vec places = {TWICE(FOUR(0, 4), FOUR(2, 4), FOUR(1, 4), FOUR(3, 4))};
+    const vec sorted = (vec)__builtin_ia32_pshufb256(pairs, places);
+    return (Table){{__builtin_shufflevector(sorted, sorted, TWICE(0, 4, 1, 5)),
+                    __builtin_shufflevector(sorted, sorted, TWICE(2, 6, 3, 7))}};
+}
+
+// One part of a step of BNB_4BIT. The compiler shares all but the last line among the parts.
+INLINE vec look_up_bytes(const Table *table, const uint8_t *step, i64 part) {
+    const quad packed = *(const quad *)step;
+    const byte_vec both = (byte_vec)__builtin_shufflevector(packed, packed, TWICE(0, 1, 2, 3));
+    const byte_vec places = {WIDENED(0), WIDENED(8), WIDENED(4), WIDENED(12)};
+    const short_vec wide = (short_vec)__builtin_ia32_pshufb256(both, places);
+    // The product puts a byte's low nibble above its high one, and the shift gives each a byte.
+    const byte_vec codes = (byte_vec)(wide * 0x1001 >> 4);
+    const byte_vec low = __builtin_ia32_pshufb256((byte_vec)table->parts[0], codes);
+    const byte_vec high = __builtin_ia32_pshufb256((byte_vec)table->parts[1], codes);
+    const uvec pairs = part < 2 ? (uvec)__builtin_shufflevector(low, high, UNPACKED(0))
+                                : (uvec)__builtin_shufflevector(low, high, UNPACKED(8));
+    return as_floats(part % 2 ? pairs & 0xffff0000 : pairs << 16);
+}
+#endif
 
 // What the vectors of one tile need, within one group of columns.
 typedef struct {
@@ -154,6 +202,9 @@ INLINE void read_scales(const int type, Reader *reader, const Matrix *matrix, in
         const float scale = *reader->coming[r]++;
         UNROLL for (int i = 0; i < LEVELS / LANES; i++)
             reader->table[r].parts[i] = round_to(precision, levels->parts[i] * scale);
+#if LANES == 8
+        if (precision == BRAIN_HALF) reader->table[r] = as_byte_tables(reader->table[r]);
+#endif
     } else if (type == BNB_4BIT_CPU) {  // the scales are bfloat16, as [groups, rows]
         const uint16_t *own = (const uint16_t *)scheme->scales + group * matrix->rows + row;
         __builtin_prefetch(own + BNB_CPU_ROWS, 0, 2);
@@ -194,6 +245,9 @@ INLINE vec dequantize(const int type, const Reader *reader, const Matrix *matrix
     const uint8_t *from = reader->from[r] + part * step_bytes(type) * span_of(type) / STEP;
     if (type == SINGLES) return load((const float *)from, left - part * LANES);
     if (type == BNB_4BIT) {  // a pair of parts has the even columns, and then the odd ones
+#if LANES == 8
+        if (precision == BRAIN_HALF) return look_up_bytes(&reader->table[r], reader->from[r], part);
+#endif
         const uvec both = load_bytes(reader->from[r] + part / 2 * LANES);
         return look_up(&reader->table[r], part % 2 ? both : both >> 4);
     }
@@ -216,6 +270,6 @@ INLINE vec dequantize(const int type, const Reader *reader, const Matrix *matrix
         return quanto_affine(numbers, reader->scale[r], reader->shift[r]);
     }
     const vec codes = __builtin_convertvector(*(const signed_bytes *)from, vec);
-    const vec product = codes * reader->scale[r];
-    return type == BNB_8BIT ? product * (1 / 127.0f) : round_to(WEIGHT_PRECISION, product);
+    if (type == BNB_8BIT) return codes * reader->scale[r] * (1 / 127.0f);
+    return rounded_product(codes, reader->scale[r]);
 }

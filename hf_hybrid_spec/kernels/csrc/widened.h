@@ -8,8 +8,8 @@
 #include "floats.h"
 
 enum {
-    DIRECT_TOKENS = 2,  // the most that do without the buffer
-    CHUNK_PARTS = 64,   // vectors along the columns of a chunk
+    DIRECT_TOKENS = 2,                     // the most that do without the buffer
+    CHUNK_PARTS = LANES == 16 ? 64 : 128,  // vectors along the columns of a chunk
 };
 
 // One tile of rows, over a chunk of the columns.
