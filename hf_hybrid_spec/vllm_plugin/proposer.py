@@ -20,7 +20,6 @@ _REACH = 2.5
 # The device waits while the host drafts, and in a large batch drafts gain less. So only this many
 # requests are drafted for in a step, of which some places always go to those whose turn it is.
 MAX_DRAFTED_ROWS, _EXPLORED_ROWS = 24, 4
-PADDING = -1  # vLLM's, after the end of a draft
 
 
 class Chain(NamedTuple):
@@ -99,7 +98,10 @@ class Proposer:
             chances = [node.conditional_probability for node in nodes]
             self._payoffs[slot] = sum(accumulate(chances, mul))
             if self._payoffs[slot] >= self._threshold:
-                tokens = [node.token for node in nodes[: self._width]] + [PADDING] * self._width
+                # Filler is verified like any token, so it must be one that the target can read.
+                # vLLM's own -1 is only for places past the step's width: within it, it is embedded.
+                filler = self.rows[slot].request.tokens[-1:] * self._width
+                tokens = [node.token for node in nodes[: self._width]] + filler
                 chances += [0.0] * self._width
                 chains[slot] = Chain(tokens[: self._width], chances[: self._width])
         return chains

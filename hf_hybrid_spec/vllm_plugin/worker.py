@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.vllm_plugin.options import Options
-from hf_hybrid_spec.vllm_plugin.proposer import PADDING, Chain, Proposer
+from hf_hybrid_spec.vllm_plugin.proposer import Chain, Proposer
 
 
 class _Hooks:
@@ -79,7 +79,7 @@ class CacheOnly(_Hooks):
 
     def propose(self, input_batch: Any, *args: Any, **kwargs: Any) -> Tensor:
         confidences = self.draft_token_confidence_probs[: input_batch.num_reqs].zero_()
-        drafts = torch.full_like(confidences, PADDING, dtype=torch.int64)
+        drafts = torch.zeros_like(confidences, dtype=torch.int64)
         if kwargs.get("dummy_run"):
             return drafts
         wanted = kwargs.get("num_speculative_tokens") != 0
@@ -113,7 +113,7 @@ class CacheOrDrafter(_Hooks):
         drafts = self._drafter.propose(input_batch, *args, **kwargs).expand(-1, self._width)
         flags = [chains.get(row) is None for row in range(input_batch.num_reqs)]
         self._from_drafter[input_batch.idx_mapping] = self._from_drafter.new_tensor(flags)
-        return self._write(chains, drafts.clone())
+        return self._write(chains, drafts.clamp(min=0))
 
     def observe_verification(
         self, idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor

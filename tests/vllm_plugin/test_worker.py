@@ -120,7 +120,7 @@ def test_each_row_gets_its_chain_with_confidences_and_filler_gets_none():
     for name, prompt in {"copy": COPYING, "new": OTHER, "prefilling": COPYING}.items():
         runner.add(name, prompt)
     drafts = runner.step({"new": [9], "prefilling": [], "copy": [130]})
-    assert (drafts["copy"], drafts["new"]) == ([131, 132, 133, 134], [-1] * WIDTH)
+    assert (drafts["copy"], drafts["new"]) == ([131, 132, 133, 134], [9] * WIDTH)
     confidences = runner.speculator.draft_token_confidence_probs
     assert not confidences[:2].any() and ((confidences[2] > 0.5) & (confidences[2] < 1)).all()
     assert runner.step({"copy": [131, 132, 133, 134, 135]})["copy"] == [136, 137, 138, 139]
