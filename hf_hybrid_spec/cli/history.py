@@ -23,7 +23,7 @@ class HistoryFiles:
         return cls(saved[0] if saved else None, list(traces))
 
     def history(self, tokenizer: Any) -> History:
-        return warmed(self.traces, self.saved and History.load(self.saved, tokenizer))
+        return warmed(self.traces, History.load(self.saved, tokenizer) if self.saved else None)
 
 
 def _is_saved_history(path: Path) -> bool:
