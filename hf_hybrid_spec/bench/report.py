@@ -46,8 +46,11 @@ def notes(rows: list[Row]) -> list[str]:
     for row in rows:
         if row.workload != rows[-1].workload:
             continue
-        if row.method == PLAIN:
-            lines.append(f"{row.looping} of {row.outputs} outputs loop, which flatters any cache.")
+        if row.method == PLAIN and row.looping:
+            lines.append(
+                f"{row.looping} of {row.outputs} outputs end by repeating themselves, which makes "
+                "drafts look better than they are."
+            )
         if differing := row.compared - row.equal:
             tie = "" if row.widest_tie is None else f", at logits within {row.widest_tie:.3f}"
             lines.append(

@@ -78,6 +78,10 @@ def _time(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
         console.print(f"Leaving out {', '.join(single)}: Transformers runs those on one row only.")
         chosen = [method for method in chosen if not method.arguments]
     model, cases = load_model(loaded), _cases(arguments, jobs)
+    if results.measurements:
+        console.print(
+            f"Resuming {results.path}. To measure everything again, delete it or change --output."
+        )
     budget = min(first.budget, WARM_UP_TOKENS)
     warm_up = Case(0, "warm-up", [first.ids], budget, arguments.temperature)
     # Redrawing from a thread would take a core from the method that is being timed.
@@ -174,7 +178,7 @@ def _report(
     for note in report.notes(rows):
         console.print(note)
     if known := runs.count_known(results.measurements, history):
-        console.print(f"--history already holds {known} of the outputs, which flatters any cache.")
+        console.print(f"--history already holds {known} of the outputs, so drafts look too good.")
     if results.path is not None:
         console.print(f"Wrote {results.path}.")
         if importlib.util.find_spec("matplotlib") is None:

@@ -116,7 +116,7 @@ def _report(output: Path, total: int, tried: int, sums: Counter[str], seconds: f
         print(
             f"{tokens:,} new tokens in {seconds:.0f} s with loading, {tokens / seconds:.1f} a "
             f"second; {sums['drafted_tokens'] / tokens:.0%} came from drafts. "
-            f"{sums[LENGTH]:,} answers reached their length limit."
+            f"Answers cut short by their token limit: {sums[LENGTH]:,}."
         )
     if sums[ERROR]:
         print(

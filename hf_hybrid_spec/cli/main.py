@@ -103,7 +103,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "dtype": {
         "choices": ("float32", "bfloat16", "float16"),
-        "help": "default: the model's own; on a CPU, float32 where its own forward must run",
+        "help": "default: the model's own, but float32 on a CPU if our decoder cannot run it",
     },
     "device": {"help": "default: an accelerator if there is one"},
 }
@@ -124,12 +124,14 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument(f"--{key}", required=flag != key, **options)
         return sub
 
+    own_forward = {"help": "default: float32 on a CPU, and the model's own elsewhere"}
     running = "assistant companion predictor max-new-tokens dtype device"
     command(
         "demo",
         "Run a few prompts plainly and with the generator, and compare.",
         f"model {running}",
         model={"default": DEMO_MODEL, "help": "default: %(default)s"},
+        dtype=own_forward,
     )
     command(
         "generate",
@@ -154,6 +156,7 @@ def parser() -> argparse.ArgumentParser:
         + running,
         batch_size={"default": 1},
         output={"help": "a JSON file to write or resume (default when timing: bench.json)"},
+        dtype=own_forward,
     )
     command(
         "record",
@@ -178,6 +181,7 @@ def parser() -> argparse.ArgumentParser:
         "temperature predictor max-new-tokens dtype device",
         batch_size={"default": 8},
         output={"help": "a folder for a generator with the table, and the heat map"},
+        dtype=own_forward,
     )
     command(
         "train-eagle3",
@@ -186,6 +190,7 @@ def parser() -> argparse.ArgumentParser:
         batch_size={"default": 2, "help": "traces in a step, for each process: %(default)s"},
         output={"help": "a folder for the head, or one with unfinished training to resume"},
         device={"choices": ("cpu",), "help": "default: what accelerate chooses"},
+        dtype=own_forward,
     )
     return root
 

@@ -53,6 +53,11 @@ class SelfDrafter(BaseDrafter):
     def passes(self) -> int:
         return self._passes
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the copy is yet to be made, and nothing has been found to prevent that."""
+        return self._keeper.copy is None and not self.advice
+
     def add(self, sequence: Sequence) -> None:
         super().add(sequence)
         self._steps[sequence.id] = 0

@@ -51,8 +51,8 @@ class GenerationStats:
         lines = [
             f"{self.new_tokens} new tokens in {self.target_passes} target passes "
             f"({per_pass:.2f} a pass)"
-            + f", {self.reused_tokens} reused"
-            * bool(self.reused_tokens),
+            + f", {self.reused_tokens} reused" * bool(self.reused_tokens)
+            + f", over {self.calls} calls" * (self.calls != 1),
             f"{'runner':<10}{self.runner or '':>9}",
             f"{'source':<10}{'drafted':>9}{'accepted':>10}",
             *(
@@ -61,8 +61,7 @@ class GenerationStats:
             ),
             f"{'phase':<10}{'seconds':>9}",
             *(f"{phase:<10}{seconds:>9.3f}" for phase, seconds in self.seconds.items()),
-            *([f"{'calls':<10}{self.calls:>9}"] * (self.calls != 1)),
-            *(f"{'plain':<10}{count:>9}  {why}" for why, count in self.fallbacks.most_common()),
+            *(f"{count} ran as plain decoding: {why}" for why, count in self.fallbacks.items()),
             *(
                 textwrap.fill(own, 88, initial_indent="- ", subsequent_indent="  ")
                 for own in self.advice

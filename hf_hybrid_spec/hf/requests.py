@@ -81,7 +81,8 @@ class TaskMaker:
             if not self._ends:
                 raise ValueError("this model has no token with which to end an answer")
             task.processors.append(Constraint(self.vocabulary, request.grammar))
-            task.settings |= {"eos_token_id": self._ends, "min_length": 0, "min_new_tokens": 0}
+            # `min_new_tokens` wins over a checkpoint's `min_length`, which would forbid the end.
+            task.settings |= {"eos_token_id": self._ends, "min_new_tokens": 0}
         return task
 
     def eos_of(self, task: Task) -> set[int]:

@@ -24,8 +24,8 @@ def note_precision(plan: Plan) -> None:
         )
     else:
         log_once(
-            "this model computes in reduced precision, where a wider pass rounds otherwise and can "
-            "flip a near tie between two tokens, as a change of batch size does in plain decoding."
+            "this model computes in reduced precision, so where two tokens are almost equally "
+            "likely, its text can differ from plain decoding's, as it can in a batch."
         )
 
 
@@ -36,14 +36,19 @@ def on_rows(lockstep: bool) -> list[str]:
     ] * lockstep
 
 
-def after_decoding(stats: GenerationStats, has_drafter: bool) -> list[str]:
+def after_decoding(stats: GenerationStats, has_drafter: bool, awaits_copy: bool) -> list[str]:
     """The sentences hold no figures, so that those of many calls can be merged."""
     advice, prefill = [], stats.seconds.get("prefill", 0.0)
     if stats.new_tokens >= max(_ENOUGH_TOKENS, stats.accepted.total() / _LOW_SHARE):
-        remedy = "Try another" if has_drafter else "For new text, give the generator an"
+        if awaits_copy:
+            remedy = "The model's 4-bit copy will draft new text, but only after more passes."
+        elif has_drafter:
+            remedy = "Try another `assistant_model`."
+        else:
+            remedy = "For new text, give the generator an `assistant_model`."
         advice.append(
-            f"Few tokens came from drafts. {remedy} `assistant_model`, or pass text that the "
-            "answer may copy as `prediction`."
+            f"Few tokens came from drafts. {remedy} If you have text that the answer may copy, "
+            "pass it as `prediction`."
         )
     if prefill > max(_LONG_SECONDS, sum(stats.seconds.values()) / 2):
         advice.append(

@@ -125,12 +125,14 @@ class Session:
         if self._is_closed:
             return
         self._is_closed = True
+        awaits_copy = self._self_drafter is not None and self._self_drafter.is_waiting
         with self._stack:
             self.runner.close(outputs)
             for sequence in list(self.sequences.values()):
                 self._end(sequence, is_whole=outputs is not None)
         self._record.lap("emit")
-        self._record.advise(advice.after_decoding(self._record.stats, bool(self.drafters)))
+        stats = self._record.stats
+        self._record.advise(advice.after_decoding(stats, bool(self.drafters), awaits_copy))
         if self.plan.watch.reason is not None:
             self._record.announce(self.plan.watch.reason)
 

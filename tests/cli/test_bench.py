@@ -67,7 +67,7 @@ def test_an_interrupted_run_resumes(bench, prompt_file, monkeypatch):
 
     monkeypatch.setattr(runs, "measure", spy)
     bench(*arguments, status=130)
-    bench(*arguments)
+    assert "Resuming bench.json" in bench(*arguments).out
     assert timed == [(0, "plain"), (0, "default"), (1, "default"), (1, "plain")]
     assert summary()["mine", "default"]["equal"] == 2
     assert (

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import transformers
 
 from hf_hybrid_spec import GenerateActor
 from tests import tiny
@@ -25,6 +26,21 @@ def job(run, folder, rows, *flags, status=0):
     files = "--prompts", "in.jsonl", "--output", "out.jsonl"
     result = run("generate", "--model", folder, *files, *flags, status=status)
     return result.err if status else [*map(json.loads, Path("out.jsonl").read_text().splitlines())]
+
+
+def test_a_schema_brings_no_warning_about_lengths(run, folder, monkeypatch):
+    warned = []
+    monkeypatch.setattr(transformers.generation.utils.logger, "warning", warned.append)
+    (answer,) = job(run, folder, [{"prompt": "one", "response_format": FORMAT}])
+    assert json.loads(answer["text"]) in ENUM["enum"] and not warned
+
+
+@pytest.mark.parametrize("setting", ["min_length", "min_new_tokens"])
+def test_a_schema_wins_over_the_checkpoints_least_length(run, tmp_path, setting):
+    folder = models.saved(tmp_path / "model")
+    transformers.GenerationConfig.from_pretrained(folder, **{setting: 90}).save_pretrained(folder)
+    (answer,) = job(run, folder, [{"prompt": "one", "response_format": FORMAT}])
+    assert json.loads(answer["text"]) in ENUM["enum"] and answer["finish_reason"] == "stop"
 
 
 def test_rows_keep_to_the_jobs_schema_or_their_own(run, folder):

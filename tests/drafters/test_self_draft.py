@@ -163,6 +163,15 @@ def test_short_calls_make_it_only_once_there_have_been_many(large):
     assert counts[:2] == [0, 0] and counts[-1]
 
 
+@pytest.mark.parametrize("sources", [None, ["suffix"]])
+def test_advice_says_whether_the_copy_is_still_to_come(large, sources):
+    options = {"max_new_tokens": 40, "no_repeat_ngram_size": 1}  # so no cache can guess the text
+    large.generate(**tiny.prompts(9), **options, candidate_generator=(own := new(sources=sources)))
+    (advice,) = own.last_stats.advice
+    assert ("only after more passes" in advice) == (sources is None)
+    assert ("`assistant_model`" in advice) == (sources is not None)
+
+
 def test_it_is_not_made_for_a_small_model_or_if_left_out(large, monkeypatch):
     assert stats_of(large, new(sources=["suffix", "recycled"]), 150).accepted.total()
     monkeypatch.setattr(copy_keeper, "MIN_BYTES", 10**6)

@@ -24,7 +24,7 @@ def either_path(request, monkeypatch):
 
 
 def take_the_accelerators_path(monkeypatch):
-    monkeypatch.setattr("hf_hybrid_spec.engine.logits.library", lambda: None)
+    monkeypatch.setattr("hf_hybrid_spec.engine.logits._FITS_FLOAT32", ())
 
 
 @pytest.mark.parametrize("vocab", [3, 64, 1000, 5000])

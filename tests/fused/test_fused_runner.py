@@ -82,7 +82,7 @@ def test_one_notice_says_where_reduced_precision_can_flip_a_tie(inputs, caplog, 
         with caplog.at_level(logging.WARNING, "hf_hybrid_spec"):
             generator = tiny.primed(inputs["input_ids"], fast_linear=fast)
             model.generate(**inputs, max_new_tokens=3, candidate_generator=generator)
-        counts.append(caplog.text.count("near tie"))
+        counts.append(caplog.text.count("almost equally likely"))
     assert counts == [0, 1, 1]
 
 

@@ -11,7 +11,7 @@ LAYOUT = {"sizeof(Top)": 64, "sizeof(Key)": 12, "sizeof(Entry)": 88, "sizeof(Mat
 LAYOUT |= {"sizeof(Logistic)": 14 * 12 * 8, "offsetof(Top, probabilities)": 32}
 
 
-def _fields(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
+def _by_type(*groups: tuple[Any, str]) -> list[tuple[str, Any]]:
     return [(name, kind) for kind, names in groups for name in names.split()]
 
 
@@ -24,15 +24,15 @@ class Struct(Structure):
 
 
 class Index(Struct):
-    _fields_ = _fields((c_void_p, "tokens order scratch"), (c_int32, "start settled sorted size"))
+    _fields_ = _by_type((c_void_p, "tokens order scratch"), (c_int32, "start settled sorted size"))
 
 
 class Recycled(Struct):
-    _fields_ = _fields((c_void_p, "entries buckets"), (c_int32, "capacity mask count"))
+    _fields_ = _by_type((c_void_p, "entries buckets"), (c_int32, "capacity mask count"))
 
 
 class Node(Structure):
-    _fields_ = _fields(
+    _fields_ = _by_type(
         (c_double, "conditional_probability path_probability drafter_probability hint"),
         (c_uint64, "occurrences"),
         (c_int32, "index parent first_child next_sibling"),
@@ -45,11 +45,11 @@ class Node(Structure):
 
 
 class Occurrence(Structure):
-    _fields_ = _fields((c_void_p, "following"), (c_int32, "length age"), (c_bool, "own"))
+    _fields_ = _by_type((c_void_p, "following"), (c_int32, "length age"), (c_bool, "own"))
 
 
 class Tree(Structure):
-    _fields_ = _fields(
+    _fields_ = _by_type(
         (c_void_p, "recycled own earlier"),
         (c_double, "copy_rate_fast copy_rate_slow hit_rate"),
         (c_int32, "generated max_depth lookups"),
@@ -58,17 +58,17 @@ class Tree(Structure):
 
 
 class Ranked(Structure):
-    _fields_ = _fields((c_double, "probability"), (c_int32, "node depth"))
+    _fields_ = _by_type((c_double, "probability"), (c_int32, "node depth"))
 
 
 class Network(Struct):
-    _fields_ = _fields(
+    _fields_ = _by_type(
         (c_void_p, "parameters widths values packed places"), (c_int32, "hidden_layers")
     )
 
 
 class Plan(Struct):
-    _fields_ = _fields(
+    _fields_ = _by_type(
         (c_void_p, "ranked available taken times reach order scratch"),
         (c_double, "padding tokens time"),
         (c_int32, "rows width"),
@@ -77,7 +77,7 @@ class Plan(Struct):
 
 
 class Forest(Struct):
-    _fields_ = _fields(
+    _fields_ = _by_type(
         (c_void_p, "nodes trees scratch shapes calibration network plan"),
         (c_int64, "vocab_size"),
         (c_int32, "shape_count capacity count scored"),
