@@ -26,6 +26,8 @@ from hf_hybrid_spec.target.taps import HiddenStateTap
 
 # On a CPU, and elsewhere: the rows that share a pass, and the prompt tokens that a step may take.
 _ROWS, _CHUNK_TOKENS = (8, 64), (256, 2048)
+# The fused decoder reads a prompt as fast in small chunks, and a short request waits less for one.
+_FUSED_CHUNK_TOKENS = 64
 
 
 class Session:
@@ -163,6 +165,8 @@ class Session:
                 self._self_drafter = copy = setup.open_self_drafter(chosen, self.runner)
                 policy = setup.new_policy(TargetInfo(*info), state, drafters, self._sample, copy)
             chunk = None if self._is_fixed else _CHUNK_TOKENS[model.device.type != "cpu"]
+            if chunk is not None and chosen.decoder is not None:
+                chunk = min(chunk, _FUSED_CHUNK_TOKENS)
             followers = filter(None, [*drafters, self._self_drafter])
             self._engine = Engine(self.runner, policy, self._record, followers, lockstep, chunk)
             advice.note_precision(chosen)
