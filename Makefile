@@ -9,10 +9,11 @@ VLLM_VENV ?= .venv-vllm
 
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+ECOSYSTEM = $(VENV)/ecosystem
 OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 
 .PHONY: demo wheels lint gpu-check gpu-check-tiny test test-ecosystem test-oldest test-models
-.PHONY: test-wheel test-git test-vllm test-arm test-sanitizers test-openmp
+.PHONY: test-wheel test-git test-vllm test-arm test-sanitizers test-openmp test-docs
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
@@ -44,10 +45,16 @@ test-openmp: $(VENV)/.installed-dev
 	$(PYTEST_WITH)intel_openmp $(C_TESTS)
 
 # These libraries are large, so they get an environment of their own.
-test-ecosystem:
-	$(MAKE) VENV=$(VENV)/ecosystem $(VENV)/ecosystem/.installed
-	$(VENV)/ecosystem/bin/python -m pip install --quiet -e ".[ecosystem]"
-	$(VENV)/ecosystem/bin/python -m pytest -q tests/ecosystem
+$(ECOSYSTEM)/.installed-all: pyproject.toml
+	$(MAKE) VENV=$(ECOSYSTEM) $(ECOSYSTEM)/.installed
+	$(ECOSYSTEM)/bin/python -m pip install --quiet -e ".[ecosystem]"
+	touch $@
+
+test-ecosystem: $(ECOSYSTEM)/.installed-all
+	$(ECOSYSTEM)/bin/python -m pytest -q tests/ecosystem
+
+test-docs: $(ECOSYSTEM)/.installed-all
+	$(ECOSYSTEM)/bin/python -m tests.manual.run
 
 # The plugins that the newer packages declare are missing from the older ones that hide them.
 test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed

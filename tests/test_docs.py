@@ -1,24 +1,18 @@
-"""The manual's commands are complete, and its links lead somewhere."""
+"""The manual's commands are complete, and its links lead somewhere. `make test-docs` runs them."""
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
 
 from hf_hybrid_spec.cli.main import parser
+from tests.manual.run import PAGES, ROOT, blocks
 
-ROOT = Path(__file__).parents[1]
-PAGES = [
-    ROOT / "README.md",
-    *sorted(ROOT.glob("docs/*.md")),
-    *sorted(ROOT.glob("model_cards/*.md")),
-]
 pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def commands(page):
-    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+    for block in (own.code for own in blocks(page) if own.language == "sh"):
         for line in block.replace("\\\n", " ").splitlines():
             if words := shlex.split(line, comments=True):
                 yield words
@@ -30,7 +24,7 @@ def anchors(page):
 
 
 @pages
-def test_commands_run_as_written(page):
+def test_commands_are_complete(page):
     targets = re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     for program, *words in commands(page):
         assert not [word for word in words if re.fullmatch(r"[A-Z_]+|[\d.]+[MB]", word)]
@@ -48,3 +42,13 @@ def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / path if path else page
         assert linked.exists() and (not anchor or anchor in anchors(linked)), (path, anchor)
+
+
+@pages
+def test_no_block_escapes_the_run_for_want_of_a_language(page):
+    assert {own.language for own in blocks(page)} <= {"python", "sh", "json", "text"}
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert listed == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
