@@ -8,7 +8,6 @@ help. Each figure is the median of three turns.
 
 import argparse
 import itertools
-import time
 from statistics import median
 from typing import Any
 
@@ -16,19 +15,23 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.bench.methods import DEFAULT, PLAIN, Method
+from hf_hybrid_spec.bench.timing import Case, measure
 from hf_hybrid_spec.runners import prefill
 
 TURNS = 3
+SEEDS = itertools.count()  # a case seeds PyTorch, so a repeated seed could repeat the next prompt
 
 
 def speed_up(model: Any, generator: HybridCandidateGenerator, length: int, tokens: int) -> float:
-    ids, seconds = torch.randint(100, model.config.vocab_size // 2, (1, length)), []
-    options = {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": True}
-    for own in None, generator:
-        start = time.perf_counter()
-        model.generate(ids, attention_mask=torch.ones_like(ids), candidate_generator=own, **options)
-        seconds.append(time.perf_counter() - start)
-    return seconds[0] / seconds[1]
+    prompts = torch.randint(100, model.config.vocab_size // 2, (1, length)).tolist()
+    case = Case(next(SEEDS), "", prompts, tokens, temperature=1)
+    whole = {"min_new_tokens": tokens}
+    plain, ours = (
+        measure(model, Method(name, arguments=whole, generator=own), case)
+        for name, own in ((PLAIN, None), (DEFAULT, generator))
+    )
+    return (plain.first_seconds + plain.decode_seconds) / (ours.first_seconds + ours.decode_seconds)
 
 
 def main() -> None:
