@@ -57,11 +57,15 @@ class Found(NamedTuple):
     following: list[Tensor | None]  # each tensor's stored columns for them, if it has any
 
 
+class Lease:
+    """A model's texts stay while its lease does, which is at least as long as the model."""
+
+
 @dataclass(frozen=True)
 class Owner:
     """All that the keys and values depend on, besides the tokens."""
 
-    model: int  # its id
+    model: int  # the id of its lease
     weights: Hashable
     setting: Hashable
     epoch: int  # of the cache when the call began
@@ -76,7 +80,7 @@ class PrefixCache:
         self._roots: dict[Owner, _Segment] = {}
         self._recent: OrderedDict[_Segment | _Checkpoint, None] = OrderedDict()  # children first
         self._openings: dict[int, None] = {}
-        self._models: dict[int, weakref.ref[Any]] = {}
+        self._leases = weakref.WeakKeyDictionary[Any, Lease]()  # by the model
         holders.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,18 +110,24 @@ class PrefixCache:
                 del self._openings[next(iter(self._openings))]
             return seen
 
-    def owner(self, model: Any, weights: Hashable, setting: Hashable, epoch: int) -> Owner:
-        """What was kept for this model under other weights is dropped, as it is with the model."""
-        key, cache = id(model), weakref.ref(self)
+    def lease(self, model: Any) -> Lease:
+        """Hold it to read the model's texts later, without keeping its weights in memory."""
+        cache = weakref.ref(self)
 
-        def gone(_: Any) -> None:
+        def gone(key: int) -> None:
             if (own := cache()) is not None:
                 own._forget(key, None)
 
         with self._lock:
-            self._forget(key, weights)
-            self._models[key] = weakref.ref(model, gone)
-        return Owner(key, weights, setting, epoch)
+            if model not in self._leases:
+                self._leases[model] = lease = Lease()
+                weakref.finalize(lease, gone, id(lease))
+            return self._leases[model]
+
+    def owner(self, lease: Lease, weights: Hashable, setting: Hashable, epoch: int) -> Owner:
+        """What was kept for this lease's model under other weights is dropped."""
+        self._forget(id(lease), weights)
+        return Owner(id(lease), weights, setting, epoch)
 
     def drop(self, owner: Owner) -> None:
         with self._lock:

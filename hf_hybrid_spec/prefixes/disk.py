@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128
 
-from hf_hybrid_spec.prefixes.cache import Owner, PrefixCache
+from hf_hybrid_spec.prefixes.cache import Lease, Owner, PrefixCache
 from hf_hybrid_spec.storage.state import PREFIX, Entry, StateDir, name_of
 from hf_hybrid_spec.target.caches import KV, Recurrence
 
@@ -21,8 +21,11 @@ BLOCK = 32  # tokens
 class DiskPrefixes:
     """Those of one owner, for whom `identity` stands in every process."""
 
-    def __init__(self, state: StateDir, cache: PrefixCache, owner: Owner, identity: object) -> None:
+    def __init__(
+        self, state: StateDir, cache: PrefixCache, lease: Lease, owner: Owner, identity: object
+    ) -> None:
         self._state, self._cache, self._owner = state, cache, owner
+        self._lease = lease  # a script may free its model before the texts are written
         self._seed = name_of(PREFIX, identity).encode()
         self._loaded: list[str] = []
 

@@ -76,15 +76,16 @@ class PrefixReuse:
                 return False
         if plan.checksum is None:
             return False
+        lease = self._cache.lease(self._model.module)
         for is_fused in dict.fromkeys([plan.decoder is not None, self._is_fused]):
             setting = is_fused, self._setting
-            owner = self._cache.owner(self._model.module, plan.checksum, setting, self._epoch)
+            owner = self._cache.owner(lease, plan.checksum, setting, self._epoch)
             self._lenders.append(owner)
         self._owner = owner
         # An accelerator runs a prompt faster than a disk can be read.
         if plan.needs.state_dir is not None and self._model.device.type == "cpu":
             identity = plan.lasting_identity, setting
-            self._disk = DiskPrefixes(plan.needs.state_dir, self._cache, owner, identity)
+            self._disk = DiskPrefixes(plan.needs.state_dir, self._cache, lease, owner, identity)
         return True
 
     def prefill(self, runner: RaggedRunner, prompts: dict[Id, list[int]]) -> Forward:

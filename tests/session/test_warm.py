@@ -1,6 +1,7 @@
 """`state_dir`. Where one process will do, a new model and generator stand for the next."""
 
 import errno
+import gc
 import json
 import pickle
 import random
@@ -8,6 +9,7 @@ import signal
 import stat
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -83,6 +85,20 @@ def test_a_prompt_resumes_at_the_last_block_that_it_shares(tmp_path):
     run(tmp_path)
     assert run(tmp_path, tokens=TEXT[:80] + TEXT[:20]).last_stats.reused_tokens == 64
     assert run(tmp_path, tokens=TEXT[1:]).last_stats.reused_tokens == 0
+
+
+def test_texts_are_written_though_the_model_is_freed_first(tmp_path, monkeypatch):
+    """As in a script whose model is a local variable of `main()`."""
+    monkeypatch.setattr(state.StateDir, "_work", lambda _: None)  # so only `flush` writes
+    model, generator = tiny.build(), HybridCandidateGenerator(state_dir=tmp_path)
+    model.generate(torch.tensor([TEXT[:100]]), max_new_tokens=8, candidate_generator=generator)
+    setup, reference = setup_of(generator), weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None and not entries(tmp_path)
+    setup.warm.folder.flush()
+    assert setup.prefixes.nbytes == 0
+    assert run(tmp_path).last_stats.reused_tokens == 96
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "qwen3_next", "lfm2"])
