@@ -177,10 +177,12 @@ class PrefixCache:
         device: torch.device,
         is_checkpoint: bool = True,
         known: int | None = None,
+        is_shared: bool = True,
     ) -> None:
         """Keep `tokens`, and with `is_checkpoint` all that it takes to resume at their end.
 
         `known` is how many of them were there before the call, if it has written some itself.
+        `is_shared` says whether anything else holds the exported tensors, so they must be copied.
         """
         with self._lock:
             if len(tokens) < MIN_TOKENS or owner.epoch != self.epoch:
@@ -201,7 +203,8 @@ class PrefixCache:
                 return
             if start < end:
                 known = start if known is None else min(known, start)
-                parts = tokens[start:], _copies(new), is_whole, known, nbytes
+                kept = _copies(new) if is_shared or start else new  # a slice would hold the whole
+                parts = tokens[start:], kept, is_whole, known, nbytes
                 path.append(_Segment(path[-1], start, *parts))
                 path[-2].children[start, tokens[start]] = path[-1]
                 self.nbytes += nbytes

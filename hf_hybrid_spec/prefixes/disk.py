@@ -60,7 +60,8 @@ class DiskPrefixes:
             self._loaded.append(name := f"{names[place]}-checkpoint")
             kv = (last := state.read(name)) and _at_checkpoint(place, blocks, last)
         if kv is not None:
-            self._cache.write(self._owner, tokens[: kv.length], lambda: kv, torch.device("cpu"))
+            text, device = tokens[: kv.length], torch.device("cpu")
+            self._cache.write(self._owner, text, lambda: kv, device, is_shared=False)
         return known
 
     def discard(self) -> None:
