@@ -126,7 +126,8 @@ INLINE Table as_byte_tables(Table table) {
 
 // One part of a step of BNB_4BIT. The compiler shares all but the last line among the parts.
 INLINE vec look_up_bytes(const Table *table, const uint8_t *step, i64 part) {
-    const quad packed = *(const quad *)step;
+    quad packed;
+    __builtin_memcpy_inline(&packed, step, sizeof packed);  // bytes may lie at any address
     const byte_vec both = (byte_vec)__builtin_shufflevector(packed, packed, TWICE(0, 1, 2, 3));
     const byte_vec places = {WIDENED(0), WIDENED(8), WIDENED(4), WIDENED(12)};
     const short_vec wide = (short_vec)__builtin_ia32_pshufb256(both, places);

@@ -115,9 +115,10 @@ INLINE void unwrap(weight *to, const weight *row, const Strip *s) {
     ivec byte;
     UNROLL for (int i = 0; i < LANES; i++) byte[i] = i * sizeof(float);
     UNROLL for (int v = 0; v < STEP * sizeof(weight) / sizeof(vec); v++) {
-        vec bits = ((const vec *)row)[v];
+        vec bits = as_floats(((const uvec *)row)[v]);  // a `uvec` may lie at any 16-bit weight
         ivec is_wrapped = byte + v * (int)sizeof(vec) < (int)(s->wrapped * sizeof(weight));
-        if (v * sizeof(vec) < LINE) bits = choose(is_wrapped, ((const vec *)end)[v], bits);
+        if (v * sizeof(vec) < LINE)
+            bits = choose(is_wrapped, as_floats(((const uvec *)end)[v]), bits);
         ((vec *)to)[v] = bits;
     }
 }
