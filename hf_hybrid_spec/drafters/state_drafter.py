@@ -15,7 +15,6 @@ from hf_hybrid_spec.policy.cost import MeasuredCost, knee_of
 from hf_hybrid_spec.policy.draft import Draft, Id, Path, TopK
 from hf_hybrid_spec.runners.attention import masks_through_sdpa
 from hf_hybrid_spec.target import compat, cudnn
-from hf_hybrid_spec.target.hooks import muted
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.taps import HiddenStateTap
 
@@ -82,9 +81,8 @@ class StateDrafter(BaseDrafter):
         return 0
 
     def run(self, drafts: dict[Id, Draft]) -> None:
-        # The target lends its embeddings and output layer, but not the hooks that they carry.
         tuned = linear.active(self._needs.fast, self._needs.measured)
-        with tuned, muted(), masks_through_sdpa("sdpa"), cudnn.avoided(self.device):
+        with tuned, masks_through_sdpa("sdpa"), cudnn.avoided(self.device):
             began = time.perf_counter()
             for id in [id for id in self.waiting if id not in self._begun]:
                 states = torch.cat(self.waiting[id])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.engine.logits import TargetLogits
-from hf_hybrid_spec.engine.sampler import NO_TOKEN
+from hf_hybrid_spec.engine.sampler import CANNOT_SAMPLE, NO_TOKEN
 from hf_hybrid_spec.engine.scoring import Draws
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Outcome
@@ -103,7 +103,7 @@ def _choose(
         tokens = torch.stack(drawn).tolist()
     for id in (id for id, token in zip(nodes, tokens, strict=True) if token == NO_TOKEN):
         with _isolated(sequences[id], batch):
-            raise RuntimeError("Cannot sample: the scores hold `nan` or `inf`, or allow no token.")
+            raise RuntimeError(CANNOT_SAMPLE)
     return tokens
 
 

@@ -82,7 +82,7 @@ class Engine:
             seconds = None if forward.cold else time.perf_counter() - start
             self._recorder.count(drafts)
             self._recorder.lap("verify")
-            if not (any(drafts.values()) and (forward.void or logits.has_nan)):
+            if not (any(drafts.values()) and logits.has_nan):
                 break
             # A mask does not stop NaN: one wrong guess that overflows would spoil its whole row.
             self._runner.commit({})

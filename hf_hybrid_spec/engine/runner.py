@@ -17,7 +17,6 @@ class Forward:
     logits: Tensor  # [places, vocab]
     starts: dict[Id, int]  # node n of a row is at the place `starts[id] + n`
     hidden: dict[Id, Tensor] = field(default_factory=dict)  # [tokens run, states * width]
-    void: bool = False  # whether only a pass without drafts can be trusted here
     cold: bool = False  # whether it took time that such a pass will not take again
 
     def at(self, id: Id, node: int) -> Tensor:

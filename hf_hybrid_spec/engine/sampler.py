@@ -14,6 +14,7 @@ from hf_hybrid_spec.policy.request import Request
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 NO_TOKEN = -1
+CANNOT_SAMPLE = "Cannot sample: the scores hold `nan` or `inf`, or allow no token."
 _ODD = -0x61C88647, 0x21F0AAAD, 0x735A2D97, 0x7FEB352D  # multipliers that mix 32 bits well
 
 

@@ -45,6 +45,14 @@ class Sequence:
         ):
             self.stop(self.request.generated)
 
+    def rewind(self, length: int) -> None:
+        """Take back all new tokens but the first `length`, and an ending that came after those."""
+        request = self.request
+        del request.tokens[request.prompt_length + length :]
+        del request.tops[length:], self.sources[length:]
+        if self.end > length:
+            self.end = request.budget
+
     def stop(self, length: int) -> None:
         """Whatever it wrote beyond `length` new tokens is thrown away."""
         self.end = min(self.end, length)

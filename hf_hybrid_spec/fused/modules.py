@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from hf_hybrid_spec.kernels.patches import is_compiled, unpatched
+from hf_hybrid_spec.kernels.patches import is_compiled
 from hf_hybrid_spec.target.provenance import is_foreign
 
 
@@ -69,5 +69,4 @@ def class_of(value: Any) -> str:
 
 def _is_idle(hook: Any) -> bool:
     """Transformers leaves its hooks for `output_hidden_states` in place after the first use."""
-    hook = unpatched(hook)
     return getattr(hook, "__name__", "") == "output_capturing_hook" and not is_foreign(hook)

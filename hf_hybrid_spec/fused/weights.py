@@ -23,8 +23,8 @@ class Weights:
     def __init__(self, model: nn.Module, code: Provenance | None = None) -> None:
         check_modes()
         code = code or provenance_of(model)
-        if foreign := code.foreign or min(code.foreign_loop, default=None):
-            raise Unsupported(f"`{foreign}` is custom or replaced")
+        if code.any_foreign:
+            raise Unsupported(f"{code.any_foreign} is custom or replaced code")
         if code.is_remote:
             raise Unsupported("the model runs its repository's own code")
         decoder = _find_decoder(model)

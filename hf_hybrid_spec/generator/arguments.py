@@ -20,16 +20,19 @@ from hf_hybrid_spec.storage.state import StateDir
 from hf_hybrid_spec.target.notices import log_once
 
 
-def check_drafting(assistant: Any, early_exit: Any, fast_linear: Any, tokenizer: Any) -> None:
+def check_drafting(assistant: Any, early_exit: Any, tokenizer: Any) -> None:
     if early_exit is not None:
         EarlyExit(early_exit)  # which checks it
         if assistant is not None:
             raise ValueError(
                 "Draft with `assistant_model` or with `assistant_early_exit`, not both."
             )
-    if not isinstance(fast_linear, bool):
-        raise TypeError(f"`fast_linear` must be True or False, not {fast_linear!r}.")
     check_tokenizer("tokenizer", tokenizer)
+
+
+def check_switch(argument: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{argument}` must be True or False, not {value!r}.")
 
 
 def resolve_models(assistant: Any, companion: Any, policy: PolicyConfig) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from hf_hybrid_spec.engine.stats import GenerationStats
 from hf_hybrid_spec.generator import saving
 from hf_hybrid_spec.generator.arguments import (
     check_drafting,
+    check_switch,
     resolve_history,
     resolve_models,
     resolve_predictor,
@@ -74,6 +75,9 @@ class HybridCandidateGenerator(CandidateGenerator):
         state_dir: A folder that keeps the history, prompts' keys and values, measured costs and
             the 4-bit copy for later processes. It will hold users' text. By default nothing is
             written to disk.
+        trust_custom_code: Whether to draft although the model has forward hooks or forward
+            functions of yours. They must then treat all tokens of a pass alike. By default such a
+            call decodes plainly.
     """
 
     _chooses_sources = False  # whether the constructor fixes `sources` itself
@@ -95,6 +99,7 @@ class HybridCandidateGenerator(CandidateGenerator):
         fast_linear: bool = True,
         prefix_cache: float | bool | None = None,
         state_dir: PathLike | None = None,
+        trust_custom_code: bool = False,
     ) -> None:
         self._thread, self._tally = _Thread(), Tally()
         drafts = assistant_model is not None or assistant_early_exit is not None
@@ -105,15 +110,25 @@ class HybridCandidateGenerator(CandidateGenerator):
             cost=None if cost is None else FixedCost(cost),
             max_draft_tokens=max_draft_tokens,
         )
-        check_drafting(assistant_model, assistant_early_exit, fast_linear, tokenizer)
+        check_drafting(assistant_model, assistant_early_exit, tokenizer)
+        check_switch("fast_linear", fast_linear)
+        check_switch("trust_custom_code", trust_custom_code)
         speculator = Speculator(resolve_predictor(predictor), resolve_history(history))
         prefixes = resolve_prefix_cache(prefix_cache, speculator.history is not None)
         warm = resolve_state_dir(state_dir, speculator.history)
         # Last, so that a mistake in another argument is not reported after a download.
         models = resolve_models(assistant_model, companion_model, choices)
-        models |= {"names_self": sources is not None and SELF in choices.sources, "warm": warm}
         self._setup = Setup(
-            choices, speculator, prefixes, tokenizer, fast_linear, assistant_early_exit, **models
+            choices,
+            speculator,
+            prefixes,
+            tokenizer,
+            fast_linear,
+            assistant_early_exit,
+            trusts_custom_code=trust_custom_code,
+            names_self=sources is not None and SELF in choices.sources,
+            warm=warm,
+            **models,
         )
 
     @classmethod

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.sampler import CANNOT_SAMPLE, NO_TOKEN
 from hf_hybrid_spec.engine.sequence import Sequence
-from hf_hybrid_spec.hf.processors import is_stateless, runs_users_code
+from hf_hybrid_spec.hf.processors import is_stateless
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.runners.refusals import MODEL_CHANGED, ROWS_AHEAD
 from hf_hybrid_spec.session.session import Session
-from hf_hybrid_spec.target.changes import ChangeWatch
 from hf_hybrid_spec.target.prompts import Prompts
 
 
@@ -38,11 +38,8 @@ class Columns:
         streamer: Any,
     ) -> None:
         """`criteria` are those of `all_criteria` that the jobs do not check for themselves."""
-        plan, config = session.plan, prompts.config
-        self._watch, self._changes = plan.watch, None
-        if plan.needs.runs_users_code or (streamer is not None and runs_users_code(streamer)):
-            self._changes = ChangeWatch(plan.model.module, plan.structure.code)
-            session.runner.changes = self._changes
+        config, self._changes = prompts.config, session.runner.changes
+        self.has_model_changed = False  # once it has, the session's passes no longer hold
         self._prompt, self._sequences = prompts.ids, list(session.sequences.values())
         self._processors, self._criteria, self._streamer = processors, criteria, streamer
         returns = config.return_dict_in_generate
@@ -73,34 +70,50 @@ class Columns:
 
     def advance(self) -> bool:
         """Show the caller each column that no row is still working on."""
-        changes, watch = self._changes, self._watch
-        with changes or nullcontext():
-            self._show_columns()
-        if changes is None or watch.reason is not None or self.done or not changes.has_changed():
-            return True
-        watch.reason = MODEL_CHANGED
-        if any(own.request.generated > self._count for own in self._sequences):
-            watch.reason += ROWS_AHEAD
-        return False
+        while not (self.done or self.has_model_changed) and self._is_next_column_whole():
+            with self._changes or nullcontext():
+                self._show_column()
+            if self._changes is not None and not self.done:
+                self.has_model_changed = self._changes.has_changed()
+        return not self.has_model_changed
 
-    def _show_columns(self) -> None:
+    def rewind(self) -> None:
+        """Take back what rows wrote beyond the columns that the caller has seen."""
+        self._changes = None
+        for sequence in self._sequences:
+            sequence.rewind(self._count)
+            while sequence.request.generated < self._count:
+                sequence.append(sequence.stopping.pad)
+
+    def extend(self, logits: Tensor) -> None:
+        """After `rewind`, add the column that these logits [rows, vocab] choose."""
+        scores = self.process(dict(enumerate(logits)))
+        assert scores is not None
+        for sequence, row_scores in zip(self._sequences, scores, strict=True):
+            token = int(sequence.sampler.draw(row_scores))
+            if token == NO_TOKEN:
+                raise RuntimeError(CANNOT_SAMPLE)
+            sequence.append(token)
+        self._show_column()
+
+    def _is_next_column_whole(self) -> bool:
+        return all(row.request.generated > self._count or row.finished for row in self._sequences)
+
+    def _show_column(self) -> None:
         sequences = self._sequences
-        while not self.done and all(
-            own.request.generated > self._count or own.finished for own in sequences
-        ):
-            self._count += 1
-            if self._criteria is not None:
-                fired = self._criteria(self.sequences(), self.scores).tolist()
-                for own in (own for own, stops in zip(sequences, fired, strict=True) if stops):
-                    self._stopped.add(own.id)
-                    if self._pads:
-                        own.stop(self._count)
-            if self._streamer is not None:
-                self._streamer.put(torch.tensor([self._token(own) for own in sequences]))
-            self.done = all(own.end <= self._count or own.id in self._stopped for own in sequences)
+        self._count += 1
+        if self._criteria is not None:
+            fired = self._criteria(self.sequences(), self.scores).tolist()
+            for sequence in compress(sequences, fired):
+                self._stopped.add(sequence.id)
+                if self._pads:
+                    sequence.stop(self._count)
+        if self._streamer is not None:
+            self._streamer.put(torch.tensor([self._token(sequence) for sequence in sequences]))
+        self.done = all(row.end <= self._count or row.id in self._stopped for row in sequences)
         if self.done:
-            for own in sequences:
-                own.stop(self._count)
+            for sequence in sequences:
+                sequence.stop(self._count)
 
     def outputs(self) -> list[list[int]]:
         """Each row's columns so far, with its padding."""

@@ -15,7 +15,7 @@ from hf_hybrid_spec.generator.generator import end_call
 from hf_hybrid_spec.hf import prepare
 from hf_hybrid_spec.hf.columns import Columns, needs_whole_columns
 from hf_hybrid_spec.hf.external import ExternalPolicy, output_tap
-from hf_hybrid_spec.hf.plain import prompt_columns, run_plainly
+from hf_hybrid_spec.hf.plain import finish_plainly, prompt_columns, run_plainly
 from hf_hybrid_spec.hf.prepare import Call, Method
 from hf_hybrid_spec.hf.processors import runs_users_code
 from hf_hybrid_spec.kernels import linear
@@ -72,8 +72,10 @@ def decode(plain: Method, model: Any, call: Call, /, *args: Any, **kwargs: Any) 
             rest = partial(compat.decode_plainly, model, input_ids, *steps, **prompts.inputs)
             return run_plainly(call, refusal, rest, input_ids.shape[1], config)[0]
         with session:
-            while not columns.done:
+            while not (columns.done or columns.has_model_changed):
                 session.step(columns)
+            if columns.has_model_changed:
+                finish_plainly(session, columns, call.record)
             session.close(columns.outputs())
         if streamer is not None:
             call.record.show()
@@ -102,9 +104,10 @@ def _start(
     rows, sample, external = len(prompts.ids), bool(prompts.config.do_sample), call.external
     refusals.check_external(external, rows)
     (budget, stopping), tap = prepare.stopping_of(prompts, criteria), output_tap(external, model)
-    has_readers = any(map(runs_users_code, (*processors, *criteria)))
+    callbacks = [*processors, *criteria] + ([] if streamer is None else [streamer])
+    may_change = any(map(runs_users_code, callbacks))
     needs = setup.needs(
-        prompts=prompts, budget=budget, own_cache=tap is not None, runs_users_code=has_readers
+        prompts=prompts, budget=budget, own_cache=tap is not None, may_change=may_change
     )
     policy = None
     if external is not None:

@@ -1,14 +1,21 @@
-"""Running a refused call by Transformers' own loop, and reading its result."""
+"""Plain decoding: for a call that is refused, and for the rest of one whose model has changed."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator, setup_of
+from hf_hybrid_spec.hf.columns import Columns
 from hf_hybrid_spec.hf.prepare import Call
 from hf_hybrid_spec.policy.draft import TARGET
+from hf_hybrid_spec.runners.refusals import MODEL_CHANGED
+from hf_hybrid_spec.session.session import Session
+from hf_hybrid_spec.session.tally import Record
+from hf_hybrid_spec.target import compat
+from hf_hybrid_spec.target.compiling import eagerly
 from hf_hybrid_spec.target.notices import Refusal
 
 
@@ -31,6 +38,33 @@ def run_plainly(
     record.stats.target_passes += max(map(len, rows), default=0)
     record.lap("plain")
     return result, rows
+
+
+def finish_plainly(session: Session, columns: Columns, record: Record) -> None:
+    """Go on from the last column that the caller has seen, as Transformers' own loop would.
+
+    That loop cannot itself be entered half-way: it would start the rows that have ended again.
+    """
+    model, prompts, changes = session.plan.model, session.plan.prompts, session.runner.changes
+    assert prompts is not None and changes is not None
+    record.announce(MODEL_CHANGED)
+    outputs = columns.outputs()
+    with changes.undone():
+        session.runner.hand_back(outputs)
+    columns.rewind()
+    module, inputs = model.module, dict(prompts.inputs)
+    for _ in outputs[0]:
+        inputs = compat.inputs_after(module, compat.CausalLMOutput(), inputs)
+    while not columns.done:
+        ids = columns.sequences()
+        step = module.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs)
+        with nullcontext() if model.compiled is None else eagerly():
+            output = module(**step, return_dict=True)
+        model.passes += 1
+        inputs = compat.inputs_after(module, output, inputs)
+        columns.extend(output.logits[:, -1])
+    prompts.inputs[model.cache_keyword] = inputs[model.cache_keyword]
+    record.lap("plain")
 
 
 def prompt_columns(model: Any, arguments: dict[str, Any]) -> int:

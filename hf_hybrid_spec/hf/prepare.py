@@ -73,11 +73,15 @@ def setup_for(generator: Any, config: Any, arguments: Kwargs) -> tuple[Setup, Kw
     if is_driven_directly(generator):
         setup, changes = _with_drafter(setup_of(generator), config, arguments)
     else:  # it has no drafters or history of ours
-        policy, fast = PolicyConfig(max_draft_tokens=sys.maxsize), True
+        setup = Setup(PolicyConfig(max_draft_tokens=sys.maxsize), Speculator(history=None))
         if isinstance(generator, HybridCandidateGenerator):
             own = setup_of(generator)
-            policy, fast = replace(policy, cost=own.policy.cost), own.fast_linear
-        setup = Setup(policy, Speculator(history=None), fast_linear=fast)
+            setup = replace(
+                setup,
+                policy=replace(setup.policy, cost=own.policy.cost),
+                fast_linear=own.fast_linear,
+                trusts_custom_code=own.trusts_custom_code,
+            )
     return setup.with_tokenizer(arguments.get("tokenizer")), changes
 
 

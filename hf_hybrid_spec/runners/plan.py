@@ -32,7 +32,6 @@ from hf_hybrid_spec.target.caches import (
     stored_layers,
 )
 from hf_hybrid_spec.target.compiling import compiler_of
-from hf_hybrid_spec.target.hooks import HookWatch
 from hf_hybrid_spec.target.identity import checksum, structure_of
 from hf_hybrid_spec.target.inputs import NO_EXTRA, ExtraInputs
 from hf_hybrid_spec.target.knowledge import knowledge_of
@@ -55,7 +54,8 @@ class Needs:
     prompts: Prompts | None = None  # None: each row is only its tokens, and rows come and go
     extra: ExtraInputs = NO_EXTRA  # for such rows, the inputs beside their tokens
     own_cache: bool = False  # whether someone reads the model's outputs, and so its own cache
-    runs_users_code: bool = False  # between the passes, in a logits processor or criterion
+    trusts_custom_code: bool = False  # whether the user vouches for hooks and forward functions
+    may_change: bool = False  # whether the user's code runs between passes, and may change it
     compiled: Any = None  # what plain decoding would call the model through, if compiled
     salts: dict[Id, str] = field(default_factory=dict)  # as in `Job`, of the rows that have one
     state_dir: StateDir | None = None
@@ -96,8 +96,7 @@ class Plan:
         self.model, self.needs, self.prompts = model, needs, prompts
         self.compiler, self._stack = compiler, stack
         self.knowledge = knowledge_of(model.module)
-        self.watch = HookWatch(model.module, stack, needs.runs_users_code)
-        self.structure = structure_of(model.module, self.watch.keys)
+        self.structure = structure_of(model.module)
         model.fast &= compiler is None
         if model.fast:
             stack.enter_context(linear.attached(model.module))
@@ -121,6 +120,8 @@ class Plan:
         model, code = self.model, self.structure.code
         if self.limits is not None:  # first, since a probe would reset dynamic RoPE's scaling
             refusals.check_limits(model, self.limits)
+        if self.needs.exact and not self.needs.trusts_custom_code:
+            refusals.check_custom_code(code)
         if self.needs.exact:
             foreign = set(code.foreign_loop)
             if compat.STEP_INPUTS in foreign and self._holds(probe.prepares_stock_inputs):
@@ -135,7 +136,7 @@ class Plan:
         if self.limits is not None and self.limits.restart < math.inf and not self.is_text:
             raise Refusal(self.limits.reason)  # a restart has only the tokens
         if self.compiler is not None and self.needs.exact:
-            refusals.check_compiled(code, bool(self.watch.keys), self.trees)
+            refusals.check_compiled(code, self.trees)
         self.advice += [prefill.ADVICE] * self.prefers_own_prefill
         if not self.trees:
             if not self.passes_probe(probe.chain_trial):
@@ -166,8 +167,8 @@ class Plan:
             self.structure.code,
             self.model.extra,
         )
-        if self.needs.exact and (name := code.foreign or min(code.foreign_loop, default=None)):
-            return f"`{name}` is not stock code; restore it to get every short cut"
+        if self.needs.exact and code.any_foreign:
+            return f"{code.any_foreign} is not stock code; take it out to get every short cut"
         if self.needs.own_cache:
             return "the candidate generator reads the model's own outputs"
         if model.is_conditioned:
@@ -276,16 +277,14 @@ class Plan:
     def obstacle_to_reuse(self) -> str | None:
         """Why keys and values may depend on more than the text, the weights and the structure."""
         model, structure = self.model, self.structure
-        if name := structure.code.foreign or min(structure.code.foreign_loop, default=None):
-            return f"`{name}` is not stock code, and may depend on anything"
+        if structure.code.any_foreign:
+            return f"{structure.code.any_foreign} is not stock code, and may depend on anything"
         if structure.unreadable:
             return (
                 f"the value of `{structure.unreadable}` cannot be read; make it a number or tensor"
             )
         if model.module.training:
             return "the model is in training mode; call its eval()"
-        if self.watch.sees_activations:
-            return "a forward hook expects to see every token; remove it"
         if model.is_conditioned or has_own_layers(model.new_cache()):
             return "this architecture keeps more than keys and values"
         if self.limits is not None and self.limits.first < 0:

@@ -19,7 +19,6 @@ from hf_hybrid_spec.runners.chain import ChainRunner
 from hf_hybrid_spec.runners.tree import TreeRunner, layer_windows
 from hf_hybrid_spec.target.caches import KV, PLAIN_LAYERS, export_row, reach_of, self_attention
 from hf_hybrid_spec.target.compat import STEP_INPUTS
-from hf_hybrid_spec.target.hooks import muted
 from hf_hybrid_spec.target.inputs import is_same
 from hf_hybrid_spec.target.model import CausalLM, Prefilled, left_padded
 from hf_hybrid_spec.target.prompts import MediaKey, Prompts
@@ -198,7 +197,7 @@ def resumes_before_media(model: CausalLM, prompts: Prompts, media: MediaKey) -> 
 @contextmanager
 def _unnoticed(model: CausalLM) -> Iterator[None]:
     devices = [] if model.device.type == "cpu" else [model.device]
-    with muted(), torch.random.fork_rng(devices, device_type=model.device.type):
+    with torch.random.fork_rng(devices, device_type=model.device.type):
         yield
 
 

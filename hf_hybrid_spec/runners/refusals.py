@@ -15,9 +15,7 @@ from hf_hybrid_spec.target.prompts import Prompts
 from hf_hybrid_spec.target.provenance import Provenance
 
 OWN_LOOP = "{} has a decoding loop of its own"
-# These two end the drafting in the middle of a call.
 MODEL_CHANGED = "a processor, criterion or streamer changed the model, or added a hook to it"
-ROWS_AHEAD = "; rows that had run ahead keep the unchanged model's tokens"
 
 
 def _refuse(applies: object, reason: str) -> None:
@@ -129,10 +127,18 @@ def check_loop(foreign: set[str]) -> None:
     _refuse(name, f"`{name}` is not that of {compat.RELEASE}, and only plain decoding runs it")
 
 
-def check_compiled(code: Provenance, has_hooks: bool, takes_trees: bool) -> None:
+def check_custom_code(code: Provenance) -> None:
+    """No probe can vouch for such code, since it may wait for a token, a length or a moment."""
+    _refuse(
+        code.foreign,
+        f"{code.foreign} is custom code, which may act otherwise on several tokens in one pass "
+        "than on one; if it treats all tokens alike, give the generator `trust_custom_code=True`",
+    )
+
+
+def check_compiled(code: Provenance, takes_trees: bool) -> None:
     """A compiled model's eager passes would be slower than plain decoding."""
-    _refuse(code.foreign, f"`{code.foreign}` is foreign code, which gets no compiled passes")
-    _refuse(has_hooks, "a model with forward hooks cannot be both watched and compiled")
+    _refuse(code.foreign, f"{code.foreign} is custom code, which gets no compiled passes")
     _refuse(not takes_trees, "only models that verify trees have compiled passes")
 
 
@@ -140,7 +146,7 @@ def failed_probe(module: Any, code: Provenance, error: Exception | None = None) 
     name = type(module).__name__
     if error is not None:  # if the fault is real, plain decoding will raise it
         return Refusal(f"{name} could not be probed under {compat.RELEASE} ({error!r})")
-    hint = f"; it runs the foreign `{code.foreign}`" if code.foreign else ""
+    hint = f"; it runs {code.foreign}" if code.foreign else ""
     hint = "; it is in training mode, so try eval()" if module.training else hint
     return Refusal(
         f"{name} gives other logits for several tokens in one pass than one by one{hint}"

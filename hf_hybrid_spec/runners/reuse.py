@@ -53,7 +53,7 @@ class PrefixReuse:
         # Whether the fused decoder runs the prefill.
         self._is_fused = bool(plan.decoder) and not (self._media or plan.prefers_own_prefill)
         states = plan.model.tap and plan.model.tap.names
-        self._setting = runner, plan.structure.key, states, *plan.watch.keys
+        self._setting = runner, plan.structure.key, states
         self._owner: Owner | None = None
         # The fused decoder's keys serve the model's own prefill too, but not the other way round.
         self._lenders: list[Owner] = []
@@ -263,7 +263,7 @@ class PrefixReuse:
             return kv
 
         tap, device = self._model.tap, self._model.device
-        if (row := self._rows.get(id)) is None or row.owner is None or self._plan.watch.reason:
+        if (row := self._rows.get(id)) is None or row.owner is None:
             return
         if tap is not None and not tap.works:
             return

@@ -135,8 +135,6 @@ class Session:
         self._record.lap("emit")
         stats = self._record.stats
         self._record.advise(advice.after_decoding(stats, bool(self.drafters), awaits_copy))
-        if self.plan.watch.reason is not None:
-            self._record.announce(self.plan.watch.reason)
 
     @torch.no_grad()
     def _open(self) -> None:

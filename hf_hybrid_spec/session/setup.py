@@ -47,6 +47,7 @@ class Setup:
     assistant: Any = None
     assistant_tokenizer: Any = None
     companion: Any = None
+    trusts_custom_code: bool = False
     names_self: bool = False  # whether `sources` were given, with "self" among them
     # What the companion's agreement has meant, by whether the calls sampled.
     companion_tables: dict[bool, CompanionBlend] = field(
@@ -76,6 +77,7 @@ class Setup:
 
     def needs(self, **call: Any) -> Needs:
         call["state_dir"] = self.warm and self.warm.folder
+        call["trusts_custom_code"] = self.trusts_custom_code
         return Needs(fast=self.fast_linear, measured=self.policy.cost is None, **call)
 
     def new_state(self, module: Any) -> TargetState:

@@ -20,7 +20,7 @@ from xxhash import xxh3_128
 
 from hf_hybrid_spec.kernels import native
 from hf_hybrid_spec.kernels.patches import CALL
-from hf_hybrid_spec.target.hooks import global_hook_tables, hook_tables
+from hf_hybrid_spec.target.hooks import forward_hooks, global_hook_tables, hook_tables
 from hf_hybrid_spec.target.provenance import Provenance, is_foreign, provenance_of
 
 _COLUMNS = 1021  # a prime, so that no model's rows are a multiple of it
@@ -47,17 +47,16 @@ class Structure:
     unreadable: str | None  # a setting that `key` cannot hold by its value
 
 
-def structure_of(model: Any, watched: set[int]) -> Structure:
-    """The hooks whose ids are `watched` are left out, since they are checked as they run."""
+def structure_of(model: Any) -> Structure:
     code, unreadable = provenance_of(model), None
     reader = _SettingsReader(by_version=code.foreign is not None)
-    key: list[Any] = [hook for table in global_hook_tables() for hook in table.keys() - watched]
+    key: list[Any] = [handle for table in global_hook_tables() for handle in table]
     kind = model.device.type
     if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
         key.append(torch.get_autocast_dtype(kind))
     for module in model.modules():
         key += type(module).__qualname__, len(module._modules)
-        key += [hook for table in hook_tables(module) for hook in table if hook not in watched]
+        key += [handle for table in hook_tables(module) for handle in table]
         for name in sorted(vars(module).keys() - _BOOKKEEPING - _SCRATCH):
             if type(value := vars(module)[name]) in _BUILT_IN:
                 key += name, value
@@ -72,6 +71,8 @@ def structure_of(model: Any, watched: set[int]) -> Structure:
                 key += [reader.read(own) for own in vars(weight).values() if _holds_scales(own)]
         if code.foreign:
             key.append(reader.read(type(module).forward))
+    if code.foreign:
+        key += [reader.read(hook) for _, hook in forward_hooks(model)]
     digest = hashlib.blake2b(repr((code.key, key)).encode(), digest_size=16).digest()
     return Structure(digest, code, reader.tensors, unreadable)
 

@@ -3,7 +3,8 @@
 The fused decoder, our tree masks and reused keys all stand in for the model's own code, so they are
 right only if that code is what we take it for. This module reads it without running it: from each
 module's `forward` and from Transformers' decoding loop, it follows every name to the function that
-the name stands for now. A function that does not come from a known library is foreign.
+the name stands for now. A function that does not come from a known library is foreign, and so is a
+forward hook that no such library has installed.
 """
 
 import functools
@@ -22,6 +23,7 @@ from xxhash import xxh3_128_hexdigest
 
 from hf_hybrid_spec.kernels.patches import unpatched
 from hf_hybrid_spec.target import compat
+from hf_hybrid_spec.target.hooks import forward_hooks
 
 REMOTE = "transformers_modules"  # where `trust_remote_code` puts a repository's own code
 # Names are followed through these. Of other libraries, only the function that is named is checked.
@@ -34,18 +36,30 @@ TRUSTED = {
     *(sys.stdlib_module_names - {"unittest"}),  # a mock is the user's
 }
 _FORWARD = ("__call__", "forward")
+# The hooks of these move, quantize or record, and do the same for a token in any pass.
+_HOOK_LIBRARIES = {
+    *("torch", "transformers", "accelerate", REMOTE),
+    *("optimum", "bitsandbytes", "torchao", "compressed_tensors"),
+}
+# PEFT's other hooks keep state, or choose an adapter by a token's row or column in the pass.
+_PEFT_HOOKS = {"make_inputs_require_grad"}
 
 
 @dataclass(frozen=True)
 class Provenance:
-    """The code of one model, as it is now. Foreign functions are given by their names."""
+    """The code of one model, as it is now."""
 
     key: Hashable  # changes when any of the code does
-    foreign: str | None  # the first foreign function that a forward pass runs
-    foreign_loop: frozenset[str]  # those that only the decoding loop runs, between the passes
+    foreign: str | None  # the first foreign function or hook of a pass, in words for a message
+    foreign_loop: frozenset[str]  # the names of those that only run between the passes
     is_remote: bool
     names: frozenset[str]  # every attribute that the code of a pass mentions
     is_current: Callable[[], bool]  # whether all names still stand for the same functions
+
+    @property
+    def any_foreign(self) -> str | None:
+        """The first foreign code of a pass or of the decoding loop, in words for a message."""
+        return self.foreign or min((f"`{name}`" for name in self.foreign_loop), default=None)
 
 
 def provenance_of(model: Any) -> Provenance:
@@ -68,12 +82,19 @@ def provenance_of(model: Any) -> Provenance:
                     foreign.append(f"{type(module).__name__}.{name}")
                 elif is_foreign(value) and module is model:
                     in_loop.add(name)
-        if (hook := vars(module).get("_hf_hook")) and is_foreign(type(hook)):
-            foreign.append(type(hook).__name__)
-    first = next(iter(foreign), None)
+    first = f"`{foreign[0]}`" if foreign else _foreign_hook(model)
     return Provenance(
         tuple(key), first, frozenset(in_loop), walk.is_remote, walk.names, walk.is_current
     )
+
+
+def _foreign_hook(model: Any) -> str | None:
+    for place, hook in forward_hooks(model):
+        for layer in _layers(hook):
+            name, library = getattr(layer, "__name__", type(layer).__name__), library_of(layer)
+            if not (library in _HOOK_LIBRARIES or (library == "peft" and name in _PEFT_HOOKS)):
+                return f"the hook `{name}` on {place}"
+    return None
 
 
 def is_foreign(value: Any) -> bool:

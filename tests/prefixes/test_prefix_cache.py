@@ -172,7 +172,7 @@ CHANGES = {
 def test_nothing_is_served_after_a_change(change, fast, monkeypatch):
     """The key alone must see to that."""
     monkeypatch.setattr(PrefixReuse, "confirms", lambda *_: True)
-    model, generator = tiny.build(), new(fast_linear=fast)
+    model, generator = tiny.build(), new(fast_linear=fast, trust_custom_code=True)
     run(model, generator, TEXT[:40])
     assert reused(model, generator, TEXT[:40]) == 39
     CHANGES[change](model)

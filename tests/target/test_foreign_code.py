@@ -1,9 +1,7 @@
 """Code that we did not read gets the model's own path, or a fallback that names it."""
 
-import copy
 import functools
 import sys
-from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import peft
@@ -76,13 +74,17 @@ def with_a_stock_function_in_the_wrong_place():
     ],
 )
 def test_a_replaced_function_runs(name, patch, first_call, fast):
-    model, generator = tiny.build(name), HybridCandidateGenerator(cost=tiny.FLAT, fast_linear=fast)
+    model = tiny.build(name)
+    generator = HybridCandidateGenerator(cost=tiny.FLAT, fast_linear=fast, trust_custom_code=True)
     stock = model.generate(**LONG, max_new_tokens=30)
     generator.history.warm(stock.tolist())
     if first_call == "before":
         tiny.assert_same(model, LONG, generator)
     with patch():
-        generator.history.warm(model.generate(**LONG, max_new_tokens=30).tolist())
+        with pytest.warns(FallbackWarning, match="is custom code"):
+            patched = model.generate(**LONG, max_new_tokens=30, assistant_model=tiny.primed(stock))
+        assert patched.equal(model.generate(**LONG, max_new_tokens=30))
+        generator.history.warm(patched.tolist())
         assert not tiny.assert_same(model, LONG, generator)[0].equal(stock)
         assert (generator.last_stats.runner, generator.last_stats.reused_tokens) == ("chains", 0)
     tiny.assert_same(model, LONG, generator)
@@ -202,70 +204,3 @@ def test_a_change_that_no_key_holds_is_caught_by_running_reused_tokens_again(rem
         torch.testing.assert_close(ours.logits, model.generate(**options).logits, atol=3e-4, rtol=0)
         reused.append(generator.last_stats.reused_tokens)
     assert reused == [0, 39, 0, 39]
-
-
-def steer(model):
-    return model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 3)
-
-
-def head(model):
-    return model.lm_head.weight
-
-
-CHANGES = {
-    "a hook": steer,
-    "other data": lambda model: setattr(head(model), "data", head(model).data.flip(0)),
-    "a write to data": lambda model: head(model).data.copy_(head(model).data.flip(0)),
-    "another parameter": lambda model: setattr(
-        model.lm_head, "weight", torch.nn.Parameter(head(model).flip(0))
-    ),
-    "load_state_dict": lambda model: model.load_state_dict(tiny.shared(seed=1).state_dict()),
-    "a setting": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 3.0),
-    "a function": lambda model: model.undo.enter_context(without_rope()),
-}
-
-
-@contextmanager
-def changing(model, who, change):
-    """A copy of the model, and the arguments that change it at the 8th call of the user's code."""
-    model, calls = copy.deepcopy(model), []
-
-    def tick(*_):
-        calls.append(None)
-        if len(calls) == 8:
-            change(model)
-        return torch.zeros(1, dtype=torch.bool)
-
-    class Streamer:
-        put = end = tick
-
-    arguments = {
-        "logits_processor": [lambda ids, scores: (tick(), scores)[1]],
-        "stopping_criteria": [tick],
-        "streamer": Streamer(),
-    }
-    with ExitStack() as model.undo:
-        yield model, {who: arguments[who], "max_new_tokens": 25}
-
-
-@pytest.mark.parametrize("who", ["logits_processor", "stopping_criteria", "streamer"])
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.usefixtures("either_runner")
-def test_a_change_in_the_middle_of_an_accepted_draft_counts_from_the_next_token(
-    model, inputs, who, change
-):
-    unchanged, generator = tiny.assert_same(model, inputs, max_new_tokens=25)
-    with changing(model, who, CHANGES[change]) as (twin, options):
-        plain = twin.generate(**inputs, **options)
-    with (
-        changing(model, who, CHANGES[change]) as (twin, options),
-        pytest.warns(FallbackWarning, match="changed the model"),
-    ):
-        ours = twin.generate(**inputs, **options, candidate_generator=generator)
-    assert ours.equal(plain) and not ours.equal(unchanged)
-    assert generator.last_stats.accepted.total() > 0
-
-
-def test_a_compiled_processor_is_no_change(model, inputs):
-    halve = torch.compile(lambda scores: scores.mul_(0.5), backend="eager", fullgraph=True)
-    tiny.assert_same(model, inputs, logits_processor=[lambda ids, scores: halve(scores)])
