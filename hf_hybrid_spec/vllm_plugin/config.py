@@ -3,17 +3,27 @@
 from typing import Any
 
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.spec_decode.eagle.config import Eagle3SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 from vllm.v1.worker.gpu.spec_decode.standalone_ar.config import StandaloneARSpeculatorConfig
 
 from hf_hybrid_spec.vllm_plugin.options import Options
+from hf_hybrid_spec.vllm_plugin.salts import send_salts
 
 DEFAULT_WIDTH = 8
 _SPECULATORS = "hf_hybrid_spec.vllm_plugin.speculators"
 
 
-class CacheConfig(SpeculatorConfig):
+class _KeepingSaltsApart(SpeculatorConfig):
+    """vLLM's scheduler makes one of these as it starts, in whichever process it runs."""
+
+    def __init__(self, spec_config: Any) -> None:
+        super().__init__(spec_config)
+        send_salts(NewRequestData)
+
+
+class CacheConfig(_KeepingSaltsApart):
     """vLLM ties a method to one kind of drafter, so with a `model` this passes on to another."""
 
     base_method = "ngram"
@@ -46,7 +56,7 @@ class CacheConfig(SpeculatorConfig):
         Options.of(spec.speculator_options, has_drafter=False).load()
 
 
-class _WithDrafter(SpeculatorConfig):
+class _WithDrafter(_KeepingSaltsApart):
     supports_watermarking = False
 
     @classmethod

@@ -57,11 +57,12 @@ class Proposer:
         prompt_length: int,
         budget: int,
         stop_tokens: Collection[int] = (),
+        salt: str | None = None,
     ) -> None:
-        """After a preemption, `tokens` goes on past the prompt."""
+        """After a preemption, `tokens` goes on past the prompt. Each `salt` has its own history."""
         if slot in self.rows:
             self._remove(slot)
-        request = self.speculator.request(slot, tokens[:prompt_length], budget)
+        request = self.speculator.request(slot, tokens[:prompt_length], budget, salt=salt)
         request.tokens += tokens[prompt_length:]
         self.rows[slot] = RowState(request, self._config.sources)
         self._stop_tokens[slot], self._turns[slot] = stop_tokens, None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.vllm_plugin.options import Options
 from hf_hybrid_spec.vllm_plugin.proposer import Chain, Proposer
+from hf_hybrid_spec.vllm_plugin.salts import salt_of
 
 
 class _Hooks:
@@ -32,7 +33,8 @@ class _Hooks:
         if (params := new_req_data.sampling_params) is not None:
             stops = {params.eos_token_id, *(params.stop_token_ids or ())}
             tokens, length = new_req_data.prefill_token_ids, new_req_data.prompt_len
-            self.proposer.add(req_index, tokens, length, params.max_tokens, stops)
+            salt = salt_of(new_req_data)
+            self.proposer.add(req_index, tokens, length, params.max_tokens, stops, salt)
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         for name in sorted(finished_req_ids):  # every rank must build the same history

@@ -1,6 +1,7 @@
 """The hooks, called as vLLM's model runner calls them, for a target whose outputs are scripted."""
 
 import gc
+import pickle
 import weakref
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from hf_hybrid_spec.policy.sources.history import store_of
 from hf_hybrid_spec.policy.sources.suffix_index import END
 from hf_hybrid_spec.vllm_plugin import proposer
 from hf_hybrid_spec.vllm_plugin.options import Options
+from hf_hybrid_spec.vllm_plugin.salts import send_salts
 from hf_hybrid_spec.vllm_plugin.worker import CacheOnly, CacheOrDrafter
 from tests import tiny
 
@@ -40,6 +42,17 @@ class Hybrid(CacheOrDrafter, Drafter):
         self.asked, self.draft_token_confidence_probs = [], torch.empty(SLOTS, WIDTH)
 
 
+class NewRequestData(SimpleNamespace):
+    """Like vLLM's, it has no place for a request's salt."""
+
+    @classmethod
+    def from_request(cls, request, **fields):
+        return cls(req_id=request.request_id, **fields)
+
+
+send_salts(NewRequestData)
+
+
 class Runner:
     def __init__(self, kind=CacheOnly, ranks=1, tokenizer=None, **options):
         self.states = SimpleNamespace(
@@ -64,14 +77,15 @@ class Runner:
     def history(self):
         return store_of(self.speculator.proposer.speculator.history).index.tokens.tolist()
 
-    def add(self, name, prompt, output=(), budget=60):
+    def add(self, name, prompt, output=(), budget=60, salt=None):
         slot = max(set(range(SLOTS)) - self.states.index_to_req_id.keys())
         self.states.req_id_to_index[name], self.states.index_to_req_id[slot] = slot, name
         self.states.total_len.gpu[slot] = 0
         self._append(slot, tokens := [*prompt, *output])
         params = SimpleNamespace(max_tokens=budget, eos_token_id=EOS, stop_token_ids=[3])
         data = {"prefill_token_ids": tokens, "prompt_len": len(prompt), "sampling_params": params}
-        self.speculator.add_request(slot, SimpleNamespace(**data))
+        sent = NewRequestData.from_request(SimpleNamespace(request_id=name, cache_salt=salt), **data)
+        self.speculator.add_request(slot, pickle.loads(pickle.dumps(sent)))
 
     def step(self, emitted, **options):
         slots = [self.states.req_id_to_index[name] for name in emitted]
@@ -91,17 +105,17 @@ class Runner:
         self.speculator.on_requests_finished({name})
         self.free(name)
 
-    def decode(self, prompt, output):
+    def decode(self, prompt, output, salt=None, name="one"):
         """The number of steps."""
-        self.add("one", prompt, budget=len(output))
+        self.add(name, prompt, budget=len(output), salt=salt)
         done, steps, draft = 0, 0, []
         while done < len(output):
             count = 1
             while done + count < len(output) and draft[:count] == output[done : done + count]:
                 count += 1
-            draft = self.step({"one": output[done : done + count]})["one"]
+            draft = self.step({name: output[done : done + count]})[name]
             done, steps = done + count, steps + 1
-        self.finish("one")
+        self.finish(name)
         return steps
 
     def _append(self, slot, tokens):
@@ -282,3 +296,16 @@ def test_a_large_batch_drafts_for_few_requests_and_finds_those_that_copy(monkeyp
         chains = own.propose(range(40))
         assert len(chains) == 6
     assert {slot for slot, chain in chains.items() if chain.tokens[0] == 112} == copying
+
+
+def test_an_answer_is_drafted_only_for_requests_of_the_same_salt():
+    runner = Runner()
+    steps = [runner.decode([5], TEXT, salt) for salt in ("a", "b", None, "a", "b", None)]
+    assert steps[:3] == [len(TEXT)] * 3 and max(steps[3:]) < len(TEXT) / 3
+
+
+def test_requests_share_nothing_if_their_salts_do_not_come_through(monkeypatch):
+    monkeypatch.setattr(NewRequestData, "from_request", NewRequestData.from_request.__wrapped__)
+    runner = Runner()
+    assert [runner.decode([5], TEXT, "a", name) for name in ("one", "two")] == [len(TEXT)] * 2
+    assert runner.history == []

@@ -53,7 +53,7 @@ def expected(plain):
 
 @pytest.fixture(scope="module")
 def ours(run):
-    return run(OURS, "first", "repeated", "disturbed")
+    return run(OURS, "first", "repeated", "disturbed", "salted", "salted again")
 
 
 @pytest.fixture(scope="module")
@@ -163,3 +163,10 @@ def test_beside_the_methods_of_vllm(run, ours, expected, capsys):
         for name, report in reports.items():
             first, repeated = (tokens_a_step(report[own]) for own in ("first", "repeated"))
             print(f"| `{name}` | {first:.2f} | {repeated:.2f} |")
+
+
+def test_a_salt_has_a_history_of_its_own(ours, expected):
+    steps = {name: sum(ours[name]["steps"].values()) for name in ("repeated", "salted")}
+    assert ours["salted"]["outputs"] == ours["salted again"]["outputs"] == expected
+    assert steps["salted"] > 1.5 * steps["repeated"]
+    assert steps["salted"] > 1.5 * sum(ours["salted again"]["steps"].values())

@@ -21,7 +21,8 @@ def decode(llm, name, max_tokens):
         messages = [{"role": "user", "content": row["prompt"]}]
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         params = SamplingParams(temperature=0, max_tokens=max_tokens)
-        engine.add_request(row["id"], text, params)
+        salt = {"cache_salt": "secret"} if name.startswith("salted") else {}
+        engine.add_request(row["id"], {"prompt": text, **salt}, params)
     turn = 0
     while engine.has_unfinished_requests():
         for result in engine.step():
