@@ -10,7 +10,7 @@ VLLM_VENV ?= .venv-vllm
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 ECOSYSTEM = $(VENV)/ecosystem
-OLDEST = $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
+OLDEST = $(VENV)/oldest
 
 .PHONY: demo wheels lint gpu-check gpu-check-tiny test test-ecosystem test-oldest test-models
 .PHONY: test-wheel test-git test-vllm test-arm test-sanitizers test-openmp test-docs
@@ -100,8 +100,9 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	touch $@
 
 # A folder that is put before the environment's own packages, so PyTorch is installed only once.
-$(OLDEST)/.installed: | $(VENV)/.installed
-	$(INSTALL) --upgrade --target $(OLDEST) transformers==$(OLDEST_TRANSFORMERS)
+$(OLDEST)/.installed: pyproject.toml tools/floors.py | $(VENV)/.installed
+	rm -rf $(OLDEST)
+	$(INSTALL) --target $(OLDEST) $$($(BIN)/python tools/floors.py)
 	touch $@
 
 $(VLLM_VENV)/.installed: pyproject.toml

@@ -1,13 +1,22 @@
 """A benchmark's measurements, and the JSON file from which an interrupted one resumes."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.storage.files import write_file
 
 FORMAT_VERSION = 1
+# A file holds a hash of these fields of its prompts. Earlier releases hashed the first 8, or 6.
+_HASHED_FIELDS = (
+    *("id", "workload", "messages", "max_new_tokens", "tools", "response"),
+    *("reply", "prediction", "response_format"),
+)
 
 
 @dataclass
@@ -33,12 +42,40 @@ class Measurement:
     advice: list[str] = field(default_factory=list)  # that of its statistics
 
 
+def prompts_of_run(path: Path, read: Callable[..., list[Prompt]]) -> tuple[list[Prompt], str]:
+    """The prompts and their hash. A run that `path` holds goes on with them as it read them."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # `Results` names any damage
+        stored = json.loads(path.read_bytes())["settings"]["prompts"]
+        lenient = read(lenient=True)
+        former = [replace(prompt, **prompt.former) for prompt in lenient]
+        first = [prompt.as_version_1() for prompt in former]
+        for prompts, fields in (lenient, 9), (lenient, 8), (former, 8), (first, 6):
+            if _digest(prompts, _HASHED_FIELDS[:fields]) == stored:
+                return prompts, stored
+    prompts = read()
+    return prompts, _digest(prompts, _HASHED_FIELDS)
+
+
+def _digest(prompts: list[Prompt], fields: tuple[str, ...]) -> str:
+    """The spelling is part of the format, so it must not follow the class's own `repr`."""
+    spelled = (", ".join(f"{name}={getattr(p, name)!r}" for name in fields) for p in prompts)
+    text = ", ".join(f"Prompt({values})" for values in spelled)
+    return hashlib.sha256(f"[{text}]".encode()).hexdigest()
+
+
 class Results:
     def __init__(self, path: Path | None, settings: dict[str, Any]) -> None:
         self.path, self.settings = path, settings
         self.measurements: list[Measurement] = []
+        self._weights: str | None = None  # unknown in a new run, and in one of an earlier release
         if path is not None and path.exists():
             self._resume(path)
+
+    def admit_weights(self, digest: str) -> None:
+        """Refuse other weights than those that the run began with, and keep these from now on."""
+        if self._weights not in (None, digest):
+            raise self._other_settings(["weights"])
+        self.settings = self.settings | {"weights": digest}
 
     def find(self, method: str, case: int) -> Measurement | None:
         return next((m for m in self.measurements if (m.method, m.case) == (method, case)), None)
@@ -62,13 +99,17 @@ class Results:
             changed = [
                 k for k, value in self.settings.items() if content["settings"].get(k) != value
             ]
+            self._weights = content["settings"].get("weights")
             self.measurements = [Measurement(**row) for row in content["measurements"]]
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"{path} is not a benchmark that this release can resume; choose another --output."
             ) from None
         if changed:
-            raise ValueError(
-                f"{path} holds a run with other settings ({', '.join(changed)}); "
-                "choose another --output, or delete it."
-            )
+            raise self._other_settings(changed)
+
+    def _other_settings(self, names: list[str]) -> ValueError:
+        return ValueError(
+            f"{self.path} holds a run with other settings ({', '.join(names)}); "
+            "choose another --output, or delete it."
+        )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import geometric_mean, mean
 
-from hf_hybrid_spec.bench.methods import DEFAULT, NO_DRAFT, PLAIN, Method
+from hf_hybrid_spec.bench.methods import DEFAULT, NO_DRAFT, PLAIN
 from hf_hybrid_spec.bench.results import Measurement
 from hf_hybrid_spec.bench.timing import first_difference
 
@@ -65,24 +65,11 @@ def explain(rows: list[Row]) -> list[str]:
     return lines
 
 
-def recommend(rows: list[Row], methods: list[Method]) -> str:
-    """The quickest whole call that a user can ask for. Within 3%, the simpler call wins."""
-    advice = {method.name: method.advice for method in methods if method.advice is not None}
-    last = [row for row in rows if row.workload == rows[-1].workload and row.method in advice]
-    best = max(last, key=lambda r: (r.whole or 0) * (1.03 if r.method in (PLAIN, DEFAULT) else 1))
-    if best.method == PLAIN:
-        return "Recommended: plain generate(). Nothing here was clearly faster."
-    text = f"Recommended: {advice[best.method]}, {best.whole:.2f}x plain."
-    if best.equal < best.compared:
-        text += f" {best.compared - best.equal} of its outputs differ from plain decoding's."
-    return text
-
-
 def _row(workload: str, pairs: list[tuple[Measurement, Measurement]]) -> Row:
     own = [m for m, _ in pairs]
     decoding = [(m, p) for m, p in pairs if m.decoded > 0 and p.decoded > 0]
     decode = [(m, _decode_speed(m) / _decode_speed(p)) for m, p in decoding]
-    whole = [(m, _whole_speed(m) / _whole_speed(p)) for m, p in pairs if m.first_seconds]
+    whole = [(m, whole_speed(m) / whole_speed(p)) for m, p in pairs if m.first_seconds]
     ratios, firsts = [r for _, r in decode], [m.first_seconds for m in own if m.first_seconds]
     compared = [
         both for m, p in pairs if m.comparable for both in zip(m.outputs, p.outputs, strict=True)
@@ -115,7 +102,7 @@ def _decode_speed(m: Measurement) -> float:
     return m.decoded / m.decode_seconds
 
 
-def _whole_speed(m: Measurement) -> float:
+def whole_speed(m: Measurement) -> float:
     return m.tokens / ((m.first_seconds or 0) + m.decode_seconds)
 
 

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
-from hf_hybrid_spec.bulk.temperature import checked_temperature
+from hf_hybrid_spec.bulk.settings import checked_temperature
+from hf_hybrid_spec.data.messages import parsed
 from hf_hybrid_spec.data.parquet import plain
-from hf_hybrid_spec.data.prompts import FIELDS, OTHER_FIELDS, Prompt, parse_prompt, response_schema
+from hf_hybrid_spec.data.prompts import FIELDS, OTHER_FIELDS, RESPONSE_FIELDS, Prompt, parse_prompt
 from hf_hybrid_spec.data.tables import column_name
 from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED
 from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
-from hf_hybrid_spec.hf.constraint import schema_grammar
+from hf_hybrid_spec.hf.constraint import answer_rule
 from hf_hybrid_spec.policy.sources.history import History
-from hf_hybrid_spec.runners.loading import load_for_decoding
+from hf_hybrid_spec.runners.loading import load_decoder_only
 from hf_hybrid_spec.storage.files import PathLike
 from hf_hybrid_spec.target.loading import load_tokenizer
 
@@ -27,7 +28,8 @@ class GenerateActor:
 
     Args:
         model: The target's Hub id or folder.
-        field: The column with the prompts. By default, the first that a prompt file may have.
+        field: The column with the prompts. The other columns then mean nothing. By default all
+            are read as in a prompt file.
         max_new_tokens: The most tokens in an answer. A column of this name may lower it.
         temperature: 0 is greedy.
         schema: A JSON schema that answers must match. A `response_format` column overrides it.
@@ -52,7 +54,7 @@ class GenerateActor:
             raise ValueError(f"`max_new_tokens` must be 1 or more, not {max_new_tokens!r}.")
         temperature = checked_temperature(temperature)
         if schema is not None:
-            schema_grammar(response_schema({"type": "json_schema", "schema": schema}) or {})
+            answer_rule(schema := parsed(schema))
         tokenizer = load_tokenizer(os.fspath(model), "`model`")
         if isinstance(options.get("history"), str | os.PathLike):
             options["history"] = History.load(options["history"], tokenizer)
@@ -60,21 +62,23 @@ class GenerateActor:
             if isinstance(value := options.get(name), str | os.PathLike) and value != QUANTIZED:
                 options[name] = load_drafter(os.fspath(value), f"`{name}`", dtype, device)
         generator = HybridCandidateGenerator(**{"tokenizer": tokenizer} | options)
-        target = load_for_decoding(os.fspath(model), "`model`", dtype, device)
+        target = load_decoder_only(os.fspath(model), "`model`", dtype, device)
         self._answerer = Answerer(target, tokenizer, generator, max_new_tokens, temperature, schema)
         self._columns = FIELDS if field is None else (column_name(field),)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """The batch's columns, with those of an output row; its `text` is `generated_text`."""
-        wanted = *self._columns, *OTHER_FIELDS  # other columns may hold anything
+        wanted = (
+            (*FIELDS, *OTHER_FIELDS, *RESPONSE_FIELDS) if self._columns == FIELDS else self._columns
+        )
         read = {k: list(v) for k, v in batch.items() if column_name(k) in wanted}
         if set(map(column_name, read)).isdisjoint((*self._columns, "body")):
             raise ValueError(f"No column of {list(batch)} holds prompts; name one with `field`.")
         rows = [dict(zip(read, cells, strict=True)) for cells in zip(*read.values(), strict=True)]
-        parsed = [self._parse(row) for row in rows]
-        ended = self._answerer(each for each in parsed if isinstance(each, Prompt))
+        prompts = [self._parse(row) for row in rows]
+        ended = self._answerer(each for each in prompts if isinstance(each, Prompt))
         done = (answer for pairs in ended for _, answer in pairs)
-        answers = [next(done) if isinstance(each, Prompt) else each for each in parsed]
+        answers = [next(done) if isinstance(each, Prompt) else each for each in prompts]
         columns = {
             field.name: np.array(
                 [getattr(answer, field.name) for answer in answers],

@@ -14,13 +14,15 @@ from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import append_bytes, check_settings, write_file
 
-FORMAT_VERSION = 2  # a job of version 1 goes on with `Prompt.as_version_1`
+# An older job reads its rows as it began: leniently, and in version 1 by `Prompt.as_version_1`.
+FORMAT_VERSION = 3
 
 
 def prompt_hash(prompt: Prompt) -> str:
     """Lets a resumed job see that an id, such as a line number, still means the same prompt."""
     parts: list[Any] = [prompt.messages, prompt.tools, prompt.max_new_tokens]
     parts += [prompt.response_format] if prompt.response_format else []
+    parts += [prompt.settings] if prompt.settings else []
     content = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 
@@ -38,6 +40,7 @@ class OutputFile:
         self.answered: dict[str, str] = {}  # ids, with the hashes of their prompts
         self.failed: set[str] = set()
         self._torn = False
+        self._weights: str | None = None  # unknown in a new job, and in one of an older version
         if not (path.exists() and path.stat().st_size):
             return
         if not self._beside.exists():
@@ -46,8 +49,10 @@ class OutputFile:
                 "Choose another --output."
             )
         with suppress(ValueError, LookupError, TypeError):  # the check below names any damage
-            if json.loads(self._beside.read_bytes())["format_version"] == 1:
-                self._settings["format_version"] = 1
+            saved = json.loads(self._beside.read_bytes())
+            if saved["format_version"] in range(1, FORMAT_VERSION):
+                self._settings["format_version"] = saved["format_version"]
+            self._weights = saved.get("weights")
         check_settings(self._beside, self._settings, str(path))
         for name, row, _ in self._rows():
             if row["finish_reason"] == ERROR:
@@ -58,6 +63,19 @@ class OutputFile:
     @property
     def version(self) -> int:
         return self._settings["format_version"]
+
+    @property
+    def is_lenient(self) -> bool:
+        return self.version < 3
+
+    def admit_weights(self, digest: str) -> None:
+        """Refuse other weights than those that the job began with, and keep these from now on."""
+        if self._weights not in (None, digest):
+            raise ValueError(
+                f"{self.path} began with other weights than {self._settings['model']} holds now. "
+                "Put those back, or choose another --output."
+            )
+        self._settings["weights"] = digest
 
     def answers_another(self, prompt: Prompt) -> bool:
         """Whether the prompt's id is taken by the answer to a different prompt."""

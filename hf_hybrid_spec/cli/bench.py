@@ -5,6 +5,7 @@ import importlib.util
 import platform
 from argparse import Namespace
 from dataclasses import asdict
+from functools import partial
 from itertools import groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from rich.progress import Progress
 
 from hf_hybrid_spec.bench import methods, report, runs
 from hf_hybrid_spec.bench.methods import CEILING, PLAIN, Method, make_method
-from hf_hybrid_spec.bench.results import Results
-from hf_hybrid_spec.bench.summary import Row, explain, recommend, summarize
+from hf_hybrid_spec.bench.recommendation import recommend
+from hf_hybrid_spec.bench.results import Results, prompts_of_run
+from hf_hybrid_spec.bench.summary import Row, explain, summarize
 from hf_hybrid_spec.bench.timing import Case
 from hf_hybrid_spec.cli.history import HistoryFiles
 from hf_hybrid_spec.cli.loading import (
@@ -35,7 +37,7 @@ from hf_hybrid_spec.generator.arguments import resolve_predictor
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.estimation.shapes import shapes_of
 from hf_hybrid_spec.policy.sources.history import History
-from hf_hybrid_spec.target.loading import load_tokenizer
+from hf_hybrid_spec.target.loading import load_tokenizer, weights_digest
 
 WARM_UP = "List the twelve months, each as a line of the form: Month number 1 is called January."
 WARM_UP_TOKENS = 48
@@ -57,10 +59,13 @@ def run(arguments: Namespace) -> int:
 
 
 def _time(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
-    prompts = read_prompts(arguments.prompts or [BUILTIN_PROMPTS], arguments.limit, arguments.field)
-    results = Results(arguments.output or Path("bench.json"), _settings(arguments, prompts, warm))
+    output, paths = arguments.output or Path("bench.json"), arguments.prompts or [BUILTIN_PROMPTS]
+    read = partial(read_prompts, paths, arguments.limit, arguments.field)
+    prompts, digest = prompts_of_run(output, read)
+    results = Results(output, _settings(arguments, digest, warm))
     options = {"predictor": resolve_predictor(arguments.predictor), "cost": arguments.cost}
     tokenizer = load_tokenizer(arguments.model)
+    results.admit_weights(weights_digest(arguments.model))
     *jobs, first = encode(arguments, [*prompts, Prompt.from_text(WARM_UP)], tokenizer)
     _refuse_seen([job.ids for job in jobs], warm.traces)
     history = warm.history(tokenizer)
@@ -93,7 +98,7 @@ def _time(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
     rows = _report(results, chosen, title, console, history, timed=True)
     for line in explain(rows):
         console.print(line)
-    console.print(recommend(rows, chosen))
+    console.print(recommend(rows, results.measurements, chosen))
     return int(model.dtype is torch.float32 and any(row.equal < row.compared for row in rows))
 
 
@@ -118,7 +123,8 @@ def _replay(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
         if method.generator is None and name != PLAIN:
             raise ValueError(f"{name!r} can only be timed. For prompt lookup, use lookup-10+fast.")
         chosen.append(Method(name, generator=method.generator))
-    results = Results(arguments.output, _settings(arguments, traces, warm))
+    digest = hashlib.sha256(repr(traces).encode()).hexdigest()
+    results = Results(arguments.output, _settings(arguments, digest, warm))
     tokenizer = load_tokenizer(arguments.model)
     history = warm.history(tokenizer)
     with Progress(console=Console(stderr=True)) as progress:
@@ -151,13 +157,13 @@ def _refuse_seen(prompts: list[list[int]], warm: list[Trace]) -> None:
         )
 
 
-def _settings(arguments: Namespace, inputs: list[Any], warm: HistoryFiles) -> dict[str, Any]:
+def _settings(arguments: Namespace, inputs_digest: str, warm: HistoryFiles) -> dict[str, Any]:
     """All that must be the same for two runs to share a file."""
     flags = ("model", "assistant", "predictor", "max_new_tokens", "batch_size", "temperature")
     history = repr(warm.traces).encode() + (warm.saved.read_bytes() if warm.saved else b"")
     return {flag: getattr(arguments, flag) for flag in (*flags, "companion", "dtype", "device")} | {
         "cost": str(arguments.cost),
-        "prompts": hashlib.sha256(repr(inputs).encode()).hexdigest(),
+        "prompts": inputs_digest,
         "history": hashlib.sha256(history).hexdigest(),
         "machine": f"{platform.machine()}, {torch.get_num_threads()} threads",
         "versions": f"torch {torch.__version__}, transformers {transformers.__version__}",

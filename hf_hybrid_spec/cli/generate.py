@@ -12,9 +12,10 @@ from hf_hybrid_spec.cli import generate_file
 from hf_hybrid_spec.cli.loading import encode, load_generator, load_model
 from hf_hybrid_spec.data.batches import decoding
 from hf_hybrid_spec.data.lines import MAX_RAW_ROW, read_pieces
-from hf_hybrid_spec.data.prompts import Prompt, response_schema
-from hf_hybrid_spec.hf.constraint import schema_grammar
-from hf_hybrid_spec.hf.requests import Request, TaskMaker
+from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.data.schemas import response_schema
+from hf_hybrid_spec.hf.constraint import answer_rule, grammar_of_rule, json_rule
+from hf_hybrid_spec.hf.requests import Request, TaskMaker, blaming
 from hf_hybrid_spec.target.loading import load_tokenizer
 from hf_hybrid_spec.target.model import left_padded
 
@@ -37,11 +38,12 @@ def run(arguments: Namespace) -> int:
     prediction = [
         "".join(read_pieces(path, MAX_RAW_ROW, "UTF-8 text")) for path in arguments.prediction or ()
     ]
+    with blaming("--schema"):
+        rule = None if arguments.schema is None else answer_rule(arguments.schema)
     tokenizer = load_tokenizer(arguments.model)
     ((_, ids, budget),) = encode(arguments, [Prompt.from_text(arguments.prompt)], tokenizer)
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
-    grammar = None if arguments.schema is None else schema_grammar(arguments.schema)
-    task = TaskMaker(model, tokenizer)(Request(ids, budget, grammar=grammar))
+    task = TaskMaker(model, tokenizer)(Request(ids, budget, grammar=grammar_of_rule(rule)))
     model.generate(
         **left_padded([ids], model.device),
         **decoding(arguments.temperature),
@@ -66,7 +68,7 @@ def _read_schema(path: Path) -> dict[str, Any]:
             schema = response_schema(schema)
         elif "schema" in schema and "type" not in schema:
             schema = response_schema({"type": "json_schema", "json_schema": schema})
-        schema_grammar(schema)
+        json_rule(schema)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"--schema {path}: {error}") from None
     return schema

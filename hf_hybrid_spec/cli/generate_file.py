@@ -15,11 +15,14 @@ from rich.progress import Progress
 
 from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer, grammar_of
 from hf_hybrid_spec.bulk.output import OutputFile, row_of
+from hf_hybrid_spec.bulk.settings import checked_settings
 from hf_hybrid_spec.bulk.workers import Work
 from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
 from hf_hybrid_spec.data.prompts import Prompt, stream_prompts
+from hf_hybrid_spec.data.schemas import check_constrains
+from hf_hybrid_spec.hf.requests import blaming
 from hf_hybrid_spec.storage.lock import locked
-from hf_hybrid_spec.target.loading import load_tokenizer, pick_dtype
+from hf_hybrid_spec.target.loading import load_tokenizer, pick_dtype, weights_digest
 
 
 def run(arguments: Namespace) -> int:
@@ -39,12 +42,18 @@ def run(arguments: Namespace) -> int:
     }
     with locked(output):
         file = OutputFile(output, settings)
+        if arguments.schema is not None and not file.is_lenient:
+            with blaming("--schema"):
+                check_constrains(arguments.schema)
         total, waiting = _survey(arguments, file)
+        load_tokenizer(arguments.model)  # a wrong name fails here, and not in each worker
+        file.admit_weights(weights_digest(arguments.model))
         sums, start = Counter[str](), time.perf_counter()
         if waiting:
-            load_tokenizer(arguments.model)  # a wrong name fails here, and not in each worker
             read = partial(_waiting, remote, file.version, waiting)
-            batches = workers.map(partial(_start, remote), read, len(waiting), arguments.batch_size)
+            batches = workers.map(
+                partial(_start, remote, file.is_lenient), read, len(waiting), arguments.batch_size
+            )
             with Progress(console=Console(stderr=True), refresh_per_second=1) as progress:
                 task = progress.add_task("generating", total=total, completed=total - len(waiting))
                 for number, rows in enumerate(batches):
@@ -65,7 +74,8 @@ def _prompts(arguments: Namespace, version: int) -> Iterator[Prompt]:
     several, tasks = len(arguments.prompts) > 1, set[str]()
     for path in arguments.prompts:
         prefix = f"{path.name}:" if several else ""
-        for prompt in islice(stream_prompts(path, arguments.field, prefix=prefix), arguments.limit):
+        prompts = stream_prompts(path, arguments.field, prefix=prefix, lenient=version < 3)
+        for prompt in islice(prompts, arguments.limit):
             plain = prompt.as_version_1()
             if version == 1 or prompt.id == plain.id:
                 yield plain if version == 1 else prompt
@@ -89,7 +99,8 @@ def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:
             )
         if prompt.id not in file.answered:
             try:
-                grammar_of(prompt, None)
+                grammar_of(prompt, None, file.is_lenient)
+                checked_settings(prompt.settings)
             except ValueError as error:
                 raise ValueError(f"{prompt.origin}: {error}") from None
         seen.add(prompt.id)
@@ -100,11 +111,11 @@ def _waiting(arguments: Namespace, version: int, ids: Collection[str]) -> Iterat
     return (prompt for prompt in _prompts(arguments, version) if prompt.id in ids)
 
 
-def _start(arguments: Namespace) -> Work:
+def _start(arguments: Namespace, lenient: bool) -> Work:
     tokenizer = load_tokenizer(arguments.model)
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
     settings = arguments.max_new_tokens, arguments.temperature, arguments.schema
-    answer = Answerer(model, tokenizer, generator, *settings)
+    answer = Answerer(model, tokenizer, generator, *settings, lenient)
     return lambda prompts: (
         [row_of(*pair) for pair in pairs] for pairs in answer(prompts, arguments.batch_size)
     )

@@ -12,7 +12,7 @@ from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED, quantized
 from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.arguments import resolve_predictor
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
-from hf_hybrid_spec.runners.loading import load_for_decoding
+from hf_hybrid_spec.runners.loading import load_decoder_only
 from hf_hybrid_spec.target.loading import load_config, pick_device, pick_dtype
 from hf_hybrid_spec.target.model import position_limit
 
@@ -23,7 +23,7 @@ def load_model(arguments: Namespace, flag: str = "model") -> Any:
     """The model that `flag` names, or None if it was not given."""
     if (name := getattr(arguments, flag)) is None:
         return None
-    load = load_for_decoding if flag == "model" else load_drafter
+    load = load_decoder_only if flag == "model" else load_drafter
     return load(name, f"--{flag}", arguments.dtype, arguments.device)
 
 

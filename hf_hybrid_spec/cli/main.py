@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from hf_hybrid_spec.bulk.temperature import checked_temperature
+from hf_hybrid_spec.bulk.settings import checked_temperature
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY_VARIABLE = "HF_HYBRID_SPEC_API_KEY"
@@ -83,6 +83,13 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "the most answers in a pass (default: 8 on a CPU, and 64 elsewhere)",
     },
     "api-key": {"metavar": "KEY", "help": f"that clients must send (default: ${KEY_VARIABLE})"},
+    "allow-media": {
+        "action": "extend",
+        "nargs": "+",
+        "default": [],
+        "metavar": "HOST_OR_FOLDER",
+        "help": "where requests may name media to fetch or read (default: data URLs only)",
+    },
     "schema": {"type": Path, "metavar": "FILE", "help": "a JSON schema that answers must match"},
     "output": {"type": Path},
     "limit": {"type": positive, "metavar": "N", "help": "only the first N rows of each file"},
@@ -145,8 +152,8 @@ def parser() -> argparse.ArgumentParser:
     command(
         "serve",
         "Serve a model to the clients of OpenAI and Anthropic.",
-        "model! host port parallel api-key history state-dir assistant companion predictor dtype "
-        "device",
+        "model! host port parallel api-key allow-media history state-dir assistant companion "
+        "predictor dtype device",
         history={"nargs": None},
     )
     command(

@@ -13,7 +13,7 @@ from hf_hybrid_spec.data.traces import read_traces
 from hf_hybrid_spec.drafters.eagle3 import checkpoint
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import write_files
-from hf_hybrid_spec.target.loading import load_config
+from hf_hybrid_spec.target.loading import load_config, weights_digest
 from hf_hybrid_spec.target.model import position_limit
 from hf_hybrid_spec.training.eagle3.card import card
 from hf_hybrid_spec.training.eagle3.checkpoints import Checkpoints
@@ -39,6 +39,7 @@ def run(arguments: Namespace) -> int:
     accelerator = Accelerator(cpu=arguments.device == "cpu")
     settings = {"model": arguments.model, "dtype": arguments.dtype, "traces": digest(texts)}
     settings |= {"processes": accelerator.num_processes, **asdict(recipe)}
+    settings["weights"] = weights_digest(arguments.model)
     kept = Checkpoints(output / UNFINISHED, settings)
     arguments.device = str(accelerator.device)
     training = Training(accelerator, load_model(for_own_forward(arguments)), texts, recipe, kept)

@@ -1,7 +1,6 @@
 """Messages as files hold them, and as chat templates take them."""
 
 import json
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -59,7 +58,7 @@ def render(tokenizer: Any, messages: list[Message], tools: Any, opens_reply: boo
             tokenizer, opens_reply, fitted(tokenizer, messages, tools, opens_reply), tools
         )
     if tools:
-        warnings.warn('"tools" is not used, as this model has no chat template.', stacklevel=2)
+        raise ValueError('its "tools" cannot be shown, as this model has no chat template')
     return "\n".join(_for_template(message, "", True)["content"] for message in messages)
 
 

@@ -19,7 +19,7 @@ from hf_hybrid_spec.data.messages import (
     read_message,
     render,
 )
-from hf_hybrid_spec.data.rows import read_rows
+from hf_hybrid_spec.data.rows import is_table, read_rows
 from hf_hybrid_spec.data.tables import column_name
 
 MAX_BYTES = 256 * 2**20  # in a file whose prompts are all held at once
@@ -30,10 +30,19 @@ _LISTS = FIELDS[:3]
 _BUDGETS = ("max_new_tokens", "max_completion_tokens", "max_output_tokens", "max_tokens")
 _INPUTS = ("input", "context")  # what an instruction is about
 _SYSTEMS = ("system", "system_prompt")
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "logit_bias"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
 OTHER_FIELDS = (
     *("tools", "functions", "body", "history", "instances", "prediction", "response_format"),
-    *(*_SYSTEMS, *_INPUTS, *_BUDGETS),
+    *(*_SYSTEMS, *_INPUTS, *_BUDGETS, *_SAMPLING),
 )
+_LABELS = ("id", "question_id", "custom_id", "task_id", "workload")  # they never reach the model
+# Of a request's body, these are read here or say nothing of the answer.
+_NOT_SETTINGS = {*FIELDS, *OTHER_FIELDS, "model", "user", "metadata", "store", "stream"} - {
+    *_SAMPLING
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class Prompt:
     reply: Message | None = field(default=None, compare=False)  # a response that calls tools
     prediction: tuple[str, ...] = ()  # texts that the answer may copy
     response_format: dict[str, Any] | None = None  # only a bulk job reads it
+    settings: dict[str, Any] = field(default_factory=dict)  # likewise; they are not yet checked
     version_1: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     # The fields as they were read by releases that dropped parts of a row, whose jobs still resume.
     former: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -93,13 +103,17 @@ def read_prompts(
     limit: int | None = None,
     column: str | None = None,
     responses: tuple[str, ...] = (),
+    lenient: bool = False,
 ) -> list[Prompt]:
     """The first `limit` prompts of each file.
 
     `column` names the field that holds them. With `responses`, each row must have an answer too:
-    in one of these fields, or as its conversation's last message.
+    in one of these fields, or as its conversation's last message. `lenient` is as in
+    `parse_prompt`.
     """
-    streams = (stream_prompts(path, column, responses, MAX_BYTES) for path in paths)
+    streams = (
+        stream_prompts(path, column, responses, MAX_BYTES, lenient=lenient) for path in paths
+    )
     return [prompt for stream in streams for prompt in islice(stream, limit)]
 
 
@@ -109,6 +123,7 @@ def stream_prompts(
     responses: tuple[str, ...] = (),
     most_bytes: float = math.inf,
     prefix: str = "",
+    lenient: bool = False,
 ) -> Iterator[Prompt]:
     """One at a time. A prompt without an id gets `prefix` and its line number."""
     columns = FIELDS if column is None else (column_name(column),)
@@ -117,10 +132,22 @@ def stream_prompts(
         last, sharing = line, sharing + 1 if line == last else 1  # a JSON array may be one line
         number = f"{prefix}{line}" + f".{sharing}" * (sharing > 1)
         with at_line(path, line):
-            prompt = parse_prompt(row, columns, responses, number, workload_name(path))
+            if column is not None and is_table(path) and not lenient:
+                row = _named_cells(row, (*columns, *responses))
+            prompt = parse_prompt(row, columns, responses, number, workload_name(path), lenient)
         yield replace(prompt, origin=f"{path}, line {line}")
     if not last:
         raise ValueError(f"{path} has no rows.")
+
+
+def _named_cells(row: dict[str, Any], named: tuple[str, ...]) -> dict[str, Any]:
+    """An exported table may have any columns, such as the `system` that a ticket is about."""
+    cells = _filled(row)
+    if unused := sorted((cells.keys() - named) & {*OTHER_FIELDS}):
+        warnings.warn(
+            f"With --field, a table's column {_either(unused)} is not used.", stacklevel=2
+        )
+    return {name: cell for name, cell in cells.items() if name in (*named, *_LABELS)}
 
 
 def parse_prompt(
@@ -129,7 +156,12 @@ def parse_prompt(
     responses: tuple[str, ...] = (),
     number: str = "",
     workload: str = "",
+    lenient: bool = False,
 ) -> Prompt:
+    """With `lenient`, a row's settings and whatever else has no place in the prompt are left out.
+
+    Bulk outputs up to version 2 began so, and go on so.
+    """
     if isinstance(row, str) and columns == FIELDS:
         row = {"prompt": row}
     if not isinstance(row, dict):
@@ -140,9 +172,14 @@ def parse_prompt(
     if re.search("[\ud800-\udfff]", flat):
         raise ValueError("it holds half of a Unicode surrogate pair")
     row = _filled(row)
+    settings = {key: row[key] for key in _SAMPLING if key in row and key not in columns}
     if isinstance(row.get("body"), dict) and row.keys().isdisjoint(set(columns) - {"body"}):
-        row, columns = row | _request(row["body"]), FIELDS if columns == ("body",) else columns
+        request = _request(row.pop("body"))
+        row, columns = row | request, FIELDS if columns == ("body",) else columns
+        settings |= {key: value for key, value in request.items() if key not in _NOT_SETTINGS}
     name, messages = _conversation(row, columns)
+    if not lenient:
+        _check_nothing_is_left_out(row, columns, name, messages)
     response, reply = next((row[name] for name in responses if name in row), None), None
     if response is None and is_reply(messages[-1]):
         last = messages.pop()
@@ -163,7 +200,8 @@ def parse_prompt(
         response=response if responses else None,
         reply=reply if responses else None,
         prediction=_prediction(row),
-        response_format=_response_format(row),
+        response_format=_response_format(row, lenient),
+        settings={} if lenient else settings,
         version_1={
             "id": str(number if name is None else name),
             "max_new_tokens": _budget(row, _BUDGETS[:1]),
@@ -183,22 +221,6 @@ def prediction_texts(value: Any) -> tuple[str, ...]:
     return _texts(value if isinstance(value, list) else [value])
 
 
-def response_schema(given: Any) -> dict[str, Any] | None:
-    """The JSON schema in a `response_format`, in the form of any protocol. None for free text."""
-    kind = given.get("type") if isinstance(given, dict) else None
-    if given is None or kind == "text":
-        return None
-    if kind not in ("json_object", "json_schema"):
-        raise ValueError(f'its type must be "text", "json_object" or "json_schema": {given!r:.60}')
-    named = given.get("json_schema") or given
-    schema = parsed(named.get("schema")) if isinstance(named, dict) else None
-    if schema is None and kind == "json_object":
-        return {"type": "object"}
-    if not isinstance(schema, dict):
-        raise ValueError('it needs a "schema" that is a JSON object')
-    return schema
-
-
 def _texts(values: list[Any]) -> tuple[str, ...]:
     if wrong := [value for value in values if not isinstance(value, str)]:
         raise ValueError(f'"prediction" must be text or a list of texts, not {wrong[0]!r:.40}')
@@ -213,11 +235,10 @@ def _prediction(row: dict[str, Any]) -> tuple[str, ...]:
         return ()
 
 
-def _response_format(row: dict[str, Any]) -> dict[str, Any] | None:
-    if isinstance(given := parsed(row.get("response_format")), dict | None):
-        return given
-    warnings.warn('"response_format" is not used here, as it is no JSON object.', stacklevel=2)
-    return None
+def _response_format(row: dict[str, Any], lenient: bool) -> Any:
+    """One that is no JSON object is left for a bulk job to refuse, since only that reads it."""
+    given = parsed(row.get("response_format"))
+    return None if lenient and not isinstance(given, dict) else given
 
 
 def _filled(row: dict[str, Any]) -> dict[str, Any]:
@@ -247,6 +268,51 @@ def _conversation(row: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, l
     if isinstance(row.get("system"), str | list) and messages[0]["role"] != "system":
         messages.insert(0, read_message({"role": "system", "content": row["system"]}))
     return name, messages
+
+
+def _check_nothing_is_left_out(
+    row: dict[str, Any], columns: tuple[str, ...], name: str, messages: list[Message]
+) -> None:
+    """`name` is the field that the `messages` came from."""
+    rivals = [key for key in columns if key != name and _is_another_prompt(row, key, messages)]
+    if columns == FIELDS and isinstance(row.get("body"), dict):
+        rivals += ["body"] if _request(row["body"]).keys() & FIELDS else []
+    if rivals:
+        raise ValueError(
+            f'"{name}" and "{rivals[0]}" could each be the prompt. Name one with --field or, if '
+            'one is the text that the other is about, rename that one to "input"'
+        )
+    turns = _unpacked(row[name]) if name == "turns" else None
+    if isinstance(turns, list) and turns[1:] and not isinstance(turns[0], dict):
+        raise ValueError(
+            'its later "turns" follow answers that the file does not hold. Keep only the first, '
+            'or give the whole conversation as "messages"'
+        )
+    tools = parsed(_unpacked(row.get("tools", row.get("functions"))))
+    if not isinstance(tools, dict | list | None):
+        raise ValueError(f'"tools" must be a list of tools in JSON, not {tools!r:.40}')
+
+
+def _is_another_prompt(row: dict[str, Any], key: str, messages: list[Message]) -> bool:
+    """Many datasets repeat the prompt in a second form, or with its answer as `text`."""
+    contents, texts = [message["content"] for message in messages], _texts_in(row, key)
+    if all(text.strip() in "\n".join(contents) for text in texts):
+        return False
+    answers = [str(row[name]) for name in RESPONSE_FIELDS if name in row][:1]
+    if key != "text" or not (answers or is_reply(messages[-1])):
+        return True
+    paragraphs = "\n\n".join([*contents, *answers]).split("\n\n")
+    return not all(paragraph.strip() in texts[0] for paragraph in paragraphs)
+
+
+def _texts_in(row: dict[str, Any], key: str) -> list[str]:
+    """Those that a field would give the prompt. A number, such as a count of turns, gives none."""
+    if not isinstance(items := parsed(row.get(key)), list):
+        items = [] if key in _LISTS else [row.get(key)]
+    texts = (
+        item.get("content", item.get("value")) if isinstance(item, dict) else item for item in items
+    )
+    return [text for text in texts if isinstance(text, str)]
 
 
 def _with_other_parts(
@@ -326,9 +392,7 @@ def _messages(name: str, value: Any) -> list[Message]:
     if isinstance(value, list) and value:
         if all(isinstance(item, dict) for item in value):
             return [read_message(item) for item in value]
-        if name == "turns":  # the later turns follow answers that the file does not hold
-            if value[1:]:
-                warnings.warn('Only the first of a row\'s "turns" is used.', stacklevel=2)
+        if name == "turns":
             value = value[0]
     if not isinstance(value, str):
         raise ValueError(f'"{name}" must be text or a list of messages, not {value!r:.40}')

@@ -16,6 +16,14 @@ _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _SPACE, _SPACE_OR_COMMA = re.compile(r"\s*"), re.compile(r"[\s,]*")
 
 
+def is_table(path: Path) -> bool:
+    return _kind(path) in (*_TABLES, ".parquet", ".xlsx")
+
+
+def _kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def read_rows(path: Path, columns: Collection[str], most_bytes: float) -> Iterator[Row]:
     """Dicts, or strings from plain text. A table's header is the row with one of `columns`."""
     if path.suffix.lower() == ".parquet":
@@ -25,7 +33,7 @@ def read_rows(path: Path, columns: Collection[str], most_bytes: float) -> Iterat
     pieces = read_pieces(path, most_bytes)
     opening = next(pieces, "")
     pieces = chain([opening], pieces)
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+    kind = _kind(path)
     if kind in _TABLES:
         return delimited_rows(path, opening, split_lines(path, pieces), columns)
     if kind in _JSON or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', opening):

@@ -54,7 +54,7 @@ def placed(model: Any, target: CausalLM | None) -> Any:
 
 def output_device(target: CausalLM) -> torch.device:
     """Where the target's output layer takes its inputs."""
-    weight = target.module.get_output_embeddings().weight
+    weight = next(target.module.get_output_embeddings().parameters())  # it may be packed
     return target.device if weight.is_meta else weight.device
 
 

@@ -41,6 +41,7 @@ class Builder(Pins):
         super().__init__(dtype)
         self.layout = Layout()
         self.ops: list[Op] = []
+        self.quantized_layers: set[nn.Module] = set()  # that the operations read
         self.rotaries: dict[Rotary, int] = {}  # where each table lies in a token's angles
         self.taps: dict[Hashable, tuple[int, Op]] = {}  # each with the operation that it precedes
 
@@ -88,6 +89,8 @@ class Builder(Pins):
         """
         base, updates = lora.split(active_child(parent, name))
         matrix = formats.matrix_of(self, base, source.width)
+        if formats.is_quantized(base):
+            self.quantized_layers.add(base)
         result = self.multiply(matrix, out or name, source, sensitive)
         for down, up, scale in updates:
             change = source

@@ -61,10 +61,11 @@ class FusedDecoder:
         vocab_size = self.weights.input_vocab_size
         # Special tokens sit at the two ends of a vocabulary.
         tokens = [vocab_size * (i + 1) // (PROBE_TOKENS + 2) for i in range(PROBE_TOKENS)]
+        quantized = self.weights.quantized_layers
         try:
-            if not reads_quantized_layers(model, self.weights.dtype):
+            if not reads_quantized_layers(quantized, self.weights.dtype):
                 return False
-            expected = float32_logits(model, self.weights.dtype, tokens)
+            expected = float32_logits(model, self.weights.dtype, tokens, quantized)
         except Exception:  # a forward that needs more than token ids is not the one fused here
             return False
         logits, _ = self.forward([Feed(self.new_cache(), tokens, range(-1, len(tokens) - 1), 0)])

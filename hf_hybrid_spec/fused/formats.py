@@ -40,11 +40,20 @@ def matrix_of(pins: Pins, layer: Any, columns: int) -> Matrix:
     rows = layer.out_features
     if columns != layer.in_features or columns % STEP:
         raise Unsupported(f"a quantized layer has {layer.in_features} inputs; it needs {STEP} * n")
-    bias = 0 if layer.bias is None else pins.address(layer.bias, rows)
+    bias = 0 if layer.bias is None else pins.address(_bias_of(layer, pins.dtype), rows)
     kind, data, scheme = _READERS[class_of(layer)](pins, layer, rows, columns)
     if scheme.group <= 0 or scheme.group % STEP or columns % scheme.group:
         raise Unsupported(f"the weights are quantized in groups of {scheme.group}, not {STEP} * n")
     return Matrix(data, bias, kind, rows, columns, scheme=scheme)
+
+
+def _bias_of(layer: Any, dtype: torch.dtype) -> Tensor:
+    """bitsandbytes casts a bias to its compute dtype in the layer's first pass, and for good."""
+    bias = layer.bias
+    if bias.dtype is dtype:
+        return bias
+    restored = bias.data.to(dtype)
+    return restored if restored.to(bias.dtype).equal(bias) else bias
 
 
 def plain(pins: Pins, weight: Any, bias: Any, columns: int) -> Matrix:

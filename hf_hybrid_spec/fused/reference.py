@@ -4,7 +4,7 @@ For a quantized model, they are those of its dequantized weights.
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from typing import Any
 
@@ -24,21 +24,26 @@ MAX_LAYER_ERROR = 0.05  # of the output's norm; a library's own forward rounds t
 _PRODUCTS = ("conv1d", "matmul", "__matmul__", "bmm")  # they do not promote their operands
 
 
-def float32_logits(model: nn.Module, dtype: torch.dtype, tokens: list[int]) -> Tensor:
-    """The model's own forward on one text: [tokens, vocab]. `dtype` is that of its weights."""
+def float32_logits(
+    model: nn.Module, dtype: torch.dtype, tokens: list[int], quantized: Collection[nn.Module] = ()
+) -> Tensor:
+    """The model's own forward on one text: [tokens, vocab]. `dtype` is that of its weights.
+
+    `quantized` are the quantized layers that a text runs. A vision tower's may be of any shape.
+    """
     widened = nullcontext() if dtype is torch.float32 else _Widened(dtype)
-    ids, twin = torch.tensor([tokens], device="cpu"), _with_stand_ins(model, dtype)
+    ids, twin = torch.tensor([tokens], device="cpu"), _with_stand_ins(model, dtype, quantized)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), widened:
         return twin(input_ids=ids, use_cache=False, return_dict=True).logits[0]
 
 
-def reads_quantized_layers(model: nn.Module, dtype: torch.dtype) -> bool:
+def reads_quantized_layers(layers: Collection[nn.Module], dtype: torch.dtype) -> bool:
     """Whether our kernel agrees with the library's forward, on the smallest layer of each format.
 
     `float32_logits` relies on that, since the libraries take seconds to dequantize a whole model.
     """
     smallest: dict[object, _StandIn] = {}
-    stand_ins = (_StandIn(own, dtype) for own in model.modules() if formats.is_quantized(own))
+    stand_ins = (_StandIn(layer, dtype) for layer in layers)
     for own in sorted(stand_ins, key=lambda own: -own.matrix.size):
         scheme = own.matrix.scheme
         smallest[own.matrix.type, scheme.block, scheme.precision, bool(scheme.scale_levels)] = own
@@ -74,12 +79,12 @@ def _own_forward(layer: Any, x: Tensor) -> Tensor:
     return (copy.deepcopy(layer) if library_of(layer) == "bitsandbytes" else layer)(x)
 
 
-def _with_stand_ins(module: Any, dtype: torch.dtype) -> Any:
+def _with_stand_ins(module: Any, dtype: torch.dtype, quantized: Collection[nn.Module]) -> Any:
     """The module, or else a shallow copy of it whose quantized layers are replaced."""
-    if formats.is_quantized(module):
+    if module in quantized:
         return _StandIn(module, dtype)
     children = {
-        name: None if own is None else _with_stand_ins(own, dtype)
+        name: None if own is None else _with_stand_ins(own, dtype, quantized)
         for name, own in module._modules.items()
     }
     if children == module._modules:

@@ -34,6 +34,7 @@ class Weights:
         self.family = FAMILIES[type(decoder).__name__](build, model, decoder)
         self.layout, self.rotaries = build.layout, list(build.rotaries)
         self.input_vocab_size, self.vocab_size = build.ops[0].matrix.rows, build.ops[-1].out.width
+        self.quantized_layers = build.quantized_layers
         self.is_quantized = any(op.matrix.type in structs.QUANTIZED for op in build.ops)
         self._storages = [tensor.untyped_storage() for tensor in build.tensors]
         self._addresses = [storage.data_ptr() for storage in self._storages]

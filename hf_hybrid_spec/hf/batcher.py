@@ -3,13 +3,14 @@
 import copy
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hf_hybrid_spec.engine.logits import top_k
@@ -41,6 +42,7 @@ class Task:
     error: Exception | None = None  # why it failed; if that is set beforehand, it is not run
     settings: dict[str, Any] = field(default_factory=dict)  # changes to the generation config
     processors: list[Processor] = field(default_factory=list)  # beside those of the config
+    criteria: list[Callable[..., Tensor]] = field(default_factory=list)  # likewise
     media: dict[str, Any] = field(default_factory=dict)  # the model's inputs beside the ids
     seed: int | None = None  # by default, drawn from the global stream
     salt: str | None = None  # as in `Job`
@@ -121,7 +123,8 @@ class Batcher:
         if task.settings:
             merged = compat.merged_config(self._model, self._config_of(task))[0]
             refusals.check_settings(self._model, merged, {})
-        options = prepare.stop_strings_as_criteria(self._merged, {"tokenizer": self._tokenizer})
+        given = {"tokenizer": self._tokenizer, "stopping_criteria": task.criteria}
+        options = prepare.stop_strings_as_criteria(self._merged, given)
         with context.bypassed():
             job = self.generate(task, custom_generate=partial(self._job, task, session), **options)
         return session.submit(job)
@@ -130,6 +133,7 @@ class Batcher:
         """The model's generate() for this task alone."""
         inputs = left_padded([task.ids], CausalLM(self._model).device) | task.media
         defaults = {"tokenizer": self._tokenizer, "logits_processor": task.processors[:]}
+        defaults["stopping_criteria"] = task.criteria[:]
         config = self._config_of(task)
         return self._model.generate(**inputs, generation_config=config, **defaults | arguments)
 
@@ -179,6 +183,8 @@ class Batcher:
 
         def plain() -> Any:
             try:
+                if task.seed is not None:
+                    torch.manual_seed(task.seed)
                 with context.bypassed():
                     return self.generate(task, logits_processor=[*task.processors, note])
             except Exception as error:

@@ -7,32 +7,56 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.data import schemas
 from hf_hybrid_spec.storage.extras import import_extra
 
 # JSON is written on one line. Where space is free, a small model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+class Unenforceable(ValueError):
+    """A schema or pattern that llguidance cannot compile, or that leaves an answer no way on."""
+
+    def __init__(self, error: str) -> None:
+        super().__init__(f"the constraint cannot be enforced: {error.splitlines()[0]:.300}")
+
+
+def answer_rule(schema: Any) -> str:
+    """The rule for a whole answer that must fit a schema."""
+    schemas.check_constrains(schema)
+    return json_rule(schema)
+
+
 def json_rule(schema: dict[str, Any], is_strict: bool = True) -> str:
     """In Lark's syntax. Unless it is strict, keywords that cannot be enforced are passed over."""
+    schemas.check_limits(schema)
     options = _LAYOUT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
-    return f"%json {json.dumps(schema | {'x-guidance': options})}"
+    return _checked(f"%json {json.dumps(schema | {'x-guidance': options})}")
 
 
-def schema_grammar(schema: dict[str, Any], is_strict: bool = True) -> str:
-    """It is checked without a tokenizer, so that a mistake shows before a model is loaded."""
-    return _checked(f"start: {json_rule(schema, is_strict)}")
+def regex_rule(pattern: Any) -> str:
+    if not (isinstance(pattern, str) and pattern):
+        raise ValueError("it must be a regular expression, as text")
+    return _checked(f"/{import_extra('llguidance', 'schema').regex_to_lark(pattern)}/")
+
+
+def choice_rule(choices: Any) -> str:
+    if not (isinstance(choices, list) and choices and all(isinstance(c, str) for c in choices)):
+        raise ValueError("it must be a list of texts")
+    spelled = ("".join(f"\\x{{{ord(character):x}}}" for character in text) for text in choices)
+    return _checked(f"/(?:{'|'.join(spelled)})/")
+
+
+def grammar_of_rule(rule: str | None) -> str | None:
+    return None if rule is None else f"start: {rule}"
 
 
 @functools.lru_cache(128)  # agents send the same tools, and rows the same schema, again and again
-def _checked(grammar: str) -> str:
-    if error := import_extra("llguidance", "schema").LLMatcher.validate_grammar(grammar):
-        raise _unenforceable(error)
-    return grammar
-
-
-def _unenforceable(error: str) -> ValueError:
-    return ValueError(f"the schema cannot be enforced: {error.splitlines()[0]:.300}")
+def _checked(rule: str) -> str:
+    """It is checked without a tokenizer, so that a mistake shows before a model is loaded."""
+    if error := import_extra("llguidance", "schema").LLMatcher.validate_grammar(f"start: {rule}"):
+        raise Unenforceable(error)
+    return rule
 
 
 def read_vocabulary(tokenizer: Any, size: int, eos: list[int]) -> Any:
@@ -59,12 +83,16 @@ class _Spelled:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
 
+def new_matcher(vocabulary: Any, grammar: str) -> Any:
+    return import_extra("llguidance", "schema").LLMatcher(vocabulary, grammar, log_level=0)
+
+
 class Constraint:
     """A logits processor for one row."""
 
-    def __init__(self, vocabulary: Any, grammar: str) -> None:
-        library = import_extra("llguidance", "schema")
-        self.matcher = library.LLMatcher(vocabulary, grammar, log_level=0)
+    def __init__(self, fresh_matcher: Any) -> None:
+        """The rows that have one grammar copy one matcher, so that it is compiled once."""
+        self.matcher = fresh_matcher.deep_copy()
         self._columns: int | None = None  # that the matcher has seen
         self._check()
 
@@ -78,4 +106,4 @@ class Constraint:
 
     def _check(self) -> None:
         if self.matcher.is_error():
-            raise _unenforceable(self.matcher.get_error())
+            raise Unenforceable(self.matcher.get_error())

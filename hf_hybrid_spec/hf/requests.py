@@ -1,20 +1,24 @@
 """What a server's client or a bulk job's row asks for, and the task that answers it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hf_hybrid_spec.hf.batcher import Task
-from hf_hybrid_spec.hf.constraint import Constraint, read_vocabulary
+from hf_hybrid_spec.hf.constraint import Constraint, new_matcher, read_vocabulary
 from hf_hybrid_spec.hf.plain import eos_ids
 from hf_hybrid_spec.hf.prediction import encode
+from hf_hybrid_spec.hf.text import special_tokens_of
 from hf_hybrid_spec.target.model import position_limit
+
+WARPERS = ("temperature", "top_p", "top_k", "min_p")
+_COLDEST = 1e-5  # a lower temperature is greedy
 
 
 class RequestError(ValueError):
@@ -49,10 +53,18 @@ class Request:
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
     grammar: str | None = None  # in Lark's syntax
-    prediction: Sequence[str] = ()
+    prediction: Sequence[str | list[int]] = ()
     media: dict[str, Any] = field(default_factory=dict)
     seed: int | None = None
     salt: str | None = None
+
+
+def sampling_settings(warpers: dict[str, Any], samples: bool, checkpoint: Any) -> dict[str, Any]:
+    """Transformers' settings for a request's `temperature`, `top_p`, `top_k` and `min_p`."""
+    if not samples or warpers.get("temperature", 1) < _COLDEST:
+        return {"do_sample": False}
+    top_k = max(warpers.get("top_k", checkpoint.top_k or 0), 0)  # Transformers would take 50
+    return warpers | {"do_sample": True, "top_k": top_k}
 
 
 class TaskMaker:
@@ -62,6 +74,8 @@ class TaskMaker:
         self.vocab_size = model.config.get_text_config(decoder=True).vocab_size
         # A grammar must allow the token with which a chat model ends its turn.
         self._ends = sorted(self.eos | {tokenizer.eos_token_id} - {None})
+        self.special_tokens = special_tokens_of(tokenizer)
+        self._matcher = lru_cache(8)(lambda grammar: new_matcher(self.vocabulary, grammar))
 
     @cached_property
     def vocabulary(self) -> Any:
@@ -74,22 +88,25 @@ class TaskMaker:
         task.seed, task.salt = request.seed, request.salt
         if request.logit_bias:
             self.check_tokens("logit_bias", [*request.logit_bias])
-            task.settings["sequence_bias"] = {(t,): bias for t, bias in request.logit_bias.items()}
+            biases = task.settings["sequence_bias"] = dict(task.settings.get("sequence_bias", {}))
+            for token, bias in request.logit_bias.items():
+                biases[token,] = biases.get((token,), 0.0) + bias
         if request.presence_penalty or request.frequency_penalty:
             task.processors.append(Penalties(request.presence_penalty, request.frequency_penalty))
         if request.grammar is not None:
             if not self._ends:
                 raise ValueError("this model has no token with which to end an answer")
-            task.processors.append(Constraint(self.vocabulary, request.grammar))
+            task.processors.append(Constraint(self._matcher(request.grammar)))
             # `min_new_tokens` wins over a checkpoint's `min_length`, which would forbid the end.
-            task.settings |= {"eos_token_id": self._ends, "min_new_tokens": 0}
+            ends = sorted({*self._ends, *self.eos_under(task.settings)})
+            task.settings |= {"eos_token_id": ends, "min_new_tokens": 0}
         return task
 
-    def eos_of(self, task: Task) -> set[int]:
-        given = task.settings.get("eos_token_id")
+    def eos_under(self, settings: dict[str, Any]) -> set[int]:
+        given = settings.get("eos_token_id")
         return self.eos if given is None else set(torch.as_tensor(given).flatten().tolist())
 
-    def check_tokens(self, name: str, tokens: list[int]) -> None:
+    def check_tokens(self, name: str, tokens: Iterable[int]) -> None:
         if not all(0 <= token < self.vocab_size for token in tokens):
             raise RequestError(name, f"token ids run from 0 to {self.vocab_size - 1}")
 

@@ -75,10 +75,10 @@ def _matmul(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """Quantized layers have another type or weight type; offloaded ones have their own forward."""
+    """A quantized layer has another type, another weight or none; an offloaded one, a forward."""
     return (
         type(layer) is nn.Linear
-        and type(layer.weight) is nn.Parameter
+        and type(getattr(layer, "weight", None)) is nn.Parameter
         and layer.weight.is_cpu
         and layer.weight.layout is torch.strided
         and layer.weight.dtype in (torch.float32, torch.bfloat16, torch.float16)

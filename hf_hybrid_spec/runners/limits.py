@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,10 +28,9 @@ class Limits:
     @classmethod
     def of(cls, model: CausalLM, position: int, columns: int, budget: int) -> "Limits | None":
         """After a prompt of `columns`, whose next position is given. None if out of reach."""
-        rope = getattr(model.config, "rope_parameters", None) or {}
         switch = restart = end = math.inf
         reason = ""
-        for own in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        for own in _ropes(model.config):
             kind, length = own.get("rope_type", ""), model.position_limit
             if kind == "longrope":
                 length = own.get("original_max_position_embeddings", length)
@@ -66,6 +66,18 @@ class Limits:
         if count == self.restart or count >= self.end:
             return 1
         return min(at - count for at in (self.switch, self.restart, self.end) if at > count)
+
+
+def rescales_positions(config: Any) -> bool:
+    """Whether the model's rotary frequencies depend on the length of the text."""
+    kinds = (rope.get("rope_type", "") for rope in _ropes(config))
+    return any(kind == "longrope" or "dynamic" in kind for kind in kinds)
+
+
+def _ropes(config: Any) -> list[dict[str, Any]]:
+    """The rotary settings of the whole model, and those of each type of layer."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [rope, *(value for value in rope.values() if isinstance(value, dict))]
 
 
 def _run_again(model: CausalLM, length: int) -> int:

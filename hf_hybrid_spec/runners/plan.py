@@ -72,13 +72,13 @@ def plan(module: Any, needs: Needs, stack: ExitStack) -> "Plan":
         refusals.check_input(model, prompts, model.extra.unforeseeable)
     elif needs.exact:
         refusals.check_rows_can_join(model)
-    result = Plan(model, needs, prompts, compiler_of(model.compiled or compiled), stack)
     try:
+        result = Plan(model, needs, prompts, compiler_of(model.compiled or compiled), stack)
         result.choose_runner()
     except Refusal:
         raise
-    except Exception as error:
-        raise refusals.failed_probe(module, result.structure.code, error) from error
+    except Exception as error:  # such as a layer that we do not understand
+        raise refusals.could_not_probe(module, error) from error
     return result
 
 

@@ -142,10 +142,14 @@ def check_compiled(code: Provenance, takes_trees: bool) -> None:
     _refuse(not takes_trees, "only models that verify trees have compiled passes")
 
 
-def failed_probe(module: Any, code: Provenance, error: Exception | None = None) -> Refusal:
+def could_not_probe(module: Any, error: Exception) -> Refusal:
+    """If the fault is real, plain decoding will raise it."""
     name = type(module).__name__
-    if error is not None:  # if the fault is real, plain decoding will raise it
-        return Refusal(f"{name} could not be probed under {compat.RELEASE} ({error!r})")
+    return Refusal(f"{name} could not be probed under {compat.RELEASE} ({error!r})")
+
+
+def failed_probe(module: Any, code: Provenance) -> Refusal:
+    name = type(module).__name__
     hint = f"; it runs {code.foreign}" if code.foreign else ""
     hint = "; it is in training mode, so try eval()" if module.training else hint
     return Refusal(

@@ -1,6 +1,5 @@
 """The routes, and running them."""
 
-import asyncio
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -13,10 +12,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from hf_hybrid_spec.generator.generator import setup_of
-from hf_hybrid_spec.hf.requests import blaming
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.chat import Chat, Completion
 from hf_hybrid_spec.serving.exchange import Exchanges, read_json, sse
+from hf_hybrid_spec.serving.fetching import MediaAccess
 from hf_hybrid_spec.serving.fields import Call, Json
 from hf_hybrid_spec.serving.gate import Gate, error_response
 from hf_hybrid_spec.serving.messages import Message
@@ -25,7 +24,6 @@ from hf_hybrid_spec.serving.responses import Response as ResponsesCall
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.transcription import transcribe
 from hf_hybrid_spec.serving.worker import Worker
-from hf_hybrid_spec.target import compat
 
 _PROTOCOLS: dict[str, type[Call]] = {
     "/v1/chat/completions": Chat,
@@ -36,9 +34,10 @@ _PROTOCOLS: dict[str, type[Call]] = {
 _GRACE_SECONDS = 2  # for the last errors to reach their clients
 
 
-def build_app(served: Served, worker: Worker, key: str | None) -> FastAPI:
+def build_app(served: Served, worker: Worker, key: str | None, access: MediaAccess) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics()
-    exchanges, room = Exchanges(served, worker, metrics), worker.rows + limits.WAITING_ANSWERS
+    exchanges = Exchanges(served, worker, metrics, access)
+    room = worker.rows + limits.WAITING_ANSWERS
     app.add_middleware(Gate, key=key, room=room, note=metrics.note_request)
     app.exception_handler(HTTPException)(lambda own, error: error_response(own.url.path, error))
     for path, kind in _PROTOCOLS.items():
@@ -52,10 +51,7 @@ def build_app(served: Served, worker: Worker, key: str | None) -> FastAPI:
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Json:
-        def count(body: bytes) -> int:
-            return len(exchanges.read(Message, body).prompts(served)[0].ids)
-
-        return {"input_tokens": await asyncio.to_thread(count, await request.body())}
+        return {"input_tokens": await exchanges.count_tokens(Message, request)}
 
     @app.api_route("/v1/models", methods=["GET", "OPTIONS"])
     async def models() -> Json:
@@ -78,13 +74,6 @@ def build_app(served: Served, worker: Worker, key: str | None) -> FastAPI:
     async def report() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    _add_routes_of_transformers(app, served, worker)
-    return app
-
-
-def _add_routes_of_transformers(app: FastAPI, served: Served, worker: Worker) -> None:
-    """Those that `transformers serve` has beside the protocols', and that its clients use."""
-
     @app.post("/load_model")
     async def load_model(request: Request) -> Response:
         served.check_name(read_json(await request.body()).get("model"))
@@ -96,25 +85,21 @@ def _add_routes_of_transformers(app: FastAPI, served: Served, worker: Worker) ->
         worker.forget()
         return {"status": "ok"}
 
-    @app.post("/v1/systemone")
-    async def decide(request: Request) -> Json:
-        body, answer = read_json(await request.body()), compat.answer_questions()
-        if compat.is_missing(answer):
-            raise HTTPException(404, f"{compat.RELEASE} has no decision pipeline.")
-        served.check_name(body.get("model"))
-        with blaming("questions"):
-            asked = {"assets": {}, **{name: body[name] for name in body.keys() - {"model"}}}
-            given = served.model, served.processor or served.tokenizer, asked, None
-            answers, tokens = await asyncio.wrap_future(worker.alone.submit(answer, *given))
-        usage = {"input_tokens": tokens, "output_tokens": 0}
-        return {"model": served.name, "answers": answers, "usage": usage}
+    return app
 
 
 class Server(uvicorn.Server):
     """It stops with its worker, and a signal stops both."""
 
-    def __init__(self, served: Served, worker: Worker, key: str | None, **address: Any) -> None:
-        app, self._worker = build_app(served, worker, key), worker
+    def __init__(
+        self,
+        served: Served,
+        worker: Worker,
+        key: str | None,
+        access: MediaAccess | None = None,
+        **address: Any,
+    ) -> None:
+        app, self._worker = build_app(served, worker, key, access or MediaAccess()), worker
         super().__init__(uvicorn.Config(app, **address, timeout_graceful_shutdown=_GRACE_SECONDS))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from hf_hybrid_spec.hf.constraint import schema_grammar
+from hf_hybrid_spec.hf.constraint import grammar_of_rule
 from hf_hybrid_spec.hf.requests import RequestError
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.fields import (
@@ -14,7 +14,6 @@ from hf_hybrid_spec.serving.fields import (
     Json,
     Messages,
     TopLogprobs,
-    checked_schema,
     effort_options,
 )
 from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
@@ -67,6 +66,7 @@ class Chat(_OpenAI):
     refused: ClassVar = {
         **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
         **{"functions": ([],), "function_call": ("none",), "modalities": (["text"],)},
+        **{"echo": (False,), "best_of": (1,)},
     }
 
     messages: Messages
@@ -89,9 +89,9 @@ class Chat(_OpenAI):
 
     def prompts(self, served: Served) -> list[Prompt]:
         tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
-        schema = checked_schema(self.response_format, "response_format")
+        rule = self.answer_rule(self.response_format, "response_format")
         options = effort_options(self.reasoning_effort) | (self.chat_template_kwargs or {})
-        conversation = Conversation(self.messages, tools, schema, options)
+        conversation = Conversation(self.messages, tools, rule, options)
         return [encode_conversation(served, conversation, "messages")]
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
@@ -158,13 +158,11 @@ class Completion(_OpenAI):
         given: list[Any] = [self.prompt] if is_one else list(self.prompt)
         if len(given) * self.choices() > limits.CHOICES:
             raise RequestError("prompt", f"its number, times `n`, may be at most {limits.CHOICES}")
-        schema = checked_schema(self.response_format, "response_format")
+        grammar = grammar_of_rule(self.answer_rule(self.response_format, "response_format"))
         rows = [checked(served, self._ids(served, own), "prompt") for own in given]
         decode = served.tokenizer.decode
         self._texts = [(p if isinstance(p, str) else decode(p)) if self.echo else "" for p in given]
-        return [
-            Prompt(ids, grammar=None if schema is None else schema_grammar(schema)) for ids in rows
-        ]
+        return [Prompt(ids, grammar=grammar) for ids in rows]
 
     def _ids(self, served: Served, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

@@ -5,6 +5,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -12,11 +13,15 @@ from fastapi import HTTPException, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic_core import from_json
 
+from hf_hybrid_spec.hf.constraint import Unenforceable
 from hf_hybrid_spec.hf.requests import RequestError, blaming
+from hf_hybrid_spec.hf.text import StopTexts
 from hf_hybrid_spec.serving import limits
+from hf_hybrid_spec.serving.fetching import MediaAccess
 from hf_hybrid_spec.serving.fields import Call, Json
 from hf_hybrid_spec.serving.gate import BUSY, described
 from hf_hybrid_spec.serving.metrics import Metrics
+from hf_hybrid_spec.serving.prompts import Prompt, with_media
 from hf_hybrid_spec.serving.reply import Event, Reply
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.worker import Order, Stopped, Worker
@@ -38,22 +43,29 @@ def read_json(body: bytes) -> Json:
 class Exchanges:
     """It is used from the event loop alone. Tokenizing and compiling run in other threads."""
 
-    def __init__(self, served: Served, worker: Worker, metrics: Metrics) -> None:
-        self._served, self._worker, self._metrics = served, worker, metrics
+    def __init__(
+        self, served: Served, worker: Worker, metrics: Metrics, access: MediaAccess
+    ) -> None:
+        self._served, self._worker, self._metrics, self._access = served, worker, metrics, access
         self._open: dict[Reply, Order] = {}
+        # Media have a thread of their own, so that no text waits for them.
+        self._decoding = ThreadPoolExecutor(1)
+        self._decoded_requests = asyncio.Semaphore(limits.DECODED_REQUESTS)
         metrics.running.set_function(lambda: min(len(self._open), worker.rows))
         metrics.waiting.set_function(lambda: max(len(self._open) - worker.rows, 0))
 
-    def read(self, kind: type[Call], body: bytes) -> Call:
-        call = kind.read(read_json(body))
-        self._served.check_name(call.model)
-        return call
+    async def count_tokens(self, kind: type[Call], request: Request) -> int:
+        _, prompts = await self._read(kind, request, request.state.cleanup)
+        return len(prompts[0].ids)
 
     async def answer(self, kind: type[Call], request: Request) -> Response:
         """A stream opens with its first token, so that a refusal still has a status of its own."""
         start, queue = time.perf_counter(), Queue()
-        call, replies = await asyncio.to_thread(self._prepare, kind, await request.body())
-        self._submit(replies, queue, request.state.cleanup)
+        # This closes once the answers are written, however slowly the client then reads them.
+        writing = request.state.cleanup.enter_context(ExitStack())
+        call, prompts = await self._read(kind, request, writing)
+        replies = await asyncio.to_thread(self._replies, call, prompts)
+        self._submit(replies, queue, writing)
         events = _events(call, queue, len(replies))
         first = await anext(events)
         self._metrics.first_token.observe(time.perf_counter() - start)
@@ -78,23 +90,50 @@ class Exchanges:
 
         return StreamingResponse(stream(), media_type="text/event-stream")
 
-    def _prepare(self, kind: type[Call], body: bytes) -> tuple[Call, list[Reply]]:
-        call, served, replies = self.read(kind, body), self._served, list[Reply]()
-        if served.model.main_input_name == "input_features":
-            raise RequestError("model", "it only transcribes, at /v1/audio/transcriptions")
-        options = call.stops(), call.alternatives(), call.continues_prompt
-        for prompt in call.prompts(served):
-            for request in call.requests(served, prompt):
-                with blaming(None):
-                    task = served.tasks(request, key=len(replies))
-                with blaming("generation_config"):  # its `eos_token_id` is read here
-                    replies.append(Reply(served, prompt, task, *options))
-        return call, replies
+    async def _read(
+        self, kind: type[Call], request: Request, writing: ExitStack
+    ) -> tuple[Call, list[Prompt]]:
+        call, prompts = await asyncio.to_thread(self._read_text, kind, await request.body())
+        return call, [await self._read_media(prompt, writing) for prompt in prompts]
 
-    def _submit(self, replies: list[Reply], queue: Queue, cleanup: ExitStack) -> None:
+    def _read_text(self, kind: type[Call], body: bytes) -> tuple[Call, list[Prompt]]:
+        call = kind.read(read_json(body), self._served)
+        if self._served.model.main_input_name == "input_features":
+            raise RequestError("model", "it only transcribes, at /v1/audio/transcriptions")
+        return call, call.prompts(self._served)
+
+    async def _read_media(self, prompt: Prompt, writing: ExitStack) -> Prompt:
+        """The decoded media are held until `writing` closes."""
+        if prompt.unread is None:
+            return prompt
+        with blaming(prompt.unread.field):
+            contents = await self._access.read(prompt.unread.urls)
+        await self._decoded_requests.acquire()
+        writing.callback(self._decoded_requests.release)
+        decoded = self._decoding.submit(with_media, self._served, prompt, contents)
+        prompt = await asyncio.wrap_future(decoded)
+        writing.callback(prompt.media.clear)
+        return prompt
+
+    def _replies(self, call: Call, prompts: list[Prompt]) -> list[Reply]:
+        served, replies = self._served, list[Reply]()
+        stops = StopTexts(call.stops(), served.tasks.special_tokens)
+        for prompt, request in call.requests(served, prompts):
+            with blaming(None):
+                task = served.tasks(request, key=len(replies))
+            options = stops, call.alternatives(), call.continues_prompt
+            replies.append(Reply(served, prompt, task, *options))
+        return replies
+
+    def _submit(self, replies: list[Reply], queue: Queue, writing: ExitStack) -> None:
         def deliver(reply: Reply, update: Update) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._read_update, reply, update, queue)
+                loop.call_soon_threadsafe(receive, reply, update)
+
+        def receive(reply: Reply, update: Update) -> None:
+            self._read_update(reply, update, queue)
+            if reply not in self._open and self._open.keys().isdisjoint(replies):
+                writing.close()
 
         if self._worker.is_stopped:
             raise Stopped
@@ -103,7 +142,7 @@ class Exchanges:
         loop = asyncio.get_running_loop()
         for reply in replies:
             self._open[reply] = Order(reply.task, partial(deliver, reply))
-            cleanup.callback(self._end, reply)
+            writing.callback(self._end, reply)
             self._worker.submit(self._open[reply])
 
     def _read_update(self, reply: Reply, update: Update, queue: Queue) -> None:
@@ -126,8 +165,11 @@ class Exchanges:
 async def _events(call: Call, queue: Queue, replies: int) -> AsyncIterator[list[Event]]:
     while replies:
         events = await queue.get()
+        if isinstance(events, Unenforceable):
+            raise RequestError(None, str(events)) from events
         if isinstance(events, Exception):
-            if call.generation_config and not isinstance(events, Stopped):  # any value may be there
+            # Sound settings can still go badly together, as when they forbid every token.
+            if call.generation_config.model_fields_set and not isinstance(events, Stopped):
                 raise RequestError("generation_config", f"{events!s:.500}") from events
             raise events
         replies -= sum(event.what == "ends" for event in events)

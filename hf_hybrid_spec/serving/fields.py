@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
-from transformers import GenerationConfig
 
-from hf_hybrid_spec.data.prompts import prediction_texts, response_schema
-from hf_hybrid_spec.hf.constraint import schema_grammar
-from hf_hybrid_spec.hf.requests import Request, RequestError, blaming
-from hf_hybrid_spec.serving import limits
+from hf_hybrid_spec.data.prompts import prediction_texts
+from hf_hybrid_spec.data.schemas import response_schema
+from hf_hybrid_spec.hf.constraint import answer_rule
+from hf_hybrid_spec.hf.prediction import encode
+from hf_hybrid_spec.hf.requests import WARPERS, Request, RequestError, blaming, sampling_settings
+from hf_hybrid_spec.serving import extensions, limits
 from hf_hybrid_spec.serving.prompts import Prompt
 from hf_hybrid_spec.serving.reply import Event, Reply
 from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.serving.settings import FIELD, Bias, Length, RowSettings, Tokens, read_settings
 
 Json = dict[str, Any]
 Budget = Annotated[int, Field(ge=1)]
@@ -25,12 +27,16 @@ TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS)]
 Messages = Annotated[list[Json], Field(min_length=1, max_length=limits.MESSAGES)]
-_COLDEST = 1e-5  # a lower temperature is greedy
-_WARPERS = ("temperature", "top_p", "top_k", "min_p")
-_NOT_SETTINGS = (
-    "num_return_sequences",
-    "return_dict_in_generate",
-)  # they shape generate()'s result
+_MOST_CHARACTERS = {
+    "tools": limits.TOOLS_CHARACTERS,
+    **dict.fromkeys(
+        (
+            *("response_format", "text", "output_config", "output_format", "tool_choice"),
+            *("chat_template_kwargs", "reasoning", "reasoning_effort", *extensions.CONSTRAINTS),
+        ),
+        limits.FIELD_CHARACTERS,
+    ),
+}
 
 
 class Call(BaseModel):
@@ -53,13 +59,20 @@ class Call(BaseModel):
     repetition_penalty: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-1e30, le=1e30)]] | None = None
+    logit_bias: Annotated[dict[int, Bias], Field(max_length=limits.LISTED_TOKENS)] | None = None
     stop: Stops | Stop | None = None
     prediction: Any = None
     cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     chat_template_kwargs: Json | None = None
-    generation_config: str | Json | None = None  # any settings of Transformers, as JSON
+    generation_config: RowSettings = RowSettings()
+    stop_strings: Stops | Stop | None = None  # those of the `generation_config`
+    # These are vLLM's and llama.cpp's.
+    min_tokens: Length | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: Tokens | None = None
+    n_predict: Annotated[int, Field(ge=-1)] | None = None
     _asks_to_sample: bool = False
+    _rules: dict[str, str]  # for the answer, by the field that asks for each
 
     def prompts(self, served: Served) -> list[Prompt]:
         raise NotImplementedError
@@ -88,75 +101,134 @@ class Call(BaseModel):
         return None
 
     def stops(self) -> list[str]:
-        return [*filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or [])]
+        lists = (
+            [stop] if isinstance(stop, str) else stop for stop in (self.stop, self.stop_strings)
+        )
+        return [text for texts in lists for text in texts or () if text]
 
     @classmethod
-    def read(cls, body: Json) -> "Call":
+    def read(cls, body: Json, served: Served) -> "Call":
         """A setting of `generation_config` that is also a field is checked as that field."""
-        for name, harmless in cls.refused.items():
+        served.check_name(body.get("model"))
+        for name, harmless in (extensions.REFUSED | cls.refused).items():
             if body.get(name) not in (None, *harmless):
                 raise RequestError(name, "this server does not support it")
-        for name in "tools", "response_format", "text", "output_config", "output_format":
-            most = limits.TOOLS_CHARACTERS if name == "tools" else limits.SCHEMA_CHARACTERS
+        for name, most in _MOST_CHARACTERS.items():
             if len(json.dumps(body.get(name), ensure_ascii=False)) > most:
                 raise RequestError(name, f"it may have at most {most:,} characters")
-        with blaming("generation_config"):
-            given = body.get("generation_config") or {}
-            settings = {**(json.loads(given) if isinstance(given, str) else given)}
-            if unknown := settings.keys() - vars(GenerationConfig()).keys() - {"seed"}:
-                raise ValueError(f"it has no setting `{min(unknown)}`")
-        fields = {name: settings.pop(name, None) for name in (*_WARPERS, "seed")}
-        fields |= {"stop": settings.pop("stop_strings", None)}
-        fields |= {"repetition_penalty": settings.pop("repetition_penalty", None)}
+        settings, fields = read_settings(body.get(FIELD) or {}, served.model.generation_config)
         fields |= {name: value for name, value in body.items() if value is not None}
-        call = cls.model_validate(fields | {"generation_config": settings})
-        call._asks_to_sample = any(body.get(name) is not None for name in _WARPERS)
+        call = cls.model_validate(fields | {FIELD: settings})
+        served.tasks.check_tokens(FIELD, settings.tokens())
+        served.tasks.check_tokens("stop_token_ids", call.stop_token_ids or ())
+        call._asks_to_sample = any(body.get(name) is not None for name in WARPERS)
+        call._rules = extensions.constraint_rules(body)
         return call
 
-    def requests(self, served: Served, prompt: Prompt) -> Iterator[Request]:
-        """One for each choice."""
-        with blaming("prediction"):
-            prediction = () if self.prediction is None else prediction_texts(self.prediction)
-            if sum(map(len, prediction)) > limits.PREDICTION_CHARACTERS:
-                raise ValueError(f"it may have at most {limits.PREDICTION_CHARACTERS:,} characters")
-        settings, own = self._settings(served), served.model.generation_config.max_new_tokens
-        budget = settings.pop("max_new_tokens", None)
-        if not (budget is None or (type(budget) is int and budget > 0)):
-            raise RequestError("generation_config", "`max_new_tokens` must be 1 or more")
-        budget = self.budget() or budget or max(own or 0, self.default_budget)
+    def answer_rule(self, response_format: Any, name: str) -> str | None:
+        """The rule that the answer must follow, if any. `name` is the field of the format."""
+        with blaming(name):
+            schema = response_schema(response_format)
+            rules = self._rules | ({} if schema is None else {name: answer_rule(schema)})
+        if len(set(rules.values())) > 1:
+            first, *others = rules
+            raise RequestError(first, f"an answer can have one constraint, so leave out {others}")
+        return next(iter(rules.values()), None)
+
+    def requests(self, served: Served, prompts: list[Prompt]) -> Iterator[tuple[Prompt, Request]]:
+        """One for each choice of each prompt."""
+        answers = len(prompts) * self.choices()
+        self._check_multiples(answers)
+        prediction, settings = self._prediction(served, answers), self._settings(served)
         penalties = self.presence_penalty or 0.0, self.frequency_penalty or 0.0
-        has_state = any(penalties) or prompt.grammar or self.alternatives() is not None
-        if has_state and (
-            settings.get("num_beams", 1) != 1 or "prompt_lookup_num_tokens" in settings
-        ):
-            reason = "its decoding method does not go with penalties, logprobs or grammars"
-            raise RequestError("generation_config", reason)
-        request = Request(prompt.ids, budget, settings, *penalties, self.logit_bias or {})
-        request = replace(request, grammar=prompt.grammar, media=prompt.media)
         seed = secrets.randbits(63) if self.seed is None else self.seed
-        for choice in range(self.choices()):
-            own_seed = (seed + choice * 0x9E3779B97F4A7C15) % 2**64  # far from the next `seed`'s
-            yield replace(request, prediction=prediction, seed=own_seed, salt=self.cache_salt)
+        for prompt in prompts:
+            budget = self._budget_after(served, prompt)
+            self._check_combination(prompt, budget, answers)
+            request = Request(
+                prompt.ids,
+                budget,
+                settings,
+                *penalties,
+                logit_bias=self.logit_bias or {},
+                grammar=prompt.grammar,
+                prediction=prediction,
+                media=prompt.media,
+                salt=self.cache_salt,
+            )
+            for choice in range(self.choices()):
+                # The step keeps a choice's seed far from those of the next `seed`.
+                yield prompt, replace(request, seed=(seed + choice * 0x9E3779B97F4A7C15) % 2**64)
+
+    def _check_multiples(self, answers: int) -> None:
+        if answers * (self.generation_config.num_beams or 1) > limits.CHOICES:
+            reason = f"`num_beams`, times the answers, may be at most {limits.CHOICES}"
+            raise RequestError(FIELD, reason)
+        listed = {
+            "logit_bias": len(self.logit_bias or ()),
+            "stop_token_ids": len(self.stop_token_ids or ()),
+            FIELD: sum(1 for _ in self.generation_config.tokens()),
+        }
+        if answers * sum(listed.values()) > limits.LISTED_TOKENS:
+            reason = f"its tokens, times the answers, may be at most {limits.LISTED_TOKENS:,}"
+            raise RequestError(max(listed, key=listed.__getitem__), reason)
+
+    def _prediction(self, served: Served, answers: int) -> list[list[int]]:
+        with blaming("prediction"):
+            texts = () if self.prediction is None else prediction_texts(self.prediction)
+            sizes = {"characters": sum(map(len, texts)), "texts": len(texts)}
+            most = {"characters": limits.PREDICTION_CHARACTERS, "texts": limits.PREDICTION_TEXTS}
+            for unit, size in sizes.items():
+                if answers * size > most[unit]:
+                    raise ValueError(
+                        f"its {unit}, times the answers, may be at most {most[unit]:,}"
+                    )
+            return encode(texts, served.tokenizer)
+
+    def _budget_after(self, served: Served, prompt: Prompt) -> int:
+        """The first limit that the request gives, or else the default, within the context."""
+        settings = self.generation_config
+        budget = self.budget() or settings.max_new_tokens or max(self.n_predict or 0, 0)
+        if not budget and settings.max_length is not None:
+            budget = settings.max_length - len(prompt.ids)
+            if budget < 1:
+                raise RequestError(FIELD, "`max_length` must be more than the prompt's tokens")
+        default = max(served.model.generation_config.max_new_tokens or 0, self.default_budget)
+        return min(budget or default, served.tasks.context - len(prompt.ids))
+
+    def _check_combination(self, prompt: Prompt, budget: int, answers: int) -> None:
+        settings, alternatives = self.generation_config, self.alternatives()
+        has_penalty = self.presence_penalty or self.frequency_penalty
+        has_state = has_penalty or prompt.grammar or alternatives is not None
+        if has_state and (settings.num_beams or 1) > 1:
+            raise RequestError(FIELD, "beams do not go with penalties, logprobs or grammars")
+        if (self.min_tokens or 0) > budget:
+            raise RequestError("min_tokens", f"this answer may have at most {budget} tokens")
+        delays = {"min_tokens": self.min_tokens, "ignore_eos": self.ignore_eos}
+        delays[FIELD] = settings.min_new_tokens or settings.min_length
+        for name, is_asked in delays.items():
+            if is_asked and prompt.grammar:
+                raise RequestError(name, "an answer with a constraint ends when that is met")
+        if alternatives is not None and answers * budget * (1 + alternatives) > limits.LOGPROBS:
+            reason = f"a request may get at most {limits.LOGPROBS:,}; lower its limit of tokens"
+            raise RequestError("logprobs", reason)
 
     def _settings(self, served: Served) -> Json:
         """Any field of sampling turns it on, whatever the checkpoint's default is."""
-        assert isinstance(self.generation_config, dict)
-        config = served.model.generation_config
-        given = self.generation_config | self.model_dump(include={"repetition_penalty"})
-        settings = {k: v for k, v in given.items() if v is not None and k not in _NOT_SETTINGS}
-        warpers = self.model_dump(include=set(_WARPERS), exclude_none=True)
-        samples = settings.get("do_sample", self._asks_to_sample or config.do_sample)
-        if not samples or warpers.get("temperature", 1) < _COLDEST:
-            return settings | {"do_sample": False}
-        top_k = max(warpers.get("top_k", config.top_k or 0), 0)  # Transformers would take 50
-        return settings | warpers | {"do_sample": True, "top_k": top_k}
-
-
-def checked_schema(response_format: Any, name: str) -> Json | None:
-    with blaming(name):
-        if (schema := response_schema(response_format)) is not None:
-            schema_grammar(schema)
-        return schema
+        checkpoint = served.model.generation_config
+        settings = self.generation_config.for_transformers()
+        for budget in "max_new_tokens", "max_length":
+            settings.pop(budget, None)
+        if self.repetition_penalty is not None:
+            settings["repetition_penalty"] = self.repetition_penalty
+        if self.min_tokens:
+            settings["min_new_tokens"] = self.min_tokens
+        if self.ignore_eos or self.stop_token_ids:
+            ends = set() if self.ignore_eos else served.tasks.eos_under(settings)
+            settings["eos_token_id"] = sorted({*ends, *(self.stop_token_ids or ())})
+        warpers = self.model_dump(include=set(WARPERS), exclude_none=True)
+        samples = settings.get("do_sample", self._asks_to_sample or checkpoint.do_sample)
+        return settings | sampling_settings(warpers, samples, checkpoint)
 
 
 def effort_options(effort: str | None) -> Json:

@@ -7,7 +7,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from hf_hybrid_spec.hf.requests import blaming
-from hf_hybrid_spec.serving.fields import Budget, Call, Json, Messages, Stops, checked_schema
+from hf_hybrid_spec.serving.fields import Budget, Call, Json, Messages, Stops
 from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
 from hf_hybrid_spec.serving.prompts import Conversation, Prompt, encode_conversation
 from hf_hybrid_spec.serving.reply import Block, Event, Reply
@@ -52,7 +52,7 @@ class Message(Call):
         with blaming("messages"):
             turns = [{"role": "system", "content": self.system}] * bool(self.system)
             turns += [turn for message in self.messages for turn in _turns(message)]
-        given = turns, self._tools(), checked_schema(format, "output_config"), options
+        given = turns, self._tools(), self.answer_rule(format, "output_config"), options
         conversation = Conversation(*given, separator="\n", continues=True)
         return [encode_conversation(served, conversation, "messages")]
 

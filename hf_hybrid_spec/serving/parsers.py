@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from hf_hybrid_spec.data.messages import parsed
+from hf_hybrid_spec.hf.text import overlap
 from hf_hybrid_spec.serving.tools import CLOSE, OPEN
 
 TEXT, REASONING, CALL = "text", "reasoning", "call"
@@ -16,14 +17,6 @@ class Piece(NamedTuple):
     kind: str
     text: str  # of a call, all its arguments as JSON
     name: str = ""  # of a call's function
-
-
-def overlap(text: str, marker: str) -> int:
-    """How many of the text's last characters might turn out to begin the marker."""
-    start = max(len(text) - len(marker) + 1, 0)
-    while (start := text.find(marker[0], start)) >= 0 and not marker.startswith(text[start:]):
-        start += 1
-    return 0 if start < 0 else len(text) - start
 
 
 def _call(function: Any) -> Piece:

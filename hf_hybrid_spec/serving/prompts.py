@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -25,10 +25,19 @@ _BILLING = re.compile(r"\A(.*\bcch=)\w+")
 class Conversation:
     messages: list[Message]  # in the form of OpenAI's chat; their parts may be any protocol's
     tools: Tools = field(default_factory=Tools)
-    schema: dict[str, Any] | None = None
+    answer_rule: str | None = None  # in Lark's syntax
     options: dict[str, Any] = field(default_factory=dict)  # for the chat template
     separator: str = " "  # between a message's parts
     continues: bool = False  # whether a last message of the assistant's is the start of the answer
+
+
+@dataclass(frozen=True)
+class UnreadMedia:
+    """What a prompt still lacks. It is fetched and decoded apart from the text of others."""
+
+    field: str  # of the request, that holds the messages
+    urls: list[str]
+    inputs: Callable[[list[bytes]], dict[str, Any]]  # from their contents, all of the model's
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,15 @@ class Prompt:
     grammar: str | None = None
     media: dict[str, Any] = field(default_factory=dict)
     most_calls: int | None = None
+    unread: UnreadMedia | None = None  # until `with_media`, the ids are only those of the text
+
+
+def with_media(served: Served, prompt: Prompt, contents: list[bytes]) -> Prompt:
+    assert prompt.unread is not None
+    with blaming(prompt.unread.field):
+        media = prompt.unread.inputs(contents)
+    ids = checked(served, media.pop("input_ids")[0].tolist(), prompt.unread.field)
+    return replace(prompt, ids=ids, media=media, unread=None)
 
 
 def encode_conversation(served: Served, given: Conversation, name: str) -> Prompt:
@@ -59,7 +77,7 @@ def _encode(served: Served, given: Conversation, name: str) -> Prompt:
     _check_size(served, sum(len(own["content"]) for own in messages), name)
     if messages[0]["role"] in _SYSTEM:  # this value changes with each request of some agents
         messages[0]["content"] = _BILLING.sub(r"\g<1>00000", messages[0]["content"])
-    is_enforced = tools.need_grammar or given.schema is not None
+    is_enforced = tools.need_grammar or given.answer_rule is not None
     shown = template.shown_with_tools() if tools.functions else None
     # A model is left to its own form of calls where we can parse that, and need no grammar for it.
     has_general_form = shown is not None and OPEN in shown and '"arguments":' in shown
@@ -69,16 +87,17 @@ def _encode(served: Served, given: Conversation, name: str) -> Prompt:
     turns, offered = _arranged(template, messages, tools, is_native)
     text = template.apply_chat_template(turns, tools=offered) + begun
     ids = encode_text(served, text, name, adds_special_tokens=template.is_bare)
-    media = template.media_inputs(turns, offered, begun)
-    ids = checked(served, media.pop("input_ids")[0].tolist() if media else ids, name)
+    ids, unread = checked(served, ids, name), None
+    if template.urls:
+        unread = UnreadMedia(name, template.urls, partial(template.inputs, turns, offered, begun))
     reasoning, grammar = _reasoning_tags(served, template, text), None
     new_parser: Any = partial(TagParser, reasoning, bool(tools.functions))
     if has_own_form:
         own = served.tokenizer, served.response_template, text, tools.for_template
         new_parser = partial(TemplateParser, *own)
     if is_enforced:
-        grammar = grammar_for(tools, given.schema, reasoning, partial(_special_token, served))
-    return Prompt(ids, new_parser, grammar, media, None if tools.parallel else 1)
+        grammar = grammar_for(tools, given.answer_rule, reasoning, partial(_special_token, served))
+    return Prompt(ids, new_parser, grammar, most_calls=None if tools.parallel else 1, unread=unread)
 
 
 def _arranged(

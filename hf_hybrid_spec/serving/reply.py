@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hf_hybrid_spec.hf.batcher import Task
+from hf_hybrid_spec.hf.text import AnswerText, StopTexts
 from hf_hybrid_spec.policy.draft import PREDICTION, TARGET
-from hf_hybrid_spec.serving.parsers import CALL, TEXT, Piece, overlap
+from hf_hybrid_spec.serving.parsers import CALL, TEXT, Piece
 from hf_hybrid_spec.serving.prompts import Prompt
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.session.job import Update
@@ -65,26 +66,30 @@ class Reply:
         served: Served,
         prompt: Prompt,
         task: Task,
-        stops: list[str],
+        stops: StopTexts,
         top_logprobs: int | None,
         continues_prompt: bool,
     ) -> None:
         """The task's key is the reply's place among the request's choices."""
         self.task, self.index, self.blocks = task, task.key, list[Block]()
         self.finish: str | None = None  # "stop", "length" or "tool_calls", once it has ended
-        self.stop: str | None = None  # the stop text that ended it
         self.tokens = self.cached = self.predicted = self.drafted = self.reasoned = self.passes = 0
         self.logprobs = list[Logprob]()
-        self._served, self._stops, self._eos = served, stops, served.tasks.eos_of(task)
+        self._served, self._eos = served, served.tasks.eos_under(task.settings)
+        self._min_tokens = task.settings.get("min_new_tokens", 0)
         self._parser, self._most_calls = prompt.new_parser(), prompt.most_calls
         self._top, self._distributions = top_logprobs, Distributions()
         if top_logprobs is not None:
             task.processors.insert(0, self._distributions)
-        # How a token is spelled depends on those before it, so a few are decoded again with it.
-        self._before, self._pending = task.ids[-4:] * continues_prompt, list[int]()
-        self._held = self._space = ""  # what may begin a stop text; what may end a block
-        self._unreleased = deque[Logprob]()  # of the tokens in what is held
-        self._decoded, self._logprobs_sent = 0, 0
+        self._text = AnswerText(served.tokenizer, stops, task.ids if continues_prompt else ())
+        self._space = ""  # what may end a block
+        self._unreleased = deque[Logprob]()  # of the tokens that may begin a stop text
+        self._logprobs_sent = 0
+
+    @property
+    def stop(self) -> str | None:
+        """The stop text that ended the reply, if one did."""
+        return self._text.stop
 
     def text(self, kind: str) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
@@ -107,12 +112,9 @@ class Reply:
             yield from self._advance(None, is_last=True)
 
     def _advance(self, token: int | None, is_last: bool) -> Iterator[Event]:
-        if token is not None and not is_last:
-            if self._top is not None:
-                self._unreleased.append(self._logprob(token))
-            hidden = self._served.special_tokens.get(token)
-            self._pending += [token] * (hidden is None or hidden in self._parser.tags)
-        text = self._until_stop(self._decode(is_last), is_last)
+        text = self._text.end() if token is None or is_last else self._spell(token)
+        while self._unreleased and self._unreleased[0].offset < self._text.released:
+            self.logprobs.append(self._unreleased.popleft())
         is_last |= self.stop is not None
         for piece in self._parser.feed(text, is_last):
             yield from self._add(piece)
@@ -128,29 +130,12 @@ class Reply:
             self.finish = "length" if is_cut else "tool_calls" if self.calls else "stop"
             yield Event("ends", self, logprobs=self.logprobs[self._logprobs_sent :])
 
-    def _decode(self, is_last: bool) -> str:
-        """The pending tokens' text, unless that ends in the middle of a character."""
-        decode, plain = self._served.tokenizer.decode, {"clean_up_tokenization_spaces": False}
-        text = decode(self._before + self._pending, **plain)[len(decode(self._before, **plain)) :]
-        if not self._pending or (text.endswith("\ufffd") and not is_last):
-            return ""
-        self._before, self._pending = self._pending, []
-        self._decoded += len(text)
-        return text
-
-    def _until_stop(self, new: str, is_last: bool) -> str:
-        """The text that is now sure to come before any stop text."""
-        text = self._held + new
-        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
-            end, self.stop = min(found)
-        else:
-            end = len(text) - max([0, *(overlap(text, stop) for stop in self._stops)]) * (
-                not is_last
-            )
-        self._held = text[end:]
-        while self._unreleased and self._unreleased[0].offset < self._decoded - len(self._held):
-            self.logprobs.append(self._unreleased.popleft())
-        return text[:end]
+    def _spell(self, token: int) -> str:
+        if self._top is not None:
+            self._unreleased.append(self._logprob(token))
+        special = self._served.tasks.special_tokens.get(token)
+        is_hidden = special is not None and special not in self._parser.tags
+        return self._text.add(token, is_hidden, may_stop=self.tokens > self._min_tokens)
 
     def _add(self, piece: Piece) -> Iterator[Event]:
         """The space between two blocks belongs to neither. That around a lone text is kept."""
@@ -183,5 +168,5 @@ class Reply:
         row = self._distributions.kept.pop(self.tokens - 1).cpu()
         tops = [*map(entry, row.topk(self._top or 0)[1].tolist())]
         logprob = Logprob(entry(token), top_logprobs=tops)
-        logprob.offset = self._decoded
+        logprob.offset = self._text.decoded
         return logprob

@@ -12,7 +12,6 @@ from hf_hybrid_spec.serving.fields import (
     Json,
     Messages,
     TopLogprobs,
-    checked_schema,
     effort_options,
 )
 from hf_hybrid_spec.serving.parsers import CALL, TEXT
@@ -56,12 +55,12 @@ class Response(Call):
 
     def prompts(self, served: Served) -> list[Prompt]:
         tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
-        schema = checked_schema(self.text.get("format"), "text")
+        rule = self.answer_rule(self.text.get("format"), "text")
         options = effort_options((self.reasoning or {}).get("effort"))
         options |= self.chat_template_kwargs or {}
         with blaming("input"):
             system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-            conversation = Conversation(system + _messages(self.input), tools, schema, options)
+            conversation = Conversation(system + _messages(self.input), tools, rule, options)
         return [encode_conversation(served, conversation, "input")]
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:

@@ -1,23 +1,21 @@
 """The chat template for one request, whose messages may hold images, audio and video."""
 
+import inspect
 import secrets
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from hf_hybrid_spec.data.messages import Message
 from hf_hybrid_spec.hf.requests import RequestError
 from hf_hybrid_spec.serving import limits
+from hf_hybrid_spec.serving.media import VIDEO_FRAMES, MediaDecoder
 from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.target import compat
 
-_VIDEO_FRAMES = 32  # some processors would load them all
 _TRANSCRIPT = (  # for a model that has no template
     "{% for turn in messages %}{{ turn.role | capitalize }}: {{ turn.content }}\n\n{% endfor %}"
     "Assistant:"
 )
-_NOT_FOR_CLIENTS = {
-    *("chat_template", "conversation", "messages", "tools", "add_generation_prompt"),
-    *("tokenize", "return_tensors", "return_dict", "self"),
-}
 
 
 class Template:
@@ -27,15 +25,27 @@ class Template:
     """
 
     def __init__(self, served: Served, options: dict[str, Any]) -> None:
-        if taken := options.keys() & _NOT_FOR_CLIENTS:
-            raise RequestError("chat_template_kwargs", f"`{min(taken)}` cannot be set")
-        self._served, self._options, self._media = served, options, list[dict[str, Any]]()
+        self._served = served
+        self._media: list[dict[str, Any]] = []  # as parts of a message
+        self.urls: list[str] = []  # of the same
         self._mark = secrets.token_hex(8)
         has_own = getattr(served.processor, "chat_template", None) is not None
         self._owner = served.processor if has_own else served.tokenizer
         self.is_bare = self._owner.chat_template is None
         self.chat_template = str(self._owner.chat_template or _TRANSCRIPT)
         self.shows_calls = "tool_calls" in self.chat_template
+        self._options = self._variables_among(options)
+
+    def _variables_among(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A processor would take any other option for its own, such as `images` to load."""
+        arguments = inspect.signature(self._owner.apply_chat_template).parameters.keys()
+        reserved = {*arguments, *self._served.tokenizer.special_tokens_map, "messages", "self"}
+        if taken := options.keys() & reserved - {"documents", "kwargs"}:
+            raise RequestError("chat_template_kwargs", f"`{min(taken)}` cannot be set")
+        if self._owner is not self._served.processor:
+            return options
+        variables = compat.template_variables(self.chat_template)
+        return {name: value for name, value in options.items() if name in variables}
 
     def read(self, content: Any, separator: str) -> str:
         """A message's text, or its parts in the form of any protocol."""
@@ -56,7 +66,8 @@ class Template:
         if kind == "image":
             url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
         elif kind == "input_audio":
-            url = part[kind]["data"] if isinstance(part[kind], dict) else part[kind]
+            data = part[kind]["data"] if isinstance(part[kind], dict) else part[kind]
+            url = data if ":" in data[:8] else f"data:;base64,{data}"
         elif kind in ("image_url", "input_image", "audio_url", "video_url"):
             url = part["image_url" if kind == "input_image" else kind]
             url = url["url"] if isinstance(url, dict) else url
@@ -68,7 +79,8 @@ class Template:
             raise ValueError(f"this model takes no {medium}")
         if len(self._media) == limits.MEDIA:
             raise ValueError(f"a request may have at most {limits.MEDIA} images, sounds or videos")
-        self._media.append({"type": medium, "url": "" + url})
+        self._media.append({"type": medium})
+        self.urls.append("" + url)
         return f"{self._mark}{len(self._media) - 1}{self._mark}"
 
     def apply_chat_template(self, turns: list[Message], **given: Any) -> Any:
@@ -94,19 +106,24 @@ class Template:
             return text if function["name"] in text else None
         return None
 
-    def media_inputs(self, turns: list[Message], tools: Any, begun: str) -> dict[str, Any]:
-        """All of the model's inputs, if there are media. This fetches and decodes them."""
-        if not self._media:
-            return {}
+    def inputs(
+        self, turns: list[Message], tools: Any, begun: str, contents: list[bytes]
+    ) -> dict[str, Any]:
+        """All of the model's inputs. `contents` are the bytes behind `urls`."""
+        kinds = [medium["type"] for medium in self._media]
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "tools": tools}
         if begun:
             turns = [*turns, {"role": "assistant", "content": begun}]
             options |= {"add_generation_prompt": False, "continue_final_message": True}
-        if any(own["type"] == "video" for own in self._media):
+        if "video" in kinds:
             hears = getattr(self._owner, "feature_extractor", None) is not None
-            options |= {"num_frames": _VIDEO_FRAMES, "load_audio_from_video": hears}
+            options |= {"num_frames": VIDEO_FRAMES, "load_audio_from_video": hears}
         try:
-            inputs = self.apply_chat_template(turns, **options)
-        except Exception as error:  # each library that fetches or decodes has errors of its own
+            with ExitStack() as stack:
+                self._media = MediaDecoder(self._owner, stack).parts(kinds, contents)
+                inputs = self.apply_chat_template(turns, **options)
+        except Exception as error:  # each library that decodes has errors of its own
             raise ValueError(f"its media cannot be read: {error}") from error
+        finally:
+            self._media = [{"type": kind} for kind in kinds]
         return dict(inputs.to(self._served.model.device, dtype=self._served.model.dtype))

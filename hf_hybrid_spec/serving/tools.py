@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_hybrid_spec.data.messages import Message, parsed
-from hf_hybrid_spec.hf.constraint import json_rule, schema_grammar
+from hf_hybrid_spec.hf.constraint import Unenforceable, json_rule
 from hf_hybrid_spec.hf.requests import RequestError, blaming
+from hf_hybrid_spec.serving import limits
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _INSTRUCTION = f"""You can call these tools:
@@ -34,6 +35,8 @@ class Tools:
         cls, functions: list[Any], mode: str, allowed: list[str] | None, parallel: bool
     ) -> "Tools":
         """`mode` is "none", "auto" or "required"."""
+        if len(functions) > limits.TOOLS:
+            raise RequestError("tools", f"there may be at most {limits.TOOLS:,}")
         if not all(isinstance(own.get("name"), str) and own["name"] for own in functions):
             raise RequestError("tools", "each function needs a name")
         if not all(isinstance(own.get("parameters") or {}, dict) for own in functions):
@@ -109,11 +112,11 @@ def _spelled(call: dict[str, Any]) -> str:
 
 def grammar_for(
     tools: Tools,
-    schema: dict[str, Any] | None,
+    answer_rule: str | None,
     reasoning: tuple[str, str] | None,
     special: Callable[[str], int | None],
 ) -> str:
-    """Reasoning, then calls or an answer, which is free text if there is no `schema`.
+    """Reasoning, then calls or an answer, which is free text if there is no `answer_rule`.
 
     `reasoning` has the tags around it; the first is empty if the prompt has opened it already.
     `special` gives a tag's token, if that is a special one, which no text matches.
@@ -126,7 +129,7 @@ def grammar_for(
     def text_until(name: str, end: str) -> None:
         rules.append(f"{name}{'[lazy]' * (special(end) is None)}: TEXT {tag(end)}")
 
-    answers = [] if tools.required else ["TEXT" if schema is None else json_rule(schema)]
+    answers = [] if tools.required else [answer_rule or "TEXT"]
     if offered := [f for f in tools.functions if f["name"] in (tools.allowed or [f["name"]])]:
         rules.append(f"call: {' | '.join(map(_call_rule, offered))}")
         rest = f'"\\n" call "\\n" {tag(CLOSE)}'
@@ -144,13 +147,16 @@ def grammar_for(
 
 
 def _call_rule(function: dict[str, Any]) -> str:
-    """A function that is not strict, and whose schema cannot be compiled, takes any object."""
+    """A function that is not strict, and whose schema cannot be compiled, takes any object.
+
+    One whose schema is past a limit is refused.
+    """
     schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
     schema, is_strict = {"type": "object"} | schema, bool(function.get("strict"))
     try:
-        arguments = schema_grammar(schema, is_strict).removeprefix("start: ")
+        arguments = json_rule(schema, is_strict)
     except ValueError as error:
-        if is_strict:
+        if is_strict or not isinstance(error, Unenforceable):
             raise RequestError("tools", f"in {function['name']!r:.80}, {error}") from None
         arguments = json_rule({"type": "object"})
     opening = f'{{"name": {json.dumps(function["name"])}, "arguments": '

@@ -1,17 +1,18 @@
 """OpenAI's transcriptions, for a speech model."""
 
 import asyncio
-import base64
+from contextlib import ExitStack
 from typing import Any
 
+import torch
 from fastapi import Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
 from hf_hybrid_spec.hf.requests import RequestError, blaming
 from hf_hybrid_spec.serving.exchange import sse
+from hf_hybrid_spec.serving.media import MediaDecoder
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.worker import Worker
-from hf_hybrid_spec.target import compat
 
 _REFUSED = ("include", "timestamp_granularities", "known_speaker_names", "known_speaker_references")
 
@@ -39,7 +40,7 @@ def _text(served: Served, worker: Worker, content: bytes, fields: dict[str, Any]
     model, processor, options = served.model, served.processor, dict[str, Any]()
     rate = processor.feature_extractor.sampling_rate
     try:
-        audio = compat.load_audio(base64.b64encode(content).decode(), sampling_rate=rate)
+        audio = MediaDecoder(processor, ExitStack()).sound(content)
     except Exception as error:  # each decoder has errors of its own
         raise RequestError("file", f"it cannot be read as audio: {error!s:.300}") from error
     extraction: dict[str, Any] = {"sampling_rate": rate, "return_tensors": "pt"}
@@ -51,6 +52,7 @@ def _text(served: Served, worker: Worker, content: bytes, fields: dict[str, Any]
     with blaming("temperature"):
         if (temperature := float(fields.get("temperature") or 0)) > 0:
             options |= {"temperature": temperature, "do_sample": True}
+            torch.seed()  # or it would go on from the seed of another client's request
     with blaming("prompt"):
         if fields.get("prompt"):
             ids = processor.get_prompt_ids(fields["prompt"], return_tensors="pt")

@@ -22,6 +22,7 @@ from hf_hybrid_spec.hf.batcher import Batcher, Task
 from hf_hybrid_spec.hf.requests import RequestError
 from hf_hybrid_spec.policy.draft import TARGET, Id
 from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.serving.turns import Turns
 from hf_hybrid_spec.session.job import Update
 from hf_hybrid_spec.session.session import Session
 from hf_hybrid_spec.target.notices import Refusal
@@ -53,6 +54,7 @@ class Worker:
         self._batcher = Batcher(served.model, generator, GenerationConfig(), served.tokenizer)
         self._inbox = SimpleQueue[Order | None]()
         self._orders: dict[Id, Order] = {}  # that the session has
+        self._turns = Turns(served.model)
         self.is_stopped = False
         self.failure: Exception | None = None  # what stopped it, if not `stop`
         self.alone = ThreadPoolExecutor(1)  # for calls of the model's generate(), one at a time
@@ -105,7 +107,9 @@ class Worker:
             return
         for id in [id for id, order in self._orders.items() if order.is_cancelled]:
             session.cancel(id)
-        for update in session.step():
+        with self._turns:
+            updates = session.step()
+        for update in updates:
             order = self._orders.pop(update.id) if update.is_last else self._orders[update.id]
             order.deliver(update)
 
@@ -121,6 +125,7 @@ class Worker:
         """By generate(), which still drafts where it can."""
 
         def should_stop(ids: Tensor, _: Any) -> Tensor:
+            self._turns.let_other_go()
             return ids.new_full([len(ids)], order.is_cancelled or self.is_stopped, dtype=torch.bool)
 
         task, streamer = order.task, _Streamer(order)
@@ -131,7 +136,8 @@ class Worker:
             if self.is_stopped or order.is_cancelled:
                 raise Stopped
             torch.manual_seed(task.seed)  # every job has a seed of its own, so none draws from this
-            output = self._batcher.generate(task, stopping_criteria=[should_stop], **options)
+            with self._turns:
+                output = self._batcher.generate(task, stopping_criteria=[should_stop], **options)
             if self.is_stopped:
                 raise Stopped
             start = 1 if self._model.config.is_encoder_decoder else len(task.ids)

@@ -31,6 +31,7 @@ class WarmStart:
         self._unsaved = defaultdict[str, list[list[int]]](list)  # outputs, by those names
         if history is not None:
             store_of(history).dependents.add(self)
+            store_of(history).folders[folder.folder] = folder
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WarmStart, (self.folder, self._history)

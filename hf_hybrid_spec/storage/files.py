@@ -72,7 +72,8 @@ def check_settings(path: Path, settings: Mapping[str, Any], subject: str) -> Non
     except (ValueError, TypeError) as error:
         raise ValueError(f"Cannot read {path}: {error}.") from error
     for name, value in settings.items():
-        if saved.get(name) != value:
+        is_unknown = name == "weights" and name not in saved  # earlier releases did not note them
+        if saved.get(name) != value and not is_unknown:
             raise ValueError(
                 f"{subject} began with {name} = {saved.get(name)!r}, not {value!r}. Keep that as "
                 "it was, or choose another --output."

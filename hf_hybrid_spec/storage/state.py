@@ -1,4 +1,4 @@
-"""A `state_dir`: entries that outlive a process, and that only ever save time.
+"""A `state_dir`: entries that outlive a process. All but the history can be made again.
 
 An entry is one safetensors file, named by a hash of all that it depends on. It appears whole, by a
 rename, and carries a checksum, so one that is damaged is simply missing.
@@ -8,6 +8,7 @@ import functools
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -30,6 +31,9 @@ FOLDER = "hf-hybrid-spec-1"  # with the format's version. Nothing outside it is 
 HISTORY, PREFIX, LEARNED, COPY = "history", "prefix", "learned", "copy"  # the kinds of entry
 MAX_BYTES, DISK_SHARE = 16 * 2**30, 0.25  # the share is of what would be free without the entries
 MIN_ENTRY_BYTES = 2**20  # that a smaller one counts as, which bounds the number of files
+# The folder is measured again once this share of its limit is written, since others write too.
+_SHARE_BETWEEN_SURVEYS = 1 / 64
+_LOCK = ".lock"
 DELAY_SECONDS = 2.0  # so that a write serves many calls, and seldom competes with the first
 logger = logging.getLogger(__name__)
 
@@ -40,7 +44,7 @@ class Entry(NamedTuple):
 
 
 class StateDir:
-    """Threads and processes may share a folder. The least recently used entries go first."""
+    """Threads and processes may share a folder. The least recently used caches go first."""
 
     def __init__(self, path: PathLike) -> None:
         self.folder = Path(path).expanduser().absolute() / FOLDER
@@ -51,6 +55,7 @@ class StateDir:
         self._writer: threading.Thread | None = None
         self._lock, self._writing = threading.Lock(), threading.Lock()
         self._has_warned = False
+        self._room = 0.0  # the bytes that may be written before the folder is measured again
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StateDir, (self.folder.parent,)
@@ -82,11 +87,13 @@ class StateDir:
         return None
 
     def write(self, name: str, entry: Entry) -> None:
-        """From a job. One that is larger than the whole limit is left out."""
+        """From a job. Room is made first, and an entry for which there can be none is left out."""
         tensors = {key: own.contiguous() for key, own in entry.tensors.items()}
         facts, size = json.dumps(entry.facts), sum(own.nbytes for own in tensors.values())
-        if size > 64 * MIN_ENTRY_BYTES and not self._trim(size):
+        size = max(size + len(facts), MIN_ENTRY_BYTES)
+        if size > self._room and not self._make_room(size):
             return
+        self._room -= size
         header = {"facts": facts, "checksum": _checksum(name, tensors, facts)}
         handle, partial = tempfile.mkstemp(".partial", name, self.folder)
         try:
@@ -99,7 +106,7 @@ class StateDir:
 
     def locked(self) -> FileLock:
         """For a job that reads an entry, and writes it again. A killed process frees it."""
-        return FileLock(self.folder / ".lock", timeout=10, mode=0o600)
+        return FileLock(self.folder / _LOCK, timeout=10, mode=0o600)
 
     def later(self, key: Hashable, job: Callable[[], None]) -> None:
         """Run `job` soon in the background, or as the process ends. It replaces one of this key."""
@@ -115,8 +122,8 @@ class StateDir:
         with self._writing:
             with self._lock:
                 jobs, self._jobs = self._jobs, {}
-            work: list[Callable[[], object]] = [*jobs.values(), self._trim]
-            for job in work if jobs else ():
+            self._room = 0.0
+            for job in jobs.values():
                 try:
                     self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                     job()
@@ -126,11 +133,14 @@ class StateDir:
                     self._has_warned = True
 
     def clear(self) -> None:
-        """Delete all that holds users' text, including what has yet to be written."""
+        """Delete all that holds users' text, including what has yet to be written.
+
+        A killed write leaves a file under any name, so all goes that is not known to hold none.
+        """
         with self._writing, self._lock:
             self._jobs.clear()
-            for kind in HISTORY, PREFIX:
-                for path in self.folder.glob(f"{kind}-*"):
+            for path in self.folder.glob("*"):
+                if not path.name.startswith((LEARNED, COPY, _LOCK)):
                     path.unlink(missing_ok=True)
 
     def _work(self) -> None:
@@ -142,21 +152,27 @@ class StateDir:
                     self._writer = None
                     return
 
-    def _trim(self, needed: int = 0) -> bool:
-        """Whether there is now room for so much more."""
-        entries = []
+    def _make_room(self, needed: int) -> bool:
+        """Remove caches until so much more fits. Returns whether it does."""
+        stats = {}
         for path in self.folder.iterdir():
             with suppress(FileNotFoundError):  # another process has removed it
-                stat = path.stat()
-                size = max(stat.st_size, MIN_ENTRY_BYTES)
-                entries += [(stat.st_mtime_ns, size, path.name)] * (path.name != ".lock")
-        used = sum(size for _, size, _ in entries)
-        limit = min(MAX_BYTES, DISK_SHARE * (shutil.disk_usage(self.folder).free + used))
-        for _, size, name in sorted(entries) if needed <= limit else ():
-            if used + needed > limit:
+                if path.name != _LOCK:
+                    stats[path.name] = path.stat()
+        free = shutil.disk_usage(self.folder).free + sum(stat.st_size for stat in stats.values())
+        limit = min(MAX_BYTES, DISK_SHARE * free)
+        sizes = {name: max(stat.st_size, MIN_ENTRY_BYTES) for name, stat in stats.items()}
+        caches = [name for name in stats if not re.fullmatch(f"{HISTORY}-[0-9a-f]{{32}}", name)]
+        room = limit - sum(sizes.values())
+        if room + sum(sizes[name] for name in caches) < needed:
+            return False
+        wanted = max(needed, _SHARE_BETWEEN_SURVEYS * limit)
+        for name in sorted(caches, key=lambda name: stats[name].st_mtime_ns):
+            if room < wanted:
                 self.remove(name)
-                used -= size
-        return needed <= limit
+                room += sizes[name]
+        self._room = min(room, wanted)
+        return True
 
 
 def name_of(kind: str, *key: object) -> str:

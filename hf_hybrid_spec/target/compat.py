@@ -74,19 +74,10 @@ def response_template(model_type: str) -> Any:
     return next((template for types, template in families if model_type in types), None)
 
 
-def decision_model(name: str) -> Any:
-    """The class of a checkpoint that has a head for the decision pipeline, or None."""
-    find = _find("cli.serving.utils", "decision_model_class")
-    return None if is_missing(find) else find(name)
-
-
-def load_audio(encoded: str, sampling_rate: int) -> Any:
-    """The samples of a sound file, which is given in Base64."""
-    return _find("audio_utils", "load_audio")(encoded, sampling_rate=sampling_rate)
-
-
-def answer_questions() -> Any:
-    return _find("cli.serving.utils", "answer_questions")
+def template_variables(template: str) -> frozenset[str]:
+    """The names that a chat template reads. They are none if this release cannot tell."""
+    find = _find("utils.chat_template_utils", "_get_template_variables")
+    return frozenset() if is_missing(find) else frozenset(find(template))
 
 
 CandidateGenerator: Any = _find("generation.candidate_generator", "CandidateGenerator", object)

@@ -129,6 +129,13 @@ class _SettingsReader:
 
 def checksum(model: Any, others: Iterable[Tensor] = ()) -> bytes | None:
     """Of all the weights, as writing to `.data` leaves no other trace. None if unreadable."""
+    try:
+        return _checksum(model, others)
+    except (RuntimeError, TypeError, AttributeError):  # a kind of tensor that hides its bytes
+        return None
+
+
+def _checksum(model: Any, others: Iterable[Tensor]) -> bytes | None:
     tensors, pinned = [*model.parameters(), *model.buffers(), *others], {}
     elsewhere = defaultdict[torch.device, list[Tensor]](list)
     for tensor in tensors:

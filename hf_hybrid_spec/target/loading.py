@@ -3,6 +3,7 @@
 A name may also be that of a PEFT adapter, or of a checkpoint that was saved quantized.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +11,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+import transformers
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    GenerationMixin,
+)
+from xxhash import xxh3_128
 
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.extras import import_extra
+from hf_hybrid_spec.target.adapters import add_adapter, check_keys
 from hf_hybrid_spec.target.vocabulary import has_vocabulary
 
 _ADAPTER, _QUANTO_MAP = "adapter_config.json", "quanto_qmap.json"
 _WEIGHTS = "model*.safetensors", "pytorch_model*"
+_WEIGHT_FILES = (
+    ("model*.safetensors", "adapter_model.safetensors"),
+    ("pytorch_model*.bin", "adapter_model.bin"),
+)
 _TOKENIZER, _GENERATION = "tokenizer_config.json", "generation_config.json"
 
 
@@ -76,11 +90,43 @@ def base_of(name: str) -> str | None:
 def load_model(
     name: str, argument: str, dtype: str | None, device: str | None, auto: Any = None
 ) -> Any:
+    """`auto` is the class that loads it, if that is not the checkpoint's own."""
     place = pick_device(device)
     with loading(argument, name):
         base = base_of(name)
         model = _checkpoint(base or name, pick_dtype(dtype, str(place)), place, auto)
-        return model if base is None else _adapted(model, name)
+        if base is not None:
+            add_adapter(model, name)
+            _with_own_settings(model, name)
+        return model
+
+
+def weights_digest(name: str) -> str:
+    """A hash of the files that hold a model's weights, and its base's if it is an adapter."""
+    with loading("--model", name):
+        digest = xxh3_128()
+        for home in filter(None, [name, base_of(name)]):
+            for path in _weight_files(home):
+                with open(path, "rb") as file:
+                    hashlib.file_digest(file, lambda: digest)
+        return digest.hexdigest()
+
+
+def _weight_files(name: str) -> list[Path]:
+    """Transformers reads the older format only where there is no other."""
+    for patterns in _WEIGHT_FILES:
+        folder = hub.download(name, list(patterns))
+        if paths := sorted(path for pattern in patterns for path in folder.glob(pattern)):
+            return paths
+    return []
+
+
+def _class_of(name: str) -> Any:
+    """The class that the checkpoint was saved from, so that every command runs the same model."""
+    saved = next(iter(stored_config(name).get("architectures") or ()), "")
+    kind = getattr(transformers, str(saved), None)
+    generates = isinstance(kind, type) and issubclass(kind, GenerationMixin)
+    return kind if generates else AutoModelForCausalLM
 
 
 def _checkpoint(name: str, dtype: str, place: torch.device, auto: Any) -> Any:
@@ -89,26 +135,14 @@ def _checkpoint(name: str, dtype: str, place: torch.device, auto: Any) -> Any:
         model = quanto.QuantizedModelForCausalLM.from_pretrained(name, trust_remote_code=False)
         return _with_own_settings(model._wrapped, name).to(place)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
-    load = (auto or AutoModelForCausalLM).from_pretrained
-    if stored_config(name).get("quantization_config"):  # such a model may refuse to be moved
-        return load(name, device_map=place, **options)
-    return load(name, **options).to(place)
-
-
-def _adapted(model: Any, name: str) -> Any:
-    """The model, with the adapter's layers inside it and unmerged."""
-    peft = import_extra("peft", "peft")
-    config = peft.PeftConfig.from_pretrained(name)
-    if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-        raise ValueError("this adapter rewrites the inputs, which only PEFT's own loop does")
-    # An adapter that was trained with added tokens has the larger embeddings among its weights.
-    weights = peft.load_peft_weights(name, device="cpu")
-    table = model.get_input_embeddings()
-    path = next(path for path, module in model.named_modules() if module is table)
-    for key, saved in weights.items():
-        if key.endswith((f"{path}.weight", f"{path}.base_layer.weight")):
-            model.resize_token_embeddings(len(saved), mean_resizing=False)
-    return _with_own_settings(peft.PeftModel.from_pretrained(model, name).get_base_model(), name)
+    is_quantized = bool(stored_config(name).get("quantization_config"))
+    if is_quantized:  # such a model may refuse to be moved
+        options["device_map"] = place
+    kind = auto or _class_of(name)
+    model, report = kind.from_pretrained(name, output_loading_info=True, **options)
+    if stored_config(name, _ADAPTER):  # it lies beside the weights, and Transformers has loaded it
+        check_keys(report["unexpected_keys"], ())
+    return model if is_quantized else model.to(place)
 
 
 def _with_own_settings(model: Any, name: str) -> Any:

@@ -55,7 +55,8 @@ def sparsity_of(module: Any) -> Sparsity:
         return DENSE
     chance = chosen / len(stacks[0])
     woken = chance * sum(own.numel() for own in stacks)
-    dense = sum(own.weight.numel() for own in module.modules() if isinstance(own, torch.nn.Linear))
+    linear_layers = (layer for layer in module.modules() if isinstance(layer, torch.nn.Linear))
+    dense = sum(layer.in_features * layer.out_features for layer in linear_layers)
     return Sparsity(woken / (woken + dense), chance)
 
 

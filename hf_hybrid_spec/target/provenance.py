@@ -121,12 +121,22 @@ def _layers(value: Any) -> Iterator[Any]:
     elif isinstance(value, functools.partial):
         given = *value.args, *value.keywords.values(), vars(value).get("__wrapped__")
         inner = [value.func, *(own for own in given if isinstance(own, FunctionType | MethodType))]
+    elif _is_trls_forward(value):
+        inner = [inspect.getclosurevars(value).nonlocals["original_forward"]]
     else:
         yield value
         own = {} if isinstance(value, type) else getattr(value, "__dict__", {})
         inner = [own.get("__wrapped__")]
     for each in inner:
         yield from () if each is None else _layers(each)
+
+
+def _is_trls_forward(value: Any) -> bool:
+    """TRL's trainers wrap `forward`. Unless it is asked for a loss, that calls the original."""
+    if not (isinstance(value, FunctionType) and library_of(value) == "trl"):
+        return False
+    code = value.__code__
+    return code.co_name == "_fused_forward" and "original_forward" in code.co_freevars
 
 
 def _identity(value: Any) -> Hashable:

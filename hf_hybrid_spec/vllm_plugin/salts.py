@@ -1,4 +1,4 @@
-"""Bringing a request's `cache_salt` to vLLM's workers, which vLLM itself keeps in its scheduler."""
+"""Bringing a request's `cache_salt` to vLLM's workers. vLLM itself keeps it in its scheduler."""
 
 import functools
 from typing import Any

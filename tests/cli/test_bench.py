@@ -6,8 +6,9 @@ import pytest
 from hf_hybrid_spec import History
 from hf_hybrid_spec.bench import runs
 from hf_hybrid_spec.bench.methods import TIMED, Method, make_method
+from hf_hybrid_spec.bench.recommendation import recommend
 from hf_hybrid_spec.bench.results import Measurement
-from hf_hybrid_spec.bench.summary import recommend, summarize
+from hf_hybrid_spec.bench.summary import summarize
 from tests import tiny
 
 
@@ -138,10 +139,31 @@ def test_workloads_weigh_the_same_and_decoding_leaves_out_the_first_pass():
     assert rows[0].whole == pytest.approx((9 / 2 * 9 / 5) ** 0.5)
 
 
+ATTACH, RECYCLED = "Recommended: hf_hybrid_spec.attach(model),", "sources=['recycled']"
+
+
 @pytest.mark.parametrize(
-    ("seconds", "advice"), [(4.0, "hf_hybrid_spec.attach(model),"), (9.0, "plain generate()")]
+    ("default", "recycled", "advice", "doubt"),
+    [
+        ([4.0, 4.2, 3.9], [5.0] * 3, ATTACH, None),
+        ([9.0, 9.1, 8.9], [9.0] * 3, "Recommended: plain generate()", None),
+        ([4.0, 4.2, 3.9], [2.0, 2.2, 2.1], RECYCLED, None),
+        ([4.0], [2.0], ATTACH, "Fewer than 3 timings of each method cannot tell"),
+        ([9.0], [9.0], ATTACH, "Fewer than 3 timings of each method cannot tell"),
+        ([4.0, 4.2, 3.9], [1.5, 4.4, 4.0], ATTACH, "cannot tell whether 'recycled' is faster"),
+        ([4.0, 9.0, 8.0], [9.0] * 3, ATTACH, "cannot tell whether that is faster than plain"),
+    ],
 )
-def test_the_recommendation_follows_the_clock(seconds, advice):
-    pair = [measured("plain", "a", 0, 8.0), measured("default", "a", 0, seconds)]
-    methods = [Method("plain", ""), make_method("default", None, [])]
-    assert advice in recommend(summarize(pair, ["plain", "default"]), methods)
+def test_the_recommendation_follows_the_clock_only_as_far_as_that_can_tell(
+    default, recycled, advice, doubt
+):
+    seconds = {"plain": [8.0] * len(default), "recycled": recycled, "default": default}
+    timings = [
+        measured(method, "a", case, taken)
+        for method in seconds
+        for case, taken in enumerate(seconds[method])
+    ]
+    methods = [Method("plain", ""), *(make_method(name, None, []) for name in [*seconds][1:])]
+    text = recommend(summarize(timings, [*seconds]), timings, methods)
+    assert advice in text and (RECYCLED in text) == (advice == RECYCLED)
+    assert doubt in text if doubt else "cannot tell" not in text

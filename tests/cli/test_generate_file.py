@@ -219,3 +219,69 @@ def test_a_job_that_dropped_a_rows_input_still_resumes(generate):
     generate(write("in.jsonl", {"prompt": "one"}))
     items = {"prompt": "one", "context": "more", "functions": [{"name": "f"}]}, {"prompt": "two"}
     assert "Wrote 1 rows" in generate(write("in.jsonl", *items)).out
+
+
+def batch_row(**body):
+    return {"body": {"messages": [{"role": "user", "content": "Go on."}], **body}}
+
+
+def plain_text(model, **options):
+    tokenizer = tiny.tokenizer()
+    inputs = tokenizer("Go on.", return_tensors="pt")
+    return tokenizer.decode(model.generate(**inputs, max_new_tokens=20, **options)[0, 6:], True)
+
+
+def test_a_rows_own_sampling_settings_count(generate, model):
+    greedy, (z,) = plain_text(model), tiny.tokenizer().encode("z")
+    settings = [
+        *({"temperature": 1.5, "seed": seed} for seed in (1, 2, 1)),
+        *({"temperature": 0}, {"top_k": 1}, {"logit_bias": {str(z): 100}}),
+        {"temperature": 0, "stop": [greedy[7:11]], "n": 1, "model": "any"},
+        {"temperature": 0, "repetition_penalty": 3},
+    ]
+    generate(write("in.jsonl", *(batch_row(**own) for own in settings)), "--temperature", 0.9)
+    first, second, again, *others = [row["text"] for row in rows().values()]
+    assert first == again != second and greedy not in (first, second)
+    penalized = plain_text(model, repetition_penalty=3.0)
+    assert others == [greedy, greedy, "z" * 20, greedy[: greedy.index(greedy[7:11])], penalized]
+    assert rows()["7"]["finish_reason"] == "stop" and rows()["7"]["new_tokens"] <= 11
+    changed = write("in.jsonl", batch_row(temperature=1.5, seed=3))
+    assert "another prompt" in generate(changed, "--temperature", 0.9, status=1).err
+
+
+def test_a_table_may_hold_them_as_a_spreadsheet_writes_them(generate):
+    generate(write("in.jsonl", batch_row(temperature=1.5, seed=7)))
+    expected = rows()["1"]["text"]
+    OUT.unlink()
+    Path("in.csv").write_text("Prompt;Temperature;Seed\nGo on.;1,5;7.0\n")
+    generate("in.csv")
+    assert rows()["2"]["text"] == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *({"n": 2}, {"logprobs": True}, {"tool_choice": "required"}, {"guided_choice": ["a"]}),
+        *({"temperature": 21.5}, {"seed": "x"}, {"stop": [5]}, {"logit_bias": [1]}),
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(generate, body):
+    error = generate(write("in.jsonl", "sound", batch_row(**body)), status=1).err
+    assert "line 2" in error and f'"{min(body)}"' in error and not OUT.exists()
+
+
+def test_a_job_does_not_resume_on_other_weights(run, prompt_file):
+    def save(seed):
+        tiny.build(seed=seed).save_pretrained("final")
+        tiny.tokenizer().save_pretrained("final")
+
+    job = "generate", "--model", "final", "--prompts", prompt_file("in", "a", "b"), "--output", OUT
+    save(seed=0)
+    run(*job, "--limit", 1)
+    before = OUT.read_bytes()
+    save(seed=1)
+    assert "began with other weights" in run(*job, status=1).err
+    assert OUT.read_bytes() == before
+    save(seed=0)
+    assert "Wrote 1 rows" in run(*job).out

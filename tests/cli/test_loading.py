@@ -8,9 +8,17 @@ import peft
 import pytest
 import torch
 from optimum import quanto
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    BitsAndBytesConfig,
+)
 
 from hf_hybrid_spec.runners.loading import load_for_decoding
+from hf_hybrid_spec.serving.served import Served
 from tests import tiny
 from tests.fused.schemes import dequantized
 from tests.fused.test_formats import WIDE
@@ -104,3 +112,69 @@ def test_an_adapter_that_cannot_be_loaded_says_why(run, monkeypatch):
         assert "hf-hybrid-spec[peft]" in error("tuned")
     Path("base").rename("moved")
     assert "it adapts 'base', which cannot be found" in error("tuned")
+
+
+TEXT_SIZES = {
+    **{"vocab_size": tiny.VOCAB, "hidden_size": 32, "intermediate_size": 64, "head_dim": 32},
+    **{"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1},
+    **{"initializer_range": 0.2, "pad_token_id": 0, "eos_token_id": None},
+}
+VISION_SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+
+
+def with_vision(name):
+    """A checkpoint whose class has a vision tower."""
+    if name == "qwen3_5":
+        text = TEXT_SIZES | {"layer_types": ["full_attention"] * 2}
+        vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+        vision["out_hidden_size"] = 32
+    else:
+        text, vision = TEXT_SIZES | {"model_type": "mistral"}, VISION_SIZES | {"head_dim": 8}
+        vision["num_attention_heads"] = 2
+    config = AutoConfig.for_model(name, text_config=text, vision_config=vision)
+    config.tie_word_embeddings = False
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(config).eval()
+
+
+@pytest.mark.parametrize("trained_as", [AutoModelForCausalLM, AutoModelForImageTextToText])
+@pytest.mark.parametrize("targets", [["up_proj", "lm_head"], r"model\..*layers\.1\.mlp\.up_proj"])
+@pytest.mark.filterwarnings("ignore:Only text can be served")
+def test_an_adapter_works_in_every_command_whichever_class_it_was_trained_on(
+    run, trained_as, targets
+):
+    base = trained_as.from_pretrained(save(with_vision("qwen3_5"), "base"))
+    before = answer_of(base)
+    config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, lora_alpha=64)
+    model = peft.get_peft_model(base, config).eval()
+    save(model, "tuned")
+    assert answer_of(model) != before
+    assert_answers_as(run, "tuned", model)
+    assert answer_of(Served("tuned", tiny.tokenizer(), None, "cpu").model) == answer_of(model)
+
+
+def test_a_checkpoint_that_has_no_causal_class(run):
+    model = with_vision("mistral3")
+    assert_answers_as(run, save(model, "model"), model)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda key: key.replace(".layers.", ".blocks."), "have no place in the model"),
+        (lambda key: None if ".layers.1." in key else key, "has no weights for"),
+    ],
+)
+def test_an_adapter_whose_keys_do_not_match_is_refused(run, edit, message):
+    base = AutoModelForCausalLM.from_pretrained(save(tiny.build(), "base"))
+    save(adapted(base, "default"), "tuned")
+    weights = load_file(path := "tuned/adapter_model.safetensors")
+    save_file({edit(key): weights[key].clone() for key in weights if edit(key)}, path)
+    assert message in run("generate", "--model", "tuned", "hello", status=1).err
+
+
+def test_an_encoder_decoder_is_not_taken_for_its_decoder_alone(run):
+    config = AutoConfig.for_model("bart", vocab_size=tiny.VOCAB, d_model=16, encoder_layers=1)
+    config.decoder_layers = 1
+    save(AutoModelForSeq2SeqLM.from_config(config), "model")
+    assert "an encoder and a decoder" in run("generate", "--model", "model", "hi", status=1).err

@@ -9,6 +9,7 @@ import transformers
 
 from hf_hybrid_spec import GenerateActor
 from tests import tiny
+from tests.data.test_schemas import linked
 from tests.serving import models
 from tests.serving.test_tools import SCHEMA
 
@@ -85,3 +86,23 @@ def test_the_actor_with_a_tokenizer_that_llguidance_cannot_read(tmp_path):
     tiny.tokenizer().save_pretrained(tmp_path)
     (text,) = GenerateActor(tmp_path, schema=SCHEMA)({"prompt": ["hi"]})["generated_text"]
     jsonschema.validate(json.loads(text), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"city": "string"}, "constrains nothing"),
+        ({"$ref": "#"}, "leads only back to itself"),
+        (linked(1500), "levels deep"),
+    ],
+)
+def test_an_unusable_schema_is_refused_wherever_it_is_given(run, folder, schema, message):
+    row = {"prompt": "one", "response_format": {"type": "json_schema", "schema": schema}}
+    assert message in job(run, folder, [row], status=1)
+    Path("schema.json").write_text(json.dumps(schema))
+    assert message in job(run, folder, ["one"], "--schema", "schema.json", status=1)
+    single = "generate", "--model", folder, "--schema", "schema.json", "one"
+    assert message in run(*single, status=1).err
+    with pytest.raises(ValueError, match=message):
+        GenerateActor(folder, schema=schema)
+    assert message in GenerateActor(folder)({name: [row[name]] for name in row})["error"][0]

@@ -105,5 +105,5 @@ def test_the_text_beside_a_call_reaches_the_model():
 def test_tools_that_the_template_ignores_are_listed():
     text = render(tokenizer_with(TEMPLATE), [ASK], [{"name": "stock"}])
     assert text == '[system]You can call these tools:\n[{"name": "stock"}][user]Nails?[assistant]'
-    with pytest.warns(UserWarning, match='"tools" is not used'):
+    with pytest.raises(ValueError, match='"tools" cannot be shown'):
         render(tiny.tokenizer(), [ASK], [{"name": "stock"}])

@@ -57,7 +57,7 @@ def test_files_as_people_save_them(read, name, saved):
         {"messages": [USER, ANSWER]},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]},
         {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "ho"}]},
-        {"turns": ["hi", "and then?"]},
+        {"turns": ["hi"]},
         {"prompt": [USER]},
     ],
 )
@@ -66,8 +66,8 @@ def test_conversations(read, row):
 
 
 def test_a_table_with_options_and_a_cell_of_several_lines(read):
-    text = 'Question,Max New Tokens,System\r\n"a\r\n\r\nb",64.0,be brief\r\nc,,\r\n'
-    first, second = read(gzip.compress(text.encode()), "mine.csv.gz", column="question")
+    text = 'Prompt,Max New Tokens,System\r\n"a\r\n\r\nb",64.0,be brief\r\nc,,\r\n'
+    first, second = read(gzip.compress(text.encode()), "mine.csv.gz")
     assert [message["content"] for message in first.messages] == ["be brief", "a\n\nb"]
     assert (first.id, first.max_new_tokens, second.id, second.max_new_tokens) == (
         "2",
@@ -148,7 +148,8 @@ def test_size_limits(read, monkeypatch):
 
 def test_the_chat_template_is_applied_and_its_refusal_names_the_row(read):
     (prompt,), tokenizer = read({"prompt": "hi", "tools": [{"name": "add"}]}), tiny.tokenizer()
-    assert tokenizer.decode(prompt.encode(tokenizer)) == "hi"
+    with pytest.raises(ValueError, match=r'mine\.jsonl, line 1: its "tools" cannot be shown'):
+        prompt.encode(tokenizer)
     tokenizer.chat_template = (
         "{{ tools[0].name }}|{{ messages[0].content }}|{{ add_generation_prompt }}"
     )
@@ -189,7 +190,7 @@ def test_alpaca(read, column):
     [
         {"custom_id": "a", "body": {"messages": [USER], "max_completion_tokens": 5}},
         {"custom_id": "a", "body": {"input": "hi", "max_output_tokens": 5}},
-        {"task_id": "a", "prompt": "hi", "max_tokens": 5, "body": {"prompt": "not this"}},
+        {"task_id": "a", "prompt": "hi", "max_tokens": 5, "body": "the text of a letter"},
     ],
 )
 def test_requests_and_tasks(read, row):
@@ -304,3 +305,51 @@ def test_no_part_of_a_row_drops_out(read, row, expected):
 def test_a_row_with_several_inputs_is_refused(read):
     with pytest.raises(ValueError, match=r'line 1: "instances" holds 2 inputs'):
         read({"instruction": "Sort", "instances": [{"input": "9 2"}, {"input": "8 3"}]})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "rivals"),
+    [
+        ("a.csv", "instruction,text\nName the city,Ann is in Oslo\n", '"text" and "instruction"'),
+        ("a.csv", "id,prompt,text\n1,Name the city,Ann is in Oslo\n", '"prompt" and "text"'),
+        ("a.csv", "prompt,text\nName the city,Name the city: Oslo\n", '"prompt" and "text"'),
+        ("a.jsonl", {"messages": [USER], "prompt": "bye"}, '"messages" and "prompt"'),
+        ("a.jsonl", {"messages": [USER], "turns": ["bye"]}, '"messages" and "turns"'),
+        ("a.jsonl", {"prompt": "hi", "body": {"input": "bye"}}, '"prompt" and "body"'),
+    ],
+)
+def test_two_fields_that_could_each_be_the_prompt(read, name, content, rivals):
+    with pytest.raises(ValueError, match=f"line [12]: {rivals} could each be the prompt.*--field"):
+        read(content, name)
+    assert len(read(content, name, column=rivals.split('"')[1])) == 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [USER, ANSWER], "prompt": "hi", "turns": 2},
+        {"messages": [USER, ANSWER], "text": "<user>hi<assistant>ho"},
+        {"prompt": "hi", "completion": "ho", "text": "hi ho"},
+    ],
+)
+def test_a_second_form_of_the_same_prompt_is_no_rival(read, row):
+    assert contents(read(row)) == ["hi"]
+
+
+def test_with_a_field_a_tables_other_columns_do_not_reach_the_model(read):
+    table = "ID,Description,System,Context,Tools,Max tokens,Seed\n7,It hums,CRM,web,saw,3,21\n"
+    with pytest.warns(UserWarning, match='"context" or .* is not used'):
+        found = read(table, "a.csv", column="description")
+    assert found == [Prompt("7", "a", [USER | {"content": "It hums"}])]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"turns": ["hi", "and then?"]}, 'its later "turns" follow answers'),
+        ({"prompt": "hi", "tools": "a saw"}, '"tools" must be a list'),
+    ],
+)
+def test_turns_and_tools_that_cannot_be_shown(read, row, message):
+    with pytest.raises(ValueError, match=f"line 1: {message}"):
+        read(row)

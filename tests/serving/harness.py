@@ -20,6 +20,7 @@ from hf_hybrid_spec.cli.main import main
 from hf_hybrid_spec.policy.scheduling import throttle
 from hf_hybrid_spec.runners import reuse as prefix_reuse
 from hf_hybrid_spec.serving.app import Server
+from hf_hybrid_spec.serving.fetching import MediaAccess
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.worker import Worker
 from hf_hybrid_spec.target.loading import load_tokenizer
@@ -84,13 +85,15 @@ class Clients:
 
 
 @contextmanager
-def in_thread(folder, rows=4, **options):
+def in_thread(folder, rows=4, allowed=(), **options):
     """Its `served` and `worker` are within the test's reach."""
     tokenizer = load_tokenizer(str(folder))
     served = Served(str(folder), tokenizer, None, "cpu")
     generator = HybridCandidateGenerator(tokenizer=tokenizer, cost={1: 1, 16: 1.5}, **options)
     worker = Worker(served, generator, rows)
-    server = Server(served, worker, KEY, host=HOST, port=0, log_level="warning")
+    server = Server(
+        served, worker, KEY, MediaAccess(allowed), host=HOST, port=0, log_level="warning"
+    )
     (thread := threading.Thread(target=server.run)).start()
     try:
         wait_until(lambda: server.started)

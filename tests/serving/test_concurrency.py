@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 
 from hf_hybrid_spec.runners.fused import FusedRunner
 from hf_hybrid_spec.serving.reply import Reply
+from tests import tiny
 from tests.serving import harness, models
 from tests.serving.harness import text_of, user, wait_until
 from tests.serving.models import ENDLESS, plain
@@ -121,3 +123,33 @@ def test_a_soak(server):
     before, counts = server.metric(failed), [*map(left_over, range(3))]
     assert server.metric(failed) == before
     assert counts[2] - counts[1] < 2000
+
+
+@pytest.mark.filterwarnings("ignore::hf_hybrid_spec.FallbackWarning")
+def test_a_long_request_does_not_rescale_the_positions_of_its_neighbours(tmp_path, monkeypatch):
+    """LongRoPE keeps a pass's frequencies in the model, so two passes must never overlap."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 128}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "factor": 32.0}
+    model = tiny.build(rope_parameters=rope, vocab_size=models.VOCAB, max_position_embeddings=4096)
+    model.save_pretrained(tmp_path), models.tokenizer().save_pretrained(tmp_path)
+    inside, most, call = set(), [], torch.nn.Module._call_impl
+
+    def counted(module, *args, **kwargs):
+        if type(module) is not type(model):
+            return call(module, *args, **kwargs)
+        inside.add(thread := threading.get_ident())
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            most.append(len(inside))
+            inside.remove(thread)
+
+    monkeypatch.setattr(torch.nn.Module, "_call_impl", counted)
+    with harness.in_thread(tmp_path, fast_linear=False) as server:
+        alone = [text_of(server.chat(f"story {n}")) for n in range(4)]
+        long = {"prompt": "x" * 200, "stream": True, **models.ENDLESS}
+        connection = server.send("POST", "/v1/completions", long)
+        assert connection.getresponse().readline()
+        assert [text_of(server.chat(f"story {n}")) for n in range(4)] == alone
+        connection.close()
+    assert max(most) == 1

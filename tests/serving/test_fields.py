@@ -1,10 +1,13 @@
 """Each field does what its protocol says, with plain decoding as the oracle."""
 
 import json
+import re
 from collections import Counter
 
+import openai
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from tests.serving import models
 from tests.serving.harness import text_of, user
@@ -209,3 +212,71 @@ def test_a_salt_keeps_prefixes_and_history_apart(server):
     assert again[0] > 120 and again[1] > 30 > first[1]
     assert first[0] == other[0] == none[0] == 0
     assert other[1] < 30 and none[1] < 30
+
+
+def test_a_whole_generation_config_is_taken_if_it_asks_for_nothing_else(server):
+    """That is what Transformers' own chat client sends."""
+    config = GenerationConfig.from_pretrained(server.model, max_new_tokens=20)
+    for use_diff in True, False:
+        given = {"generation_config": config.to_json_string(use_diff)}
+        assert text_of(server.chat("hi", max_tokens=None, extra_body=given)) == plain("hi", 20)
+
+
+def test_settings_that_two_fields_give_both_count(server):
+    whole, (z,), (y,) = plain("both"), *map(models.tokenizer().encode, "zy")
+    given = {
+        "generation_config": {"stop_strings": [whole[5:9]], "max_length": len("[u]both[a]") + 30}
+    }
+    assert text_of(server.chat("both", stop="\0", extra_body=given)) == whole[:5]
+    del given["generation_config"]["stop_strings"]
+    assert text_of(server.chat("both", max_tokens=None, extra_body=given)) == whole[:30]
+    given = {"generation_config": {"sequence_bias": [[[z, y], 500.0]]}}
+    assert text_of(server.chat("hi", logit_bias={str(z): 100}, extra_body=given)) == "zy" * 20
+
+
+@pytest.mark.parametrize(
+    ("asked", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["yes.", "né/e"], "regex": None}}, r"yes\.|né/e"),
+        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        ({"structured_outputs": {"regex": r"\d{2}/[a-c]{3}"}}, r"\d{2}/[a-c]{3}"),
+        ({"guided_regex": "[xy]{4}"}, "[xy]{4}"),
+        ({"structured_outputs": {"json": {"enum": [17]}}}, "17"),
+        ({"guided_json": '{"type": "boolean"}'}, "true|false"),
+        ({"json_schema": {"type": "null"}}, "null"),
+    ],
+)
+def test_the_constraints_of_vllm_and_llama_cpp(server, asked, pattern):
+    assert re.fullmatch(pattern, text_of(server.chat("hi", extra_body=asked)))
+    assert re.fullmatch(pattern, server.complete("hi", extra_body=asked).choices[0].text)
+    for more in {"min_tokens": 9}, {"ignore_eos": True}, {"regex": "other"}:
+        with pytest.raises(openai.BadRequestError, match="constraint"):
+            server.chat("hi", extra_body=asked | more)
+
+
+def test_an_answer_goes_on_past_its_end_if_asked(server):
+    def ask(**fields):
+        reply = server.chat("hi", logit_bias={str(models.EOS): 100}, extra_body=fields)
+        return text_of(reply), reply.usage.completion_tokens, reply.choices[0].finish_reason
+
+    assert ask() == ("", 1, "stop")
+    assert ask(min_tokens=9) == (plain("hi", 9), 10, "stop")
+    assert ask(min_tokens=9, stop=plain("hi", 2)) == (plain("hi", 9), 10, "stop")
+    assert ask(ignore_eos=True) == ("", 40, "length")
+
+
+def test_stop_token_ids_and_n_predict(server):
+    whole = plain("hi")
+    stops = {"stop_token_ids": models.tokenizer().encode(whole[6])}
+    assert text_of(server.chat("hi", extra_body=stops)) == whole[: whole.index(whole[6])]
+    assert text_of(server.chat("hi", max_tokens=None, extra_body={"n_predict": 7})) == whole[:7]
+
+
+@both
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [("<s>", "one"), ("e<s>t", "on"), ("et", "on"), ("<s>x", "onetwo"), (">", "onetwo")],
+)
+def test_a_stop_text_may_be_spelled_by_a_special_token(server, script, stream, stop, expected):
+    script(server, "one<s>two")
+    assert text_of(server.chat("hi", stop=stop, stream=stream)) == expected

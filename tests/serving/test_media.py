@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 
 import openai
 import pytest
@@ -100,17 +99,6 @@ def test_load_model_and_reset(server):
         assert server.raw("POST", "/reset")[0] == 200
         usages = [server.chat("to be forgotten " * 4).usage for _ in range(2)]
         assert [own.prompt_tokens_details.cached_tokens for own in usages] == [0, 69]
-
-
-def test_decisions(server):
-    questions = {"ok": {"type": "choice", "instructions": "Is it?", "criteria": {"y": "", "n": ""}}}
-    status, text = server.raw("POST", "/v1/systemone", {"state": "a", "questions": questions})
-    if compat.is_missing(compat.answer_questions()):
-        assert status == 404
-    else:
-        assert status == 200, text
-        assert json.loads(text)["answers"].keys() == {"ok"}
-        assert server.raw("POST", "/v1/systemone", {"state": "a"})[0] == 400
 
 
 def test_transformers_still_knows_the_families_that_bring_no_response_template():

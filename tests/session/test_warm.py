@@ -11,6 +11,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -218,3 +219,37 @@ def test_the_command_line_takes_it(model_folder, tmp_path, monkeypatch):
     flags = ["--model", model_folder, "--state-dir", str(tmp_path), "--max-new-tokens", "4"]
     assert main(["generate", *flags, "Hello"]) == 0
     assert set(folders) == {tmp_path / state.FOLDER}
+
+
+def test_clearing_deletes_what_a_killed_write_left_though_the_generator_is_gone(tmp_path):
+    run(tmp_path)
+    (tmp_path / state.FOLDER / ".tmpA1b2C3").write_bytes(b"keys and values")
+    history = HybridCandidateGenerator(state_dir=tmp_path).history
+    gc.collect()
+    history.clear()
+    left = {path.name.partition("-")[0] for path in (tmp_path / state.FOLDER).iterdir()}
+    assert left <= {state.LEARNED, ".lock"} and state.LEARNED in left
+
+
+def test_it_never_takes_more_than_its_share_of_a_disk_and_never_drops_the_history(
+    tmp_path, monkeypatch
+):
+    """The disk is simulated, and has 32 MiB."""
+    folder, sizes, save = state.StateDir(tmp_path), [], state.save_file
+
+    def used():
+        return sum(path.stat().st_size for path in folder.folder.iterdir())
+
+    def fill():
+        for kind, number in [(state.HISTORY, 0), *((state.PREFIX, n) for n in range(30))]:
+            folder.write(state.name_of(kind, number), state.Entry({"keys": torch.ones(500_000)}))
+        folder.write(state.name_of(state.COPY), state.Entry({"blocks": torch.ones(2_000_000)}))
+
+    monkeypatch.setattr(state.shutil, "disk_usage", lambda _: SimpleNamespace(free=2**25 - used()))
+    monkeypatch.setattr(state, "save_file", lambda *given: (save(*given), sizes.append(used())))
+    folder.later("all", fill)
+    folder.flush()
+    assert len(sizes) == 31 and 2**22 < max(sizes) <= 2**23
+    assert folder.has(state.name_of(state.HISTORY, 0)) and folder.has(
+        state.name_of(state.PREFIX, 29)
+    )

@@ -84,7 +84,9 @@ class Runner:
         self._append(slot, tokens := [*prompt, *output])
         params = SimpleNamespace(max_tokens=budget, eos_token_id=EOS, stop_token_ids=[3])
         data = {"prefill_token_ids": tokens, "prompt_len": len(prompt), "sampling_params": params}
-        sent = NewRequestData.from_request(SimpleNamespace(request_id=name, cache_salt=salt), **data)
+        sent = NewRequestData.from_request(
+            SimpleNamespace(request_id=name, cache_salt=salt), **data
+        )
         self.speculator.add_request(slot, pickle.loads(pickle.dumps(sent)))
 
     def step(self, emitted, **options):

@@ -45,7 +45,8 @@ def _with_bitsandbytes(model: Any) -> Any:
 
     for name, layer in list(model.base_model.named_modules()):  # the output layer stays whole
         # Its CPU kernel takes whole blocks only.
-        if type(layer) is nn.Linear and layer.in_features % 64 == layer.out_features % 32 == 0:
+        is_plain = type(layer) is nn.Linear and hasattr(layer, "weight")
+        if is_plain and layer.in_features % 64 == layer.out_features % 32 == 0:
             shape = layer.in_features, layer.out_features, layer.bias is not None
             small = Linear4bit(*shape, compute_dtype=layer.weight.dtype, quant_type="nf4")
             small.load_state_dict(layer.state_dict())

@@ -21,17 +21,18 @@ class HistoryStore:
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens, self._lock = max_tokens, threading.Lock()
-        self.dependents = WeakSet[Any]()  # cleared with it
+        self.dependents = WeakSet[Any]()  # cleared with it, for as long as they live
+        self.folders: dict[Path, Any] = {}  # that hold its text. They may outlive their generators.
         self.clear()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             state = vars(self) | {"index": self.index.copy()}
-        del state["_lock"], state["dependents"]
+        del state["_lock"], state["dependents"], state["folders"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock(), dependents=WeakSet())
+        vars(self).update(state, _lock=threading.Lock(), dependents=WeakSet(), folders={})
         self.index.sort()
 
     def load(self, contents: Contents) -> None:
@@ -52,7 +53,7 @@ class HistoryStore:
             self.recycled = RecycledTokens(self.max_tokens)
             self._tokenizers = frozenset[str]()  # fingerprints of those that wrote it
             self._loaded = False
-        for dependent in list(self.dependents):
+        for dependent in [*self.dependents, *self.folders.values()]:
             dependent.clear()
 
     def add(self, texts: Iterable[list[int]], since: RecycledTokens | None = None) -> None:

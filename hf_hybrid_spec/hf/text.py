@@ -1,0 +1,145 @@
+"""An answer's text as its tokens arrive: whole characters only, and nothing from a stop text on."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+# A special token that is left out of the text stands in it as a lone surrogate, which no tokenizer
+# decodes to, for as long as it may be part of a stop text.
+_MARKS = [chr(code) for code in range(0xD800, 0xE000)]
+_ANY_MARK = re.compile("[\ud800-\udfff]")
+
+
+def special_tokens_of(tokenizer: Any) -> dict[int, str]:
+    """The tokens that are left out of an answer, each with its text."""
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    tokens = {*tokenizer.all_special_ids, *(token for token in added if added[token].special)}
+    return {token: tokenizer.decode([token]) for token in tokens}
+
+
+def overlap(text: str, marker: str) -> int:
+    """How many of the text's last characters might turn out to begin the marker."""
+    start = max(len(text) - len(marker) + 1, 0)
+    while (start := text.find(marker[0], start)) >= 0 and not marker.startswith(text[start:]):
+        start += 1
+    return 0 if start < 0 else len(text) - start
+
+
+class Detokenizer:
+    """How a token is spelled depends on those before it, and a character may take several."""
+
+    def __init__(self, tokenizer: Any, before: Sequence[int] = ()) -> None:
+        """`before` are the tokens of a text that the answer goes on with."""
+        self._tokenizer = tokenizer
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._pending: list[int] = []  # the tokens that have yet to make a whole character
+        self._stream: Any = None
+        self._restart(before)
+
+    def add(self, token: int) -> str:
+        """The characters that this token completes."""
+        self._pending.append(token)
+        if self._backend is None:
+            return self._add_in_python()
+        try:
+            text = self._stream.step(self._backend, token)
+        except Exception:  # a byte that is no UTF-8 has spoilt the run of bytes before it
+            return self.flush()
+        if text is not None:
+            self._pending = []
+        return text or ""
+
+    def flush(self) -> str:
+        """The text of the tokens that have made no whole character, as plain decoding gives it."""
+        pending = self._pending
+        if pending:
+            self._restart(pending)
+        return self._decode(pending)
+
+    def _add_in_python(self) -> str:
+        """Tokenizers that are not the `tokenizers` library's have no stream."""
+        known, text = self._decode(self._context), self._decode(self._context + self._pending)
+        if text == known or text.endswith(_REPLACEMENT):
+            return ""
+        self._restart(self._pending)
+        return text[len(known) :]
+
+    def _restart(self, before: Sequence[int]) -> None:
+        self._context = self._whole_ending(before) if before else []
+        self._pending = []
+        self._stream = DecodeStream(self._context or None, skip_special_tokens=False)
+
+    def _whole_ending(self, tokens: Sequence[int]) -> list[int]:
+        """The last few tokens, cut between characters, or else those of any whole character."""
+        for count in range(1, _LONGEST_CHARACTER + 1):
+            text = self._decode(tokens[-count:])
+            if text and not text.endswith(_REPLACEMENT):
+                return list(tokens[-count:])
+        return self._tokenizer.encode(".", add_special_tokens=False)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+
+class StopTexts:
+    """A request's stop texts, as ordinary tokens spell them and as special tokens do."""
+
+    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str]) -> None:
+        together = "\n".join(stops)
+        named = [token for token, text in special_tokens.items() if text and text in together]
+        named.sort(key=lambda token: -len(special_tokens[token]))
+        self.marks = dict(zip(named, _MARKS, strict=False))  # by token
+        self.by_spelling = {stop: stop for stop in stops}
+        for stop in stops:
+            marked = stop
+            for token, mark in self.marks.items():
+                marked = marked.replace(special_tokens[token], mark)
+            self.by_spelling[marked] = stop
+
+
+class AnswerText:
+    """Each method returns the text that is now sure to come before any stop text."""
+
+    def __init__(self, tokenizer: Any, stops: StopTexts, before: Sequence[int] = ()) -> None:
+        self._detokenizer, self._stops = Detokenizer(tokenizer, before), stops
+        self._held = ""  # what may begin a stop text
+        self.stop: str | None = None  # the stop text that has ended the answer
+        self.decoded = self.released = 0  # in characters
+
+    def add(self, token: int, is_hidden: bool = False, may_stop: bool = True) -> str:
+        """A hidden token is left out of the text, but counts towards a stop text."""
+        if is_hidden:
+            self._held += self._stops.marks.get(token, "")
+        else:
+            self._hold(self._detokenizer.add(token))
+        if may_stop and (start := self._find_stop()) is not None:
+            return self._release(start)
+        overlaps = (overlap(self._held, spelling) for spelling in self._stops.by_spelling)
+        return self._release(len(self._held) - max(overlaps, default=0))
+
+    def end(self) -> str:
+        self._hold(self._detokenizer.flush())
+        return self._release(len(self._held))
+
+    def _hold(self, text: str) -> None:
+        self._held += text
+        self.decoded += len(text)
+
+    def _find_stop(self) -> int | None:
+        found = [
+            (self._held.index(spelling), stop)
+            for spelling, stop in self._stops.by_spelling.items()
+            if spelling in self._held
+        ]
+        start, self.stop = min(found, default=(None, None))
+        return start
+
+    def _release(self, count: int) -> str:
+        text = _ANY_MARK.sub("", self._held[:count])
+        self._held = self._held[count:]
+        self.released += len(text)
+        return text
