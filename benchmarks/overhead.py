@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_hybrid_spec import History, HybridCandidateGenerator
 from hf_hybrid_spec.data.traces import Trace, read_traces
+from hf_hybrid_spec.kernels.patches import CALL, patched
 from hf_hybrid_spec.policy.context import PolicyConfig, PolicyContext, TargetInfo
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Outcome
@@ -94,21 +95,23 @@ def verifying_seconds(prompt: list[int]) -> list[float]:
         vocab_size=VOCAB, num_hidden_layers=1, max_position_embeddings=2**16, **sizes
     )
     model = AutoModelForCausalLM.from_config(config).eval()
-    generator = HybridCandidateGenerator(cost=FLAT, max_draft_tokens=NODES)
+    generator = HybridCandidateGenerator(cost=FLAT, max_draft_tokens=NODES, fast_linear=False)
     marks, seconds = list[tuple[float, float]](), list[float]()
 
-    def before(*_: Any) -> None:
+    def timed(_: None, **inputs: Any) -> Any:
         assert generator.last_stats is not None
         stats = generator.last_stats
         marks.append((perf_counter(), stats.seconds["draft"]))
         if stats.pass_widths[-1:] == [NODES + 1]:
             (ended, drafted), (now, drafted_now) = marks[-2:]
             seconds.append(now - ended - (drafted_now - drafted))
+        output = model._call_impl(**inputs)
+        marks.append((perf_counter(), marks[-1][1]))
+        return output
 
-    model.register_forward_pre_hook(before)
-    model.register_forward_hook(lambda *_: marks.append((perf_counter(), marks[-1][1])))
     options = {"max_new_tokens": 400, "eos_token_id": VOCAB, "pad_token_id": VOCAB}
-    model.generate(torch.tensor([prompt]), **options, candidate_generator=generator)
+    with patched([((vars(model), CALL), timed)]):  # a hook would make the call decode plainly
+        model.generate(torch.tensor([prompt]), **options, candidate_generator=generator)
     return seconds
 
 

@@ -120,6 +120,12 @@ def primed(sequences, **options):
     return HybridCandidateGenerator(**{"history": history, "cost": FLAT, **options})
 
 
+def vouching():
+    """Within it, the tests' own hooks count as a stock library's."""
+    libraries = {*provenance._HOOK_LIBRARIES, "tests"}
+    return mock.patch.object(provenance, "_HOOK_LIBRARIES", libraries)
+
+
 @contextmanager
 def counting(model):
     """The shape of the ids in each forward pass, but for a probe's. Its hook is vouched for."""
@@ -136,7 +142,7 @@ def counting(model):
         shapes.append(tuple(args[0].shape))
 
     with (
-        mock.patch.object(provenance, "_HOOK_LIBRARIES", {*provenance._HOOK_LIBRARIES, "tests"}),
+        vouching(),
         mock.patch.object(probe, "_unnoticed", uncounted),
         model.get_input_embeddings().register_forward_pre_hook(count),
     ):

@@ -7,10 +7,10 @@ import pytest
 import torch
 import xgrammar
 from outlines.backends import get_json_schema_logits_processor
-from transformers import WhisperForConditionalGeneration
+from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
 from hf_hybrid_spec import attach
-from tests import recipes, schemas
+from tests import recipes, schemas, tiny
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +81,29 @@ def test_a_schema_with_xgrammars_own_processor(loaded, case, capfd):
         lambda own: xgrammar.contrib.hf.LogitsProcessor(compiler.compile_json_schema(own)),
     )
     assert "grammar_matcher" not in capfd.readouterr().err, "xgrammar logged a warning"
+
+
+def test_a_packed_checkpoint_of_compressed_tensors(tmp_path, inputs):
+    """Its layers have no `weight` until its own hook unpacks them, in the first pass."""
+    from compressed_tensors import ModelCompressor, QuantizationConfig, apply_quantization_config
+
+    model = tiny.build(hidden_size=64)
+    scheme = {
+        "targets": ["Linear"],
+        "weights": {"num_bits": 4, "strategy": "group", "group_size": 32},
+    }
+    config = QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    apply_quantization_config(model, config)
+    for name, scale in model.named_parameters():
+        if name.endswith("weight_scale"):
+            scale.data.fill_(0.06)
+    compressor = ModelCompressor.from_pretrained_model(model, "pack-quantized")
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path), compressor.update_config(tmp_path)
+    plain, ours = (AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu") for _ in "12")
+    assert not hasattr(ours.model.layers[0].mlp.up_proj, "weight")
+    expected = plain.generate(**inputs, max_new_tokens=30)
+    generator = attach(ours, tiny.primed(expected))
+    for _ in range(2):
+        assert ours.generate(**inputs, max_new_tokens=30).equal(expected)
+        tiny.assert_speculated(generator, 30)

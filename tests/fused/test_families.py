@@ -236,7 +236,10 @@ def test_a_recurrent_model_that_is_changed_in_mid_call_goes_on_in_its_own_forwar
             given = {"logits_processor": [change], "candidate_generator": generator}
             results.append(model.generate(**options, **given))
     assert results[1].sequences.equal(results[0].sequences)
-    assert generator.last_stats.accepted.total() and generator.last_stats.runner == "chains"
+    assert (
+        generator.last_stats.accepted.total()
+        and "changed the model" in generator.last_stats.fallback_reason
+    )
     torch.testing.assert_close(*(states(own[tiny.CACHE]) for own in results), atol=2e-4, rtol=0)
 
 

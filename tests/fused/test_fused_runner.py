@@ -71,7 +71,7 @@ def test_the_models_own_forward_runs_where_it_steps_aside(inputs):
 
     assert (runner(model), runner(model, fast_linear=False)) == ("fused", "trees")
     with model.model.layers[1].mlp.register_forward_hook(lambda *_: None):
-        assert runner(model) == "trees"
+        assert runner(model, trust_custom_code=True) == "chains"
     assert runner(model) == "fused"
 
 

@@ -1,6 +1,7 @@
 """One generator over many calls, threads, models and failures."""
 
 import gc
+import math
 import sys
 import tracemalloc
 import weakref
@@ -67,19 +68,19 @@ def test_a_failure_in_the_middle_of_a_pass(inputs, name, error, victim):
     model = tiny.build(name, **WIDE)
     drafter = tiny.imitator(model, 0.01)
     generator = HybridCandidateGenerator(drafter, cost=tiny.FLAT, history=False)
-    tiny.assert_same(model, inputs, generator)
-    calls = []
+    passes_left = [math.inf]
 
     def fail(*_):
-        calls.append(None)
-        if len(calls) == 3:
+        passes_left[0] -= 1
+        if not passes_left[0]:
             raise error
 
     layer = (model if victim == "target" else drafter).model.layers[1]
-    hook = layer.register_forward_pre_hook(fail)
-    with pytest.raises(error):
-        model.generate(**inputs, max_new_tokens=60, candidate_generator=generator)
-    hook.remove()
+    with tiny.vouching(), layer.register_forward_pre_hook(fail):
+        tiny.assert_same(model, inputs, generator)  # the probes are then over
+        passes_left[0] = 3
+        with pytest.raises(error):
+            model.generate(**inputs, max_new_tokens=60, candidate_generator=generator)
     tiny.assert_unpatched(torch.nn.ModuleList([model, drafter]))
     tiny.assert_same(model, inputs, generator)
 

@@ -70,8 +70,9 @@ def test_a_model_we_never_saw_that_looks_ahead_is_refused(inputs):
     model = tiny.build()
     model.model.norm.forward = lambda hidden: hidden + hidden.mean(1, True)
     plain = model.generate(**inputs, max_new_tokens=20)
-    with pytest.warns(FallbackWarning, match="several tokens in one pass"):
-        ours = model.generate(**inputs, max_new_tokens=20, candidate_generator=tiny.primed(plain))
+    generator = tiny.primed(plain, trust_custom_code=True)
+    with pytest.warns(FallbackWarning, match="gives other logits for several tokens in one pass"):
+        ours = model.generate(**inputs, max_new_tokens=20, candidate_generator=generator)
     assert ours.equal(plain)
 
 

@@ -95,7 +95,10 @@ def test_an_encoders_output_in_place_of_its_input():
 def test_a_hook_that_observes():
     model, seen = building.build("seq2seq", "t5"), []
     model.decoder.register_forward_hook(lambda *_: seen.append(1), with_kwargs=True)
-    assert_same(model, text_or_speech(model, 11))
+    with tiny.vouching():
+        for _ in range(2):  # the first call also has the probe's passes
+            seen.clear()
+            assert_same(model, text_or_speech(model, 11))
     assert 24 < len(seen) < 40
 
 

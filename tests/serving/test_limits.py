@@ -81,7 +81,10 @@ def heard(content, rate=16_000):
 
 @pytest.mark.parametrize("rate", [8000, 16_000, 22_050])
 def test_a_sound_has_the_samples_that_transformers_would_load(rate):
-    expected = load_audio(str(SPEECH), sampling_rate=rate)
+    try:
+        expected = load_audio(str(SPEECH), sampling_rate=rate)
+    except ImportError:
+        pytest.skip("this release of Transformers loads sounds with librosa")
     np.testing.assert_allclose(heard(SPEECH.read_bytes(), rate), expected, atol=1e-6)
 
 
