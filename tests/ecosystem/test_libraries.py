@@ -85,7 +85,8 @@ def test_a_schema_with_xgrammars_own_processor(loaded, case, capfd):
 
 def test_a_packed_checkpoint_of_compressed_tensors(tmp_path, inputs):
     """Its layers have no `weight` until its own hook unpacks them, in the first pass."""
-    from compressed_tensors import ModelCompressor, QuantizationConfig, apply_quantization_config
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
     model = tiny.build(hidden_size=64)
     scheme = {
