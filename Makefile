@@ -29,8 +29,8 @@ wheels:
 
 # These three run the tests of the C code on other builds of it. They need Debian's packages
 # qemu-user and libc6-arm64-cross; gcc; and libomp5.
-C_TESTS = tests/kernels/test_gemm.py tests/fused/test_fused_decoder.py tests/fused/test_formats.py \
-	tests/fused/test_quantized.py
+C_TESTS = tests/backends/cpu/kernels/test_gemm.py tests/backends/cpu/test_fused_decoder.py tests/backends/cpu/test_formats.py \
+	tests/backends/cpu/test_quantized.py
 C_POLICY_TESTS = tests/policy/test_tree.py tests/policy/test_allocation.py
 PYTEST_WITH = $(BIN)/python -m pytest -q -p tests.native.
 

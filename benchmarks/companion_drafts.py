@@ -14,6 +14,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModelForCausalLM
 
+from hf_hybrid_spec.backends.plan import Needs
 from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.drafters.companion.model import ModelCompanion
 from hf_hybrid_spec.drafters.companion.table import AgreementTable
@@ -24,7 +25,6 @@ from hf_hybrid_spec.engine.sequence import Sequence, Stopping
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.policy.estimation.logistic import log_odds
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.runners.plan import Needs
 
 LENGTH, RIDGE, SMALL = 5, 150, 135 / 1710
 OVERLAP, RATIO, CONFIDENCE, ACCEPTED = range(4)

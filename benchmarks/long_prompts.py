@@ -15,9 +15,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.backends.cpu import prefill
 from hf_hybrid_spec.bench.methods import DEFAULT, PLAIN, Method
 from hf_hybrid_spec.bench.timing import Case, measure
-from hf_hybrid_spec.runners import prefill
 
 TURNS = 3
 SEEDS = itertools.count()  # a case seeds PyTorch, so a repeated seed could repeat the next prompt

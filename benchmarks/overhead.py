@@ -18,7 +18,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_hybrid_spec import History, HybridCandidateGenerator
 from hf_hybrid_spec.data.traces import Trace, read_traces
-from hf_hybrid_spec.kernels.patches import CALL, patched
 from hf_hybrid_spec.policy.context import PolicyConfig, PolicyContext, TargetInfo
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Outcome
@@ -27,6 +26,7 @@ from hf_hybrid_spec.policy.scheduling.goodput import Goodput
 from hf_hybrid_spec.policy.sources.history import store_of
 from hf_hybrid_spec.policy.sources.recycled import MAX_ENTRIES
 from hf_hybrid_spec.policy.sources.suffix_index import SuffixIndex
+from hf_hybrid_spec.target.patches import CALL, patched
 from hf_hybrid_spec.training.replay import Recording, copy_of, warmed
 
 NODES, FLAT, VOCAB = 32, {1: 1.0}, 49152

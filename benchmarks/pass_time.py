@@ -17,8 +17,11 @@ from functools import partial
 import torch
 from transformers import AutoModelForCausalLM
 
-from hf_hybrid_spec.fused import Feed, FusedDecoder, SequenceKV, quantized
-from hf_hybrid_spec.kernels.structs import Kind
+from hf_hybrid_spec.backends.cpu import quantized
+from hf_hybrid_spec.backends.cpu.cache import SequenceKV
+from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
+from hf_hybrid_spec.backends.cpu.feed import Feed
+from hf_hybrid_spec.backends.cpu.kernels.structs import Kind
 from hf_hybrid_spec.target.model import sparsity_of
 
 SIDE = 1536  # of the matrices that measure the arithmetic rate

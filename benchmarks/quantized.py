@@ -24,7 +24,7 @@ from headline import OURS, PLAIN, Call, load, race, show
 from pass_time import chain, seconds
 
 from hf_hybrid_spec import HybridCandidateGenerator
-from hf_hybrid_spec.fused import FusedDecoder
+from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.target.loading import load_model
 
 BITSANDBYTES: dict[str, dict[str, Any]] = {

@@ -25,7 +25,7 @@ package = importlib.resources.files("hf_hybrid_spec")
 assert str(package).startswith(sys.prefix) and (package / "py.typed").is_file()
 assert any(file.name == "LICENSE" for file in importlib.metadata.files("hf-hybrid-spec"))
 assert importlib.util.find_spec("ziglang") is None, "a compiler was installed"
-from hf_hybrid_spec.kernels import native
+from hf_hybrid_spec.backends.cpu.kernels import native
 assert all(native.library(dtype) for dtype in native.DTYPES)
 for name in hf_hybrid_spec.__all__:  # none needs an extra
     getattr(hf_hybrid_spec, name)

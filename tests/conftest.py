@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
+from hf_hybrid_spec.backends.plan import Plan
 from hf_hybrid_spec.policy.cost import MeasuredCost
 from hf_hybrid_spec.policy.scheduling import throttle
 from hf_hybrid_spec.runners import reuse
-from hf_hybrid_spec.runners.plan import Plan
 from tests import tiny
 
 torch.set_num_threads(1)  # the models are tiny, and the suite runs a process on each core

@@ -10,9 +10,9 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.backends import probe
 from hf_hybrid_spec.cli.loading import BUILTIN_PROMPTS
 from hf_hybrid_spec.data.prompts import read_prompts
-from hf_hybrid_spec.runners import probe
 from hf_hybrid_spec.target.model import left_padded
 from tests import recipes, schemas, tiny
 

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from hf_hybrid_spec import History, HybridCandidateGenerator
-from hf_hybrid_spec.runners import probe
+from hf_hybrid_spec.backends import probe
 from hf_hybrid_spec.target import provenance
 
 VOCAB = 96

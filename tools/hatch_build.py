@@ -23,6 +23,6 @@ class CompileHook(BuildHookInterface):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             paths = list(pool.map(toolchain["built"], names, [target] * len(names)))
         if version != "editable":  # a clone loads them from where they were built
-            places = {str(path): f"hf_hybrid_spec/kernels/lib/{path.name}" for path in paths}
+            places = {str(path): f"hf_hybrid_spec/machine/lib/{path.name}" for path in paths}
             build_data["force_include"] |= places
             build_data.update(pure_python=False, tag=f"py3-none-{target.tag}")

@@ -30,6 +30,7 @@ FLAGS = (
 RELEASE = ("-s", "-fno-sanitize=all")
 # The kernels do these by hand, and leaving them to the compiler doubles its time.
 KERNEL_FLAGS = ("-fno-vectorize", "-fno-slp-vectorize", "-fno-unroll-loops")
+KERNELS = PACKAGE / "backends" / "cpu" / "kernels"
 DTYPES = ("float32", "bfloat16", "float16")
 X86 = ("baseline", "x86_64_v3", "x86_64_v4", "x86_64_v4+avx512vnni")
 ARM = ("baseline", "baseline+dotprod")
@@ -38,7 +39,7 @@ ARM = ("baseline", "baseline+dotprod")
 class Target(NamedTuple):
     triple: str  # always named, since Zig may be unable to link against the host's own macOS SDK
     tag: str  # the platform in a wheel's name
-    cpus: tuple[str, ...]  # by Zig's names; kernels/native.py picks among them
+    cpus: tuple[str, ...]  # by Zig's names; backends/cpu/kernels/native.py picks among them
     suffix: str = ".so"
 
 
@@ -80,7 +81,7 @@ def built(
         folder, flags = PACKAGE / "policy" / "native", ["-mcpu=baseline"]
         structs = folder / "structs.py"
     else:
-        folder, structs = PACKAGE / "kernels" / "csrc", PACKAGE / "kernels" / "structs.py"
+        folder, structs = KERNELS / "csrc", KERNELS / "structs.py"
         flags = [f"-D{variant[0].upper()}", f"-mcpu={variant[1]}", *KERNEL_FLAGS]
     # A DLL must be linked against all that it needs, such as the code that probes the stack.
     flags += ["-target", target.triple, *options, *["-nostdlib"] * (target.suffix != ".dll")]
@@ -111,7 +112,7 @@ def built(
 
 def _translation_unit(structs: Path) -> str:
     """A library's source, and a function that answers the questions of `libraries.layout_of`."""
-    layout_of = runpy.run_path(str(PACKAGE / "kernels" / "libraries.py"))["layout_of"]
+    layout_of = runpy.run_path(str(PACKAGE / "machine" / "libraries.py"))["layout_of"]
     questions = layout_of(runpy.run_path(str(structs)))
     return f"""
 #include <stddef.h>

@@ -27,9 +27,9 @@ HERE = Path(__file__).parent
 SECONDS = 460  # after which it stops, so that it ends within 8 minutes
 TESTS = (
     "tests/device/test_gpu.py",
-    "tests/runners/test_architectures.py::test_on_a_gpu_with_the_drafter_on_the_cpu",
-    "tests/eagle3/test_drafting.py::test_a_head_follows_the_target_to_a_gpu",
-    "tests/drafters/test_companion.py::test_on_another_device_than_the_target",
+    "tests/backends/test_architectures.py::test_on_a_gpu_with_the_drafter_on_the_cpu",
+    "tests/drafters/eagle3/test_drafting.py::test_a_head_follows_the_target_to_a_gpu",
+    "tests/drafters/companion/test_companion.py::test_on_another_device_than_the_target",
 )
 
 

@@ -17,9 +17,9 @@ from unittest import mock
 import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.backends.eager.tree import TreeRunner
 from hf_hybrid_spec.engine import logits
 from hf_hybrid_spec.policy.draft import Draft
-from hf_hybrid_spec.runners.tree import TreeRunner
 from hf_hybrid_spec.target.compiling import CompiledCall
 from hf_hybrid_spec.target.model import CausalLM
 from tests import tiny

@@ -14,11 +14,11 @@ from transformers import CompileConfig, StaticCache
 
 from benchmarks.gpu_check.scripted import EIGHT_B, ROWS, TINY, Scripted
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.backends.plan import Needs, plan
 from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.hf.plain import until_eos
 from hf_hybrid_spec.policy.draft import Draft
-from hf_hybrid_spec.runners.plan import Needs, plan
 from hf_hybrid_spec.target.model import CausalLM, left_padded
 
 EAGER, COMPILED, LOOKUP = "eager plain", "compiled plain", "prompt lookup"

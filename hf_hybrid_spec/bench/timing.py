@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.bench.methods import PLAIN, Method
 from hf_hybrid_spec.bench.results import Measurement
 from hf_hybrid_spec.data.batches import decoding
 from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.hf.plain import eos_ids, until_eos
-from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.target.model import left_padded
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hf_hybrid_spec.backends.cpu.loading import load_decoder_only
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
 from hf_hybrid_spec.bulk.settings import checked_temperature
 from hf_hybrid_spec.data.messages import parsed
@@ -18,7 +19,6 @@ from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
 from hf_hybrid_spec.hf.constraint import answer_rule
 from hf_hybrid_spec.policy.sources.history import History
-from hf_hybrid_spec.runners.loading import load_decoder_only
 from hf_hybrid_spec.storage.files import PathLike
 from hf_hybrid_spec.target.loading import load_tokenizer
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from hf_hybrid_spec.backends.cpu.loading import load_decoder_only
 from hf_hybrid_spec.bulk.workers import Workers
 from hf_hybrid_spec.cli.history import HistoryFiles
 from hf_hybrid_spec.data.batches import EncodedPrompt
@@ -12,7 +13,6 @@ from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED, quantized
 from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.arguments import resolve_predictor
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
-from hf_hybrid_spec.runners.loading import load_decoder_only
 from hf_hybrid_spec.target.loading import load_config, pick_device, pick_dtype
 from hf_hybrid_spec.target.model import position_limit
 

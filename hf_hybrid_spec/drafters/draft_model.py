@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.plan import plan
+from hf_hybrid_spec.backends.ragged import FEED_TOKENS, feed
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
 from hf_hybrid_spec.runners.guard import ModelRunner
-from hf_hybrid_spec.runners.plan import plan
-from hf_hybrid_spec.runners.ragged import FEED_TOKENS, feed
 from hf_hybrid_spec.target.notices import Refusal
 
 TOP = 6

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, GenerationMixin
 
+from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
 from hf_hybrid_spec.drafters.kind import ASSISTANT, Kind, Pairing, placed
-from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.inputs import ExtraInputs
 from hf_hybrid_spec.target.loading import load_model, stored_config

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from hf_hybrid_spec.drafters.kind import ASSISTANT, Kind, Pairing, for_another_target, placed
 from hf_hybrid_spec.drafters.row_cache import SLIDING, RowCache
 from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter, taking_masks
-from hf_hybrid_spec.kernels.patches import patched
 from hf_hybrid_spec.policy.draft import Id, Path
 from hf_hybrid_spec.target.model import CACHE_KEYWORDS
+from hf_hybrid_spec.target.patches import patched
 from hf_hybrid_spec.target.taps import KEYS, OUTPUT, VALUES, HiddenStateTap, final_norm
 
 _TYPES = ("gemma4_assistant", "gemma4_unified_assistant")

@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import GenerationMixin
 
+from hf_hybrid_spec.backends.cpu.loading import load_for_decoding
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
 from hf_hybrid_spec.drafters.kind import ASSISTANT, Kind, Pairing, placed
 from hf_hybrid_spec.drafters.other_tokenizer import TranslatingDrafter, translation
-from hf_hybrid_spec.runners.loading import load_for_decoding
 from hf_hybrid_spec.target.loading import LoadError, load_tokenizer
 from hf_hybrid_spec.target.vocabulary import MAX_PADDING, find_tokenizer, mismatch, same_tokens
 

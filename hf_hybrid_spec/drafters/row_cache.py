@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.eager.kv_cache import RaggedKVCache, compacted
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.runners.kv_cache import RaggedKVCache, compacted
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 TAKE_MASKS = ("eager", "sdpa")  # flash and flex attention take no 4D mask

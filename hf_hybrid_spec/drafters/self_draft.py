@@ -5,17 +5,17 @@ import time
 import numpy as np
 import torch
 
+from hf_hybrid_spec.backends.cpu import quantized
+from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
+from hf_hybrid_spec.backends.cpu.program import Program
+from hf_hybrid_spec.backends.plan import Plan
 from hf_hybrid_spec.drafters.base import BaseDrafter
-from hf_hybrid_spec.drafters.copy_keeper import CopyKeeper
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.sampler import KeyedNoise, StreamNoise
 from hf_hybrid_spec.engine.sequence import Sequence
-from hf_hybrid_spec.fused import quantized
-from hf_hybrid_spec.fused.program import Program
 from hf_hybrid_spec.policy.cost import Cost
 from hf_hybrid_spec.policy.draft import Draft, Id, Path, TopK
 from hf_hybrid_spec.runners.guard import ModelRunner
-from hf_hybrid_spec.runners.plan import Plan
 
 TOP = 4
 SHORTLIST = 64  # of the likeliest tokens, among which a sampled row's is looked for

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.eager import linear
+from hf_hybrid_spec.backends.eager.attention import masks_through_sdpa
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.drafters.row_cache import TAKE_MASKS
-from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.policy.cost import MeasuredCost, knee_of
 from hf_hybrid_spec.policy.draft import Draft, Id, Path, TopK
-from hf_hybrid_spec.runners.attention import masks_through_sdpa
 from hf_hybrid_spec.target import compat, cudnn
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.taps import HiddenStateTap

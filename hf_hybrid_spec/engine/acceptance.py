@@ -14,7 +14,7 @@ from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Outcome
 
 
-class Batch(Protocol):
+class RowGroup(Protocol):
     """What ties together the rows of one generate() call."""
 
     def process(self, logits: dict[Id, Tensor]) -> Tensor | None:
@@ -36,7 +36,7 @@ class Batch(Protocol):
 
 
 def plan_draws(
-    sequences: dict[Id, Sequence], drafts: dict[Id, Draft], batch: Batch | None
+    sequences: dict[Id, Sequence], drafts: dict[Id, Draft], batch: RowGroup | None
 ) -> Draws | None:
     """An accelerator draws at every node, to be waited for once; a CPU only at accepted ones."""
     if next(iter(sequences.values())).sampler.prompt.is_cpu or (batch and batch.needs_logits):
@@ -52,7 +52,7 @@ def accept(
     drafts: dict[Id, Draft],
     logits: TargetLogits,
     lockstep: bool = False,
-    batch: Batch | None = None,
+    batch: RowGroup | None = None,
 ) -> dict[Id, Outcome]:
     """Emit the target's token, and go on for as long as the draft holds that token.
 
@@ -83,7 +83,10 @@ def accept(
 
 
 def _choose(
-    sequences: dict[Id, Sequence], nodes: dict[Id, int], logits: TargetLogits, batch: Batch | None
+    sequences: dict[Id, Sequence],
+    nodes: dict[Id, int],
+    logits: TargetLogits,
+    batch: RowGroup | None,
 ) -> list[int]:
     """The token after each row's node."""
     samplers = [sequences[id].sampler for id in nodes]
@@ -108,7 +111,7 @@ def _choose(
 
 
 @contextmanager
-def _isolated(sequence: Sequence, batch: Batch | None) -> Iterator[None]:
+def _isolated(sequence: Sequence, batch: RowGroup | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:

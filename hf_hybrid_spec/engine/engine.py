@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from hf_hybrid_spec.engine.acceptance import Batch, accept, plan_draws
+from hf_hybrid_spec.engine.acceptance import RowGroup, accept, plan_draws
 from hf_hybrid_spec.engine.logits import TargetLogits
 from hf_hybrid_spec.engine.runner import Follower, Forward, Runner
 from hf_hybrid_spec.engine.sequence import Sequence
@@ -58,7 +58,7 @@ class Engine:
             self._retire(sequence.id)
         self._policy.remove(sequence.id, sequence.end)
 
-    def step(self, batch: Batch | None = None) -> None:
+    def step(self, batch: RowGroup | None = None) -> None:
         """One pass: a prefill for sequences that wait, or a draft for each that runs, in turns."""
         lockstep, running = self._lockstep or self._runner.lockstep, self._running
         if not lockstep or (self._waiting and all(own.finished for own in running.values())):
@@ -91,7 +91,7 @@ class Engine:
         self._commit(forward, outcomes)
         return self._policy.observe({id: outcomes[id] for id in drafts}, seconds)
 
-    def _prefill(self, batch: Batch | None, lockstep: bool) -> None:
+    def _prefill(self, batch: RowGroup | None, lockstep: bool) -> None:
         forward = self._next_prefill(lockstep)
         if forward is not None:
             new = {id: self._waiting.pop(id) for id in [*self._waiting] if id in forward.starts}

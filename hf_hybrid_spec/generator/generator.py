@@ -151,7 +151,7 @@ class HybridCandidateGenerator(CandidateGenerator):
         saving.save(self._setup, Path(folder), include_history)
 
     def push_to_hub(
-        self, repo_id: str, *, include_history: bool = False, **options: Unpack[hub.Upload]
+        self, repo_id: str, *, include_history: bool = False, **options: Unpack[hub.PushOptions]
     ) -> str:
         """Upload the same files: `revision`, `token`, `private`, `commit_message`."""
         return hub.push(repo_id, saving.files(self._setup, repo_id, include_history), **options)

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.sampler import Sampler, SamplingConfig
 from hf_hybrid_spec.engine.sequence import Sequence, Stopping
-from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.cost import MeasuredCost, knee_of
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Outcome

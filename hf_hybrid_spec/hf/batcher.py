@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends import refusals
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.sampler import Processor, draw_seed
 from hf_hybrid_spec.generator.generator import begin_call
@@ -21,7 +22,6 @@ from hf_hybrid_spec.hf.plain import eos_ids, run_plainly
 from hf_hybrid_spec.hf.prediction import Texts
 from hf_hybrid_spec.hf.prepare import Call
 from hf_hybrid_spec.policy.draft import TARGET, Id, TopK
-from hf_hybrid_spec.runners import refusals
 from hf_hybrid_spec.session.job import Job
 from hf_hybrid_spec.session.session import Session
 from hf_hybrid_spec.session.tally import Record, Tally

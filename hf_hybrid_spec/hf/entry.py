@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from hf_hybrid_spec.backends.refusals import OWN_LOOP
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator, begin_call, check_generator
 from hf_hybrid_spec.hf import context
 from hf_hybrid_spec.hf.generate import PARAMETERS, decode
 from hf_hybrid_spec.hf.generate_batch import generate_batch
 from hf_hybrid_spec.hf.prediction import read_prediction
 from hf_hybrid_spec.hf.prepare import Args, Call, Kwargs, Method
-from hf_hybrid_spec.runners.refusals import OWN_LOOP
 from hf_hybrid_spec.target.compat import CandidateGenerator
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.notices import given_warnings

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from hf_hybrid_spec.backends import refusals
+from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.engine.sampler import draw_seed
 from hf_hybrid_spec.generator.generator import end_call
 from hf_hybrid_spec.hf import prepare
@@ -18,8 +20,6 @@ from hf_hybrid_spec.hf.external import ExternalPolicy, output_tap
 from hf_hybrid_spec.hf.plain import finish_plainly, prompt_columns, run_plainly
 from hf_hybrid_spec.hf.prepare import Call, Method
 from hf_hybrid_spec.hf.processors import runs_users_code
-from hf_hybrid_spec.kernels import linear
-from hf_hybrid_spec.runners import refusals
 from hf_hybrid_spec.session.job import Job
 from hf_hybrid_spec.session.session import Session
 from hf_hybrid_spec.session.setup import Setup

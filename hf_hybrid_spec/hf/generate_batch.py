@@ -7,9 +7,9 @@ from typing import Any
 from transformers import GenerationConfig
 from transformers.utils.logging import get_logger, tqdm
 
+from hf_hybrid_spec.backends.refusals import check_batch_settings
 from hf_hybrid_spec.hf.batcher import Batcher, Task
 from hf_hybrid_spec.hf.prepare import Call, Method
-from hf_hybrid_spec.runners.refusals import check_batch_settings
 from hf_hybrid_spec.target.compat import GenerationOutput, RequestStatus
 from hf_hybrid_spec.target.notices import Refusal
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.refusals import MODEL_CHANGED
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator, setup_of
 from hf_hybrid_spec.hf.columns import Columns
 from hf_hybrid_spec.hf.prepare import Call
 from hf_hybrid_spec.policy.draft import TARGET
-from hf_hybrid_spec.runners.refusals import MODEL_CHANGED
 from hf_hybrid_spec.session.session import Session
 from hf_hybrid_spec.session.tally import Record
 from hf_hybrid_spec.target import compat

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.prefixes.memory import free_bytes, holders
+from hf_hybrid_spec.machine.memory import free_bytes, holders
 from hf_hybrid_spec.target.caches import KV
 
 SHARE = 0.1  # of the device's memory that is free, or that the cache itself holds

@@ -9,16 +9,16 @@ from dataclasses import replace
 
 import torch
 
+from hf_hybrid_spec.backends.cpu.runner import FusedRunner
+from hf_hybrid_spec.backends.eager.chain import ChainRunner
+from hf_hybrid_spec.backends.plan import Plan
+from hf_hybrid_spec.backends.ragged import in_sequence
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.engine.transfer import rows_of
+from hf_hybrid_spec.machine.memory import give_back, is_out_of_memory, make_room
 from hf_hybrid_spec.policy.draft import Draft, Id
 from hf_hybrid_spec.prefixes.cache import PrefixCache
-from hf_hybrid_spec.prefixes.memory import give_back, is_out_of_memory, make_room
-from hf_hybrid_spec.runners.chain import ChainRunner
-from hf_hybrid_spec.runners.fused import FusedRunner
-from hf_hybrid_spec.runners.plan import Plan
 from hf_hybrid_spec.runners.prepared import prefill_prepared
-from hf_hybrid_spec.runners.ragged import in_sequence
 from hf_hybrid_spec.runners.reuse import PrefixReuse
 from hf_hybrid_spec.target.caches import KV, reach_of
 from hf_hybrid_spec.target.changes import ChangeWatch

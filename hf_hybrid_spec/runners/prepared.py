@@ -1,8 +1,8 @@
 """Transformers' own prefill of one prompt, on the cache that it was given, from a known prefix."""
 
+from hf_hybrid_spec.backends.plan import Plan
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.runners.plan import Plan
 from hf_hybrid_spec.runners.reuse import PrefixReuse
 from hf_hybrid_spec.target.caches import KV, export_row, load_row
 from hf_hybrid_spec.target.model import Prefilled

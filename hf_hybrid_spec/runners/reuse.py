@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.plan import Plan
+from hf_hybrid_spec.backends.probe import resume_trial
+from hf_hybrid_spec.backends.ragged import RaggedRunner, joined
 from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.machine.memory import give_back, is_out_of_memory
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.prefixes.cache import MIN_TOKENS, Found, Owner, PrefixCache, common_length
 from hf_hybrid_spec.prefixes.disk import DiskPrefixes
-from hf_hybrid_spec.prefixes.memory import give_back, is_out_of_memory
-from hf_hybrid_spec.runners.plan import Plan
-from hf_hybrid_spec.runners.probe import resume_trial
-from hf_hybrid_spec.runners.ragged import RaggedRunner, joined
 from hf_hybrid_spec.target.caches import KV, reach_of
 
 MAX_OVERHEAD = 0.02  # of a call's time, for the checksum, if nothing shows that reuse will follow

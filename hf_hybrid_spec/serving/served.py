@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers import AutoProcessor, PreTrainedTokenizerBase
 
+from hf_hybrid_spec.backends.cpu.loading import load_for_decoding
 from hf_hybrid_spec.hf.requests import RequestError, TaskMaker
-from hf_hybrid_spec.runners.loading import load_for_decoding
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.loading import base_of, loading
 from hf_hybrid_spec.target.notices import warn

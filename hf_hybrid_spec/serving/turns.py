@@ -3,7 +3,7 @@
 import threading
 from typing import Any
 
-from hf_hybrid_spec.runners.limits import rescales_positions
+from hf_hybrid_spec.backends.limits import rescales_positions
 
 
 class Turns:

@@ -1,7 +1,7 @@
 """What a user should know about a call, beyond what its plan says."""
 
+from hf_hybrid_spec.backends.plan import Plan
 from hf_hybrid_spec.engine.stats import GenerationStats
-from hf_hybrid_spec.runners.plan import Plan
 from hf_hybrid_spec.target.notices import log_once
 
 _ENOUGH_TOKENS, _LOW_SHARE, _LONG_SECONDS = 32, 0.25, 1.0

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 import torch
 
-from hf_hybrid_spec.engine.acceptance import Batch
+from hf_hybrid_spec.backends.plan import Needs, plan
+from hf_hybrid_spec.engine.acceptance import RowGroup
 from hf_hybrid_spec.engine.engine import Engine
 from hf_hybrid_spec.engine.sampler import KeyedNoise, Sampler
 from hf_hybrid_spec.engine.sequence import Sequence
@@ -16,7 +17,6 @@ from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.runners.guard import ModelRunner
-from hf_hybrid_spec.runners.plan import Needs, plan
 from hf_hybrid_spec.session import advice
 from hf_hybrid_spec.session.job import Job, Update
 from hf_hybrid_spec.session.setup import Setup
@@ -99,7 +99,7 @@ class Session:
             self._cancelled.add(id)
 
     @torch.no_grad()
-    def step(self, batch: Batch | None = None) -> list[Update]:
+    def step(self, batch: RowGroup | None = None) -> list[Update]:
         """One pass of the target. A fixed session's client reads its `sequences` instead."""
         with self._lock:
             cancelled, self._cancelled = self._cancelled, set()

@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hf_hybrid_spec.drafters import copy_keeper
+from hf_hybrid_spec.backends.cpu import copy_keeper, quantized
+from hf_hybrid_spec.backends.plan import Needs, Plan
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.companion.blend import CompanionBlend
 from hf_hybrid_spec.drafters.companion.model import ModelCompanion
@@ -15,7 +16,6 @@ from hf_hybrid_spec.drafters.early_exit import EarlyExit
 from hf_hybrid_spec.drafters.kind import ASSISTANT, Pairing
 from hf_hybrid_spec.drafters.loading import open_drafter
 from hf_hybrid_spec.drafters.self_draft import SelfDrafter
-from hf_hybrid_spec.fused import quantized
 from hf_hybrid_spec.policy.context import PolicyConfig, TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import MODEL, SELF
 from hf_hybrid_spec.policy.estimation.shapes import shapes_of
@@ -25,7 +25,6 @@ from hf_hybrid_spec.policy.sources.history import fingerprint, store_of
 from hf_hybrid_spec.policy.speculator import Speculator
 from hf_hybrid_spec.prefixes.cache import PrefixCache
 from hf_hybrid_spec.runners.guard import ModelRunner
-from hf_hybrid_spec.runners.plan import Needs, Plan
 from hf_hybrid_spec.session.warm import WarmStart
 from hf_hybrid_spec.target.model import CausalLM
 from hf_hybrid_spec.target.notices import Refusal, warn

@@ -12,13 +12,13 @@ import numpy as np
 import psutil
 import torch
 
-from hf_hybrid_spec.drafters.copy_keeper import CopyKeeper
+from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
+from hf_hybrid_spec.backends.plan import Plan
 from hf_hybrid_spec.policy.context import TargetState
 from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.policy.sources.recycled import RecycledTokens
 from hf_hybrid_spec.policy.sources.suffix_index import END
-from hf_hybrid_spec.runners.plan import Plan
 from hf_hybrid_spec.storage.state import HISTORY, LEARNED, Entry, StateDir, name_of
 
 

@@ -22,7 +22,7 @@ class Download(TypedDict, total=False):
     local_files_only: bool
 
 
-class Upload(TypedDict, total=False):
+class PushOptions(TypedDict, total=False):
     revision: str | None
     token: str | bool | None
     private: bool | None
@@ -71,9 +71,9 @@ def save(folder: PathLike, files: Mapping[str, bytes]) -> None:
     write_files(Path(folder), files)
 
 
-def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[Upload]) -> str:
+def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions]) -> str:
     """Upload in one commit, creating the repository and the branch if need be. Returns its URL."""
-    check_names(options, Upload)
+    check_names(options, PushOptions)
     api, revision = hub.HfApi(token=options.get("token")), options.get("revision")
     repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
     _check_repository(api, repo_id, revision or "main", bool(options.get("private")))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from hf_hybrid_spec.kernels.patches import CALL, unpatched
 from hf_hybrid_spec.target.hooks import global_hook_tables, hook_tables
+from hf_hybrid_spec.target.patches import CALL, unpatched
 from hf_hybrid_spec.target.provenance import Provenance
 
 _IN_PLACE = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}

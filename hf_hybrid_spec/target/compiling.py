@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.kernels.patches import CALL, is_compiled, unpatched
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.knowledge import knowledge_of
+from hf_hybrid_spec.target.patches import CALL, is_compiled, unpatched
 
 _WARM_UP = 2  # passes of a new shape: one compiles or warms up, and one records a CUDA graph
 _lock, _stance, _eager = threading.Lock(), ExitStack(), set[object]()

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_128
 
-from hf_hybrid_spec.kernels import native
-from hf_hybrid_spec.kernels.patches import CALL
+from hf_hybrid_spec.machine.memory import pin
 from hf_hybrid_spec.target.hooks import forward_hooks, global_hook_tables, hook_tables
+from hf_hybrid_spec.target.patches import CALL
 from hf_hybrid_spec.target.provenance import Provenance, is_foreign, provenance_of
 
 _COLUMNS = 1021  # a prime, so that no model's rows are a multiple of it
@@ -143,7 +143,7 @@ def _checksum(model: Any, others: Iterable[Tensor]) -> bytes | None:
             tensors += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
         elif tensor.is_meta or tensor.layout is not torch.strided or not _has_storage(tensor):
             return None
-        elif (alias := native.pin(_plain(tensor))) is not None:
+        elif (alias := pin(_plain(tensor))) is not None:
             pinned[alias.data_ptr(), alias.nbytes] = alias  # an 8-bit layer holds its codes twice
         elif tensor.numel():
             elsewhere[tensor.device].append(tensor)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
+from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.engine.runner import Forward
-from hf_hybrid_spec.kernels import linear
 from hf_hybrid_spec.policy.cost import DENSE, Sparsity
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.target import compat, cudnn

@@ -21,9 +21,9 @@ from typing import Any
 from torch import nn
 from xxhash import xxh3_128_hexdigest
 
-from hf_hybrid_spec.kernels.patches import unpatched
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.hooks import forward_hooks
+from hf_hybrid_spec.target.patches import unpatched
 
 REMOTE = "transformers_modules"  # where `trust_remote_code` puts a repository's own code
 # Names are followed through these. Of other libraries, only the function that is named is checked.

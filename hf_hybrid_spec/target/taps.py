@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_hybrid_spec.kernels.patches import CALL, patched
+from hf_hybrid_spec.target.patches import CALL, patched
 
 Place = tuple[nn.Module, bool]  # a module, and whether its output is meant or its input
 # What the fused decoder can show beside the numbered states: the final norm's output, and with a

@@ -17,13 +17,13 @@ from transformers import (
     BitsAndBytesConfig,
 )
 
-from hf_hybrid_spec.runners.loading import load_for_decoding
+from hf_hybrid_spec.backends.cpu.loading import load_for_decoding
 from hf_hybrid_spec.serving.served import Served
 from tests import tiny
-from tests.fused.schemes import dequantized
-from tests.fused.test_formats import WIDE
-from tests.fused.test_fused_decoder import fuse
-from tests.fused.test_lora import adapted
+from tests.backends.cpu.schemes import dequantized
+from tests.backends.cpu.test_formats import WIDE
+from tests.backends.cpu.test_fused_decoder import fuse
+from tests.backends.cpu.test_lora import adapted
 
 
 def save(model, name):

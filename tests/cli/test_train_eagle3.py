@@ -10,7 +10,7 @@ from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.training.eagle3 import fit
 from hf_hybrid_spec.training.eagle3.texts import draft_vocabulary, texts_of
 from tests import tiny
-from tests.eagle3 import heads
+from tests.drafters.eagle3 import heads
 
 
 def trace(prompt, output):

@@ -6,7 +6,7 @@ import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator
 from tests import tiny
-from tests.eagle3 import heads
+from tests.drafters.eagle3 import heads
 
 TOKENS = 12
 SAMPLED = {"do_sample": True, "temperature": 0.3, "top_k": 20, "top_p": 0.9, "min_p": 0.02}

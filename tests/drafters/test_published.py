@@ -19,8 +19,8 @@ from hf_hybrid_spec.drafters.mtp.kind import missing_release
 from hf_hybrid_spec.drafters.state_drafter import StateDrafter
 from hf_hybrid_spec.policy.draft import Draft
 from tests import tiny
+from tests.backends.cpu.families import build
 from tests.drafters import networks
-from tests.fused.families import build
 
 Z_LAB = Path(__file__).with_name("z_lab")
 both_runners = pytest.mark.parametrize("fast", [True, False])

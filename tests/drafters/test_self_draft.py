@@ -8,12 +8,12 @@ import torch
 import transformers
 
 from hf_hybrid_spec import HybridCandidateGenerator
-from hf_hybrid_spec.drafters import copy_keeper, self_draft
-from hf_hybrid_spec.drafters.copy_keeper import CopyKeeper
+from hf_hybrid_spec.backends.cpu import copy_keeper, quantized
+from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
+from hf_hybrid_spec.drafters import self_draft
 from hf_hybrid_spec.drafters.self_draft import SelfDrafter
-from hf_hybrid_spec.fused import quantized
+from hf_hybrid_spec.machine import memory
 from hf_hybrid_spec.policy.cost import MeasuredCost
-from hf_hybrid_spec.prefixes import memory
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from tests import tiny
 

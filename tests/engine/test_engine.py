@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from hf_hybrid_spec.backends.plan import plan
 from hf_hybrid_spec.engine.engine import Engine
 from hf_hybrid_spec.engine.sampler import Sampler, SamplingConfig
 from hf_hybrid_spec.engine.sequence import Sequence, Stopping
@@ -14,9 +15,8 @@ from hf_hybrid_spec.engine.stats import Recorder
 from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.policy.context import TargetInfo
 from hf_hybrid_spec.runners.guard import ModelRunner
-from hf_hybrid_spec.runners.plan import plan
 from tests import tiny
-from tests.eagle3 import heads
+from tests.drafters.eagle3 import heads
 
 EOS = [7, 8]
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from hf_hybrid_spec.backends.plan import Needs
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
 from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.engine.logits import top_k
@@ -13,7 +14,6 @@ from hf_hybrid_spec.engine.sampler import Sampler, SamplingConfig
 from hf_hybrid_spec.engine.sequence import Sequence, Stopping
 from hf_hybrid_spec.policy.draft import ROOT, Draft
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.runners.plan import Needs
 from tests import tiny
 
 

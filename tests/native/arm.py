@@ -15,9 +15,10 @@ import threading
 import numpy as np
 import pytest
 
-from hf_hybrid_spec.kernels import libraries, native, structs
+from hf_hybrid_spec.backends.cpu.kernels import native, structs
+from hf_hybrid_spec.machine import libraries
 from hf_hybrid_spec.policy.native import library as drafting
-from tests.kernels import machine
+from tests.backends.cpu.kernels import machine
 from tools import toolchain
 
 TARGET, PAGE, SYSROOT = toolchain.TARGETS["linux-aarch64"], 4096, "/usr/aarch64-linux-gnu"

@@ -2,7 +2,7 @@
 
 import ctypes.util
 
-from hf_hybrid_spec.kernels import native
+from hf_hybrid_spec.backends.cpu.kernels import native
 
 native.RUNTIME = ctypes.util.find_library("omp") or "libomp.so.5"
 (runtime,) = native.openmp()

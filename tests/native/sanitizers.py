@@ -2,7 +2,7 @@
 
 import ctypes
 
-from hf_hybrid_spec.kernels import libraries
+from hf_hybrid_spec.machine import libraries
 from tools import toolchain
 
 # Undefined behaviour traps, which needs no runtime. That of addresses is preloaded.

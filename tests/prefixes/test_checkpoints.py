@@ -7,13 +7,13 @@ import torch
 import transformers
 from transformers import GenerationConfig
 
+from hf_hybrid_spec.backends import plan, probe
 from hf_hybrid_spec.prefixes.cache import LATEST_CHECKPOINTS
-from hf_hybrid_spec.runners import plan, probe
 from hf_hybrid_spec.runners.reuse import CHECKED_TOKENS, TAIL_TOKENS
 from tests import tiny
-from tests.fused.families import build
+from tests.backends.cpu.families import build
+from tests.backends.test_multimodal import assert_same_logits, knowing, shared
 from tests.prefixes.test_prefix_cache import both_runners, held, new, reused, run
-from tests.runners.test_multimodal import assert_same_logits, knowing, shared
 from tests.zoo.inputs import with_images
 
 TEXT = tiny.prompts(900)["input_ids"][0].tolist()

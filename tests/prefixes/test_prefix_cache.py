@@ -11,15 +11,15 @@ import torch
 from transformers import GenerationConfig
 
 from hf_hybrid_spec import History, HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.kernels import native
+from hf_hybrid_spec.backends import plan
+from hf_hybrid_spec.backends.cpu.kernels import native
+from hf_hybrid_spec.machine import memory
 from hf_hybrid_spec.prefixes import cache as prefix_cache
-from hf_hybrid_spec.prefixes import memory
-from hf_hybrid_spec.runners import plan
 from hf_hybrid_spec.runners.reuse import CHECKED_TOKENS, PrefixReuse
 from hf_hybrid_spec.target import identity
 from hf_hybrid_spec.target.model import CausalLM, left_padded
 from tests import tiny
-from tests.eagle3 import heads
+from tests.drafters.eagle3 import heads
 from tests.hf.test_caches import states
 
 TEXT = tiny.prompts(200)["input_ids"][0].tolist()

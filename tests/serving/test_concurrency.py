@@ -9,7 +9,7 @@ import openai
 import pytest
 import torch
 
-from hf_hybrid_spec.runners.fused import FusedRunner
+from hf_hybrid_spec.backends.cpu.runner import FusedRunner
 from hf_hybrid_spec.serving.reply import Reply
 from tests import tiny
 from tests.serving import harness, models

@@ -9,10 +9,10 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.backends.cpu.runner import FusedRunner
 from hf_hybrid_spec.engine.sampler import SamplingConfig
 from hf_hybrid_spec.engine.sequence import Stopping
 from hf_hybrid_spec.generator.generator import begin_call, setup_of
-from hf_hybrid_spec.runners.fused import FusedRunner
 from hf_hybrid_spec.session import session as module
 from hf_hybrid_spec.session.job import Job
 from hf_hybrid_spec.session.session import Session

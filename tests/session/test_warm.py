@@ -17,11 +17,11 @@ import pytest
 import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.backends import plan
+from hf_hybrid_spec.backends.cpu import quantized
 from hf_hybrid_spec.cli.main import main
-from hf_hybrid_spec.fused import quantized
 from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.policy.cost import Cost
-from hf_hybrid_spec.runners import plan
 from hf_hybrid_spec.storage import state
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from tests import tiny

@@ -5,6 +5,7 @@ import copy
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.eager.masks import TreeMask, visible_slots
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
 from hf_hybrid_spec.drafters.eagle3.matching import tap_for
 from hf_hybrid_spec.drafters.kind import Pairing, output_device
@@ -12,7 +13,6 @@ from hf_hybrid_spec.drafters.row_cache import RowCache
 from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter
 from hf_hybrid_spec.engine.transfer import Upload, rows_of
 from hf_hybrid_spec.policy.draft import Draft, Id, Path
-from hf_hybrid_spec.runners.masks import TreeMask, visible_slots
 from hf_hybrid_spec.target.knowledge import knowledge_of
 
 

@@ -8,9 +8,9 @@ from typing import Any, Self, Unpack
 import torch
 from torch import Tensor, nn
 
+from hf_hybrid_spec.backends.eager.attention import grouped_attention
 from hf_hybrid_spec.drafters.eagle3 import checkpoint
 from hf_hybrid_spec.drafters.eagle3.config import HeadConfig
-from hf_hybrid_spec.runners.attention import grouped_attention
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike, write_files
 from hf_hybrid_spec.target import compat

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.drafters.row_cache import FULL, SLIDING, CacheView, RowCache
-from hf_hybrid_spec.kernels.patches import patched
 from hf_hybrid_spec.policy.draft import Id, Path
 from hf_hybrid_spec.target.caches import PLAIN_LAYERS
 from hf_hybrid_spec.target.compat import MtpCache
+from hf_hybrid_spec.target.patches import patched
 
 Nodes = dict[Id, dict[Path, Tensor]]  # a state for each path, parents first
 

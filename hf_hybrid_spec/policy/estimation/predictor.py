@@ -71,7 +71,7 @@ class PayoffPredictor:
         """Write config.json, model.safetensors and a model card: all of them, or none."""
         hub.save(folder, self._parts.files(Path(folder).resolve().name))
 
-    def push_to_hub(self, repo_id: str, **options: Unpack[hub.Upload]) -> str:
+    def push_to_hub(self, repo_id: str, **options: Unpack[hub.PushOptions]) -> str:
         """Upload the same files: `revision`, `token`, `private`, `commit_message`."""
         return hub.push(repo_id, self._parts.files(repo_id), **options)
 

@@ -13,7 +13,7 @@ from ctypes import PYFUNCTYPE, c_bool, c_double, c_int, c_void_p
 from types import SimpleNamespace
 from typing import Any
 
-from hf_hybrid_spec.kernels import libraries
+from hf_hybrid_spec.machine import libraries
 from hf_hybrid_spec.policy.native import structs
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments

@@ -1,0 +1,80 @@
+"""The rows of a pass: checked, numbered for the attention mask, and cut into chunks."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from hf_hybrid_spec.backends.cpu.cache import SequenceKV
+from hf_hybrid_spec.policy.draft import ROOT, Draft
+
+MAX_CHUNK_TOKENS = 288  # bounds the activations' memory, and the wait for Ctrl-C
+Row = TypeVar("Row")
+
+
+class Feed(NamedTuple):
+    """One sequence's tree of new tokens."""
+
+    cache: SequenceKV
+    tokens: Sequence[int]
+    parents: Sequence[int]  # an earlier index, or -1 for a child of the cached text
+    position: int  # rotary position of a node at depth 0
+    skip: int = 0  # logits are wanted for the nodes from this one on
+    done: int = 0  # these first nodes ran in the last pass, and still wait in the cache
+    reach: int = 0  # the last position of the prompt, if this is only a chunk of one
+
+
+class Tree:
+    """A feed as the kernel reads it. It keeps alive the memory that its segments point at."""
+
+    def __init__(self, feed: Feed, vocab_size: int, aliases: dict[int, int]) -> None:
+        tokens, self.parents = list(map(operator.index, feed.tokens)), list(feed.parents)
+        self.size, self.skip, self.done = len(tokens), operator.index(feed.skip), feed.done
+        if len(self.parents) != self.size:
+            raise ValueError(f"parents must have {self.size} entries, one for each token")
+        if not 0 <= feed.skip <= self.size:
+            raise ValueError(f"skip must lie in 0..{self.size}, but is {feed.skip}")
+        if not 0 <= feed.done <= feed.skip:
+            raise ValueError(f"done must lie in 0..{feed.skip}, but is {feed.done}")
+        tokens = [aliases.get(token, token) for token in tokens] if aliases else tokens
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+            raise IndexError(f"tokens must lie in 0..{vocab_size - 1}, the model's vocabulary")
+        for node, parent in enumerate(self.parents):
+            if not ROOT <= parent < node:
+                raise ValueError(f"parents[{node}] must be -1 or an earlier index, not {parent}")
+        tree = Draft(tokens, self.parents)
+        depths, (enters, leaves) = tree.depths(), tree.ranges()
+        self.positions = [feed.position + depth for depth in depths]
+        self.reach = max([feed.reach, *self.positions])
+        self._fork = min((d for node, d in enumerate(depths) if d != node), default=self.size)
+        self._nodes = np.array([tokens, depths, enters, leaves], np.int32).T.copy()  # Node[size]
+        self._stores = feed.cache.reserve(self.size, self.parents[: self.done])
+        self._cached = feed.cache.length
+        self._addresses = self._stores.ctypes.data, self._nodes.ctypes.data
+
+    def segment(self, first: int, stop: int, row: int) -> tuple[int, ...]:
+        """The fields of sequence.h's `Segment`."""
+        return *self._addresses, self._cached, self._fork, first, stop - first, row
+
+
+def chunks(rows: list[tuple[Row, int, int]]) -> Iterator[list[tuple[Row, int, int]]]:
+    """Cuts rows into chunks of nearly equal size, in order.
+
+    Each row comes with its first token to run, and the one after its last.
+    """
+    total = sum(stop - first for _, first, stop in rows)
+    if not total:
+        return
+    size = -(-total // -(-total // MAX_CHUNK_TOKENS))
+    chunk, room = [], size
+    for row, first, stop in rows:
+        while first < stop:
+            count = min(room, stop - first)
+            chunk.append((row, first, first + count))
+            first, room = first + count, room - count
+            if not room:
+                yield chunk
+                chunk, room = [], size
+    if chunk:
+        yield chunk

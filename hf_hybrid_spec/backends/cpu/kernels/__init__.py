@@ -1,0 +1,1 @@
+"""The fused decoder's C code, and its bindings."""

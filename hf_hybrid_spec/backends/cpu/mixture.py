@@ -1,0 +1,76 @@
+"""The operations of a mixture of experts. csrc/experts.h says how they run."""
+
+from typing import Any
+
+from hf_hybrid_spec.backends.cpu.builder import Builder, require
+from hf_hybrid_spec.backends.cpu.kernels import structs
+from hf_hybrid_spec.backends.cpu.kernels.structs import Kind, Matrix
+from hf_hybrid_spec.backends.cpu.modules import Unsupported
+from hf_hybrid_spec.backends.cpu.program import Buffer, Op
+from hf_hybrid_spec.target import compat
+from hf_hybrid_spec.target.provenance import is_foreign
+
+
+class Mixture:
+    """One layer's experts, from the router's choice to the weighted sum of their outputs."""
+
+    def __init__(
+        self, build: Builder, scores: Buffer, chosen: int, normalizes: bool, factors: Any = None
+    ) -> None:
+        """A token takes the `chosen` experts of the highest scores.
+
+        Their weights are the softmax over all scores, or with `normalizes` over theirs alone, and
+        then times each expert's factor.
+        """
+        require(0 < chosen <= scores.width <= structs.MAX_EXPERTS, "experts")
+        self._build, self._experts, self._chosen = build, scores.width, chosen
+        self._routes = Buffer("routes", chosen * structs.CHOICE_FLOATS)
+        constants = build.constants(factors, scores.width)
+        build.ops.append(Op(Kind.ROUTE, self._routes, scores, constants, (normalizes,)))
+        build.ops.append(Op(Kind.SORT, self._routes))
+
+    def gated(self, experts: Any, source: Buffer, activation: int) -> Buffer:
+        """Each expert is a gated MLP, whose first matrix has the gate's rows above the others."""
+        both = self._matrix(experts, "gate_up_proj", source.width)
+        size, rows_of = both.rows // 2, self._build.rows_of
+        gates = self._multiply(rows_of(both, 0, size), "experts' gates", source)
+        hidden = self._multiply(rows_of(both, size, both.rows), "experts' hidden", source)
+        self._build.gate(hidden, gates, activation)
+        return self._finish(self._matrix(experts, "down_proj", size), hidden)
+
+    def clamped(self, experts: Any, source: Buffer) -> Buffer:
+        """The experts of gpt-oss."""
+        both = self._matrix(experts, "gate_up_proj", source.width, structs.TRANSPOSED)
+        require(both.rows % 2 == 0, "experts")
+        pairs = self._multiply(both, "experts' gates", source)
+        hidden = Buffer("experts' hidden", pairs.width // 2)
+        settings = experts.alpha, experts.limit
+        self._build.ops.append(Op(Kind.SWIGLU, hidden, pairs, settings=settings))
+        down = self._matrix(experts, "down_proj", both.rows // 2, structs.TRANSPOSED)
+        return self._finish(down, hidden)
+
+    def _finish(self, down: Matrix, hidden: Buffer) -> Buffer:
+        outputs = self._multiply(down, "experts' outputs", hidden, is_sorted=True)
+        out = Buffer("mixed", down.rows)
+        self._build.ops.append(Op(Kind.COMBINE, out, outputs, side=self._routes))
+        return out
+
+    def _matrix(
+        self, experts: Any, name: str, columns: int, layout: int = structs.FLOATS
+    ) -> Matrix:
+        if (function := compat.experts_function(experts.config)) and is_foreign(function):
+            raise Unsupported("the experts' implementation is custom or replaced")
+        is_transposed, build, count = layout == structs.TRANSPOSED, self._build, self._experts
+        require(experts.is_transposed == experts.has_bias == is_transposed, "experts")
+        weight = experts._parameters[name]
+        rows = weight.shape[1 + is_transposed]
+        data = build.address(weight, count, *(columns, rows) if is_transposed else (rows, columns))
+        bias = is_transposed and build.address(experts._parameters[f"{name}_bias"], count, rows)
+        return Matrix(data, bias, layout, rows, columns, count, weight.nbytes // count)
+
+    def _multiply(
+        self, matrix: Matrix, name: str, source: Buffer, is_sorted: bool = False
+    ) -> Buffer:
+        out = Buffer(name, self._chosen * matrix.rows)
+        self._build.ops.append(Op(Kind.EXPERTS, out, source, matrix, (is_sorted,), self._routes))
+        return out

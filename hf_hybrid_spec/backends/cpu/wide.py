@@ -1,0 +1,38 @@
+"""A pass whose wide matmuls are taken out of the compiled loop, so that each can pick its route."""
+
+import ctypes
+import math
+
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.backends.cpu import routes
+from hf_hybrid_spec.backends.cpu.kernels import structs
+from hf_hybrid_spec.backends.cpu.program import Program
+
+
+def run_routed(
+    library: ctypes.CDLL, call: structs.Pass, program: Program, dtype: torch.dtype
+) -> None:
+    """The compiled loop runs the operations between the matmuls. Weights have this `dtype`."""
+    tokens = call.all.tokens
+
+    def buffer(offset: int, width: int) -> Tensor:
+        return _at(call.workspace + 4 * offset * tokens, torch.float32, tokens, width)
+
+    for index, matrix, reads, writes in program.products:
+        if min(matrix.rows, matrix.columns) < routes.MIN_WIDTH:
+            continue
+        call.stop = index
+        library.forward(ctypes.byref(call))
+        weight = _at(matrix.data, dtype, matrix.rows, matrix.columns)
+        bias = _at(matrix.bias, dtype, matrix.rows) if matrix.bias else None
+        buffer(*writes).copy_(routes.linear(buffer(*reads), weight, bias))
+        call.first = index + 1
+    call.stop = program.count
+    library.forward(ctypes.byref(call))
+
+
+def _at(address: int, dtype: torch.dtype, *shape: int) -> Tensor:
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

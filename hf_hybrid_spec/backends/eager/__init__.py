@@ -1,0 +1,1 @@
+"""Trees and chains in the model's own forward, on any device."""

@@ -1,0 +1,274 @@
+"""Running trees, with rows that advance independently, on a model that only has attention."""
+
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from hf_hybrid_spec.backends.eager import linear
+from hf_hybrid_spec.backends.eager.attention import masks_through_sdpa
+from hf_hybrid_spec.backends.eager.kv_cache import RaggedKVCache, compacted
+from hf_hybrid_spec.backends.eager.masks import TreeMask, first_visible, visible_slots
+from hf_hybrid_spec.backends.ragged import FEED_TOKENS, RaggedRunner, feed, in_sequence, joined
+from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.engine.transfer import Upload
+from hf_hybrid_spec.policy.draft import Draft, Id
+from hf_hybrid_spec.target import compat
+from hf_hybrid_spec.target.caches import KV, PLAIN_LAYERS, stored_layers
+from hf_hybrid_spec.target.model import CausalLM
+
+_FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
+_MAX_MASK_ENTRIES = 2**26  # in a pass over the rest of a prompt
+
+
+def layer_windows(model: CausalLM) -> list[int | None] | None:
+    """The sliding window or chunk of each layer with a cache; None if we cannot write the masks."""
+    layers = stored_layers(model.new_cache())
+    windows = [getattr(layer, "sliding_window", None) for layer in layers]
+    known = (
+        model.takes_positions
+        and set(getattr(model.config, "layer_types", None) or ()) <= {_FULL, _local(model.config)}
+        and (compat.attention(model.config) in ("eager", "sdpa") or _is_flash(model))
+        and all(type(layer) in PLAIN_LAYERS for layer in layers)
+        and len(set(windows) - {None}) <= 1
+    )
+    return windows if known else None
+
+
+def uniform_columns(config: Any) -> float:
+    """From this many columns on, Llama 4 scales its queries by one count for a whole batch."""
+    tuned = getattr(config, "attn_temperature_tuning", False)
+    return config.floor_scale if tuned else float("inf")
+
+
+def _local(config: Any) -> str:
+    return _CHUNKED if getattr(config, "attention_chunk_size", None) else _SLIDING
+
+
+def _is_flash(model: CausalLM) -> bool:
+    """And the model is also written for sdpa, which then takes the passes that have a mask."""
+    return "flash" in compat.attention(model.config) and compat.supports_sdpa(model.module)
+
+
+class _StoredLayer(compat.DynamicLayer):
+    """Shows the model one layer of a RaggedKVCache."""
+
+    def __init__(
+        self, store: RaggedKVCache, index: int, window: int | None, lengths: dict[Id, int]
+    ) -> None:
+        super().__init__()
+        self.is_initialized, self.is_sliding = True, window is not None
+        self._store, self._index, self._window, self._lengths = store, index, window, lengths
+        self.shift: Tensor | None = None  # see TreeRunner.forward
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        store, index = self._store, 2 * self._index
+        start = first_visible(store.lengths, self._window)
+        return store.write(index, keys, start), store.write(index + 1, values, start)
+
+    def get_seq_length(self) -> Any:
+        return max(self._lengths.values()) if self.shift is None else self.shift
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        visible = max(self._store.lengths) - first_visible(self._store.lengths, self._window)
+        return visible + query_length, self.get_seq_length() - visible
+
+
+class TreeRunner(RaggedRunner):
+    """With `pads`, prompts of different lengths share a prefill, and otherwise none is padded."""
+
+    name = "trees"
+
+    def __init__(self, model: CausalLM, windows: list[int | None], pads: bool = True) -> None:
+        self._model, self._windows, self._pads = model, windows, pads
+        self._rows: list[Id | None] = []  # None: released, and yet to be taken out of the stores
+        self._lengths: dict[Id, int] = {}
+        self._positions: dict[Id, int] = {}
+        # Sliding layers may hold fewer of a row's columns, so they have a store of their own.
+        self._stores = {window: self._new_store(window) for window in dict.fromkeys(windows)}
+        self._cache = model.new_cache()
+        self._layers = [
+            self._new_layer(window, windows[:index].count(window))
+            for index, window in enumerate(windows)
+        ]
+        self._cache.layers[: len(windows)] = self._layers
+        self._local = _local(model.config)
+        self._scales_by_column = uniform_columns(model.config) < float("inf")
+        self._packs = model.fast and model.device.type == "cpu"
+        self._width = 0  # of the pass
+        self._visible: dict[int | None, range] = {}  # by window, in a pass that needs masks
+
+    def room(self, id: Id) -> int:
+        return self._model.position_limit - self._positions[id]
+
+    def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, KV] | None = None) -> Forward:
+        past = dict(past or {})
+        if prompts.keys() == self._lengths.keys():
+            return self._go_on({id: own[self._lengths[id] :] for id, own in prompts.items()})
+        past |= self._take_out(prompts)
+        groups: dict[tuple[bool, int], dict[Id, list[int]]] = defaultdict(dict)
+        for id, prompt in prompts.items():
+            new = prompt[past[id].length :] if id in past else prompt
+            groups[id in past, 0 if self._pads else len(new)][id] = new
+        passes = []
+        for (resumes, _), group in groups.items():
+            if resumes:
+                passes.append(self._resume(group, past))
+            else:
+                forward, prefilled = self._model.prefill(group)
+                self.adopt(prefilled)
+                passes.append(forward)
+        return joined(passes)
+
+    def _resume(self, tokens: dict[Id, list[int]], past: dict[Id, KV]) -> Forward:
+        """Apart from the rows that are running, which would go along as padding."""
+        own = TreeRunner(self._model, self._windows) if self._lengths else self
+        own.load({id: past[id] for id in tokens})
+        forward = own._go_on(tokens)
+        if own is not self:
+            self.load({id: own.export(id) for id in tokens})
+        return forward
+
+    def _go_on(self, tokens: dict[Id, list[int]]) -> Forward:
+        """In as few passes as the mask's memory allows. The last one ends all rows at once."""
+        slots = max(self._lengths.values()) + max(map(len, tokens.values()))
+        size = max(_MAX_MASK_ENTRIES // (len(tokens) * slots), FEED_TOKENS)
+        width = min(*map(len, tokens.values()), size)
+        passes = feed(self, {id: new[:-width] for id, new in tokens.items()}, size)
+        passes += feed(self, {id: new[-width:] for id, new in tokens.items()}, size)
+        return in_sequence(passes)
+
+    def _take_out(self, prompts: dict[Id, list[int]]) -> dict[Id, KV]:
+        """Copies of those of these rows that it has, which it releases."""
+        rows = {id: self.export(id) for id in prompts if id in self._lengths}
+        for id, kv in rows.items():
+            kv.tensors = [tensor.clone() for tensor in kv.tensors]
+            self.release(id)
+        return rows
+
+    def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
+        self._compact()
+        model, blank = self._model, Draft()
+        trees = [blank if id is None else feeds.get(id, blank) for id in self._rows]
+        width = self._begin(trees)
+        some, ids, positions = max(trees, key=len).tokens[:1], [], []
+        for tree, start in zip(trees, self._each(self._positions, len(trees)), strict=True):
+            # Padding repeats a token that is run anyway, since no mask would stop another's NaN.
+            padding = width - len(tree)
+            ids.append(tree.tokens + (tree.tokens[:1] or some) * padding)
+            positions.append([start + d for d in tree.depths()] + [start if tree else 0] * padding)
+        inputs = Upload([ids, positions], model.device)
+        if self._scales_by_column:
+            # The model adds the node's index, to get its column. All rows scale as the first does.
+            depths = trees[0].depths() + [0] * (width - len(trees[0]))
+            length = self._each(self._lengths, 1)[0]
+            shift = Upload([length + d - node for node, d in enumerate(depths)], model.device)
+        masks, sent = self.masks(trees), inputs.get()
+        for layer in self._layers if self._scales_by_column else ():
+            layer.shift = shift.get()
+        rows = self._rows + self._rows[:1] * (len(trees) - len(self._rows))
+        with masks_through_sdpa(compat.attention(model.config)), self._around_pass(trees, masks):
+            logits = model(rows, sent[0], masks, sent[1], self._cache, width - skip)
+            return self._result(logits, {id: len(tree) for id, tree in feeds.items()}, skip)
+
+    def masks(self, trees: list[Draft]) -> Tensor | dict[str, Tensor] | None:
+        if not self._visible:
+            return None
+        model, rows = self._model, len(trees)
+        columns = self._each(self._lengths, rows) if self._local == _CHUNKED else None
+        planned = {}
+        for window, store in self._stores.items():  # all go in one upload
+            lengths = store.lengths + [0] * (rows - len(store.lengths))
+            planned[window] = TreeMask(trees, self._width, lengths, window, model.device, columns)
+        built = [own.build(self._visible[window], model.dtype) for window, own in planned.items()]
+        kinds = (self._local if window else _FULL for window in self._stores)
+        masks = dict(zip(kinds, built, strict=True))
+        return masks if len(masks) > 1 else next(iter(masks.values()))
+
+    def commit(self, paths: dict[Id, list[int]]) -> None:
+        for store in self._stores.values():
+            store.keep([[] if id is None else paths.get(id, []) for id in self._rows])
+        for id, path in paths.items():
+            self._lengths[id] += len(path)
+            self._positions[id] += len(path)
+
+    def release(self, id: Id) -> None:
+        self._rows[self._rows.index(id)] = None
+        del self._lengths[id], self._positions[id]
+
+    def load(self, rows: dict[Id, KV]) -> None:
+        self._compact()
+        parts = {
+            window: [
+                [tensor for i, tensor in enumerate(kv.tensors) if self._windows[i // 2] == window]
+                for kv in rows.values()
+            ]
+            for window in self._stores
+        }
+        for id, kv in rows.items():
+            self._rows.append(id)
+            self._lengths[id], self._positions[id] = kv.length, kv.position
+            kv.tensors.clear()
+        for window, store in self._stores.items():
+            store.add(parts[window])
+
+    def export(self, id: Id) -> KV:
+        row, windows = self._rows.index(id), [window for window in self._windows for _ in "kv"]
+        held = {window: iter(store.read(row, 0)) for window, store in self._stores.items()}
+        tensors = [next(held[window]) for window in windows]
+        return KV(self._lengths[id], tensors, self._positions[id], windows=windows)
+
+    def truncate(self, id: Id, count: int) -> None:
+        for store in self._stores.values():
+            store.lengths[self._rows.index(id)] -= count
+        self._lengths[id] -= count
+        self._positions[id] -= count
+
+    def clear(self) -> None:
+        self._stores.clear()
+        self._cache.layers.clear()
+        self._layers.clear()
+
+    def _new_store(self, window: int | None) -> RaggedKVCache:
+        return RaggedKVCache()
+
+    def _new_layer(self, window: int | None, index: int) -> Any:
+        return _StoredLayer(self._stores[window], index, window, self._lengths)
+
+    def _begin(self, trees: list[Draft]) -> int:
+        """Make room for a pass, and return its width. This may add empty trees."""
+        width = self._width = max(map(len, trees))
+        stores, self._visible = self._stores, {}
+        # Attention has quicker paths for a step without a mask, but those count by slots.
+        if (
+            width > 1
+            or self._local == _CHUNKED
+            or self._scales_by_column
+            or any(min(store.lengths) < max(store.lengths) for store in stores.values())
+        ):
+            self._visible = {
+                window: visible_slots(store.lengths, width, window, self._model.device)
+                for window, store in stores.items()
+            }
+        for window, store in stores.items():
+            store.begin(width, self._visible[window].stop if self._visible else 0)
+        return width
+
+    def _around_pass(self, trees: list[Draft], masks: Any) -> AbstractContextManager[None]:
+        packs = self._packs and len(trees) > 1
+        return linear.packed([len(tree) for tree in trees]) if packs else nullcontext()
+
+    def _result(self, logits: Tensor, lengths: dict[Id, int], skip: int) -> Forward:
+        return self._model.result(logits, self._rows, lengths, skip)
+
+    def _each(self, values: dict[Id, int], rows: int) -> list[int]:
+        """Of each row of the pass, of which the last may be spare."""
+        return [values[id] for id in self._rows if id is not None] + [0] * (rows - len(self._rows))
+
+    def _compact(self) -> None:
+        if len(self._lengths) < len(self._rows):
+            kept = compacted([id is not None for id in self._rows])
+            self._rows = [self._rows[row] for row in kept]
+            for store in self._stores.values():
+                store.select(kept)

@@ -1,1 +1,0 @@
-"""Compiled code for the CPU, and how linear layers reach it."""
