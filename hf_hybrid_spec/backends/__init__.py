@@ -1,1 +1,1 @@
-"""The ways to run a model's passes, the table of them, and the probes that vouch for them."""
+"""The ways to run a model. table.py lists them, and contract.py says what each must supply."""

@@ -27,24 +27,27 @@ class Limits:
 
     @classmethod
     def of(cls, model: CausalLM, position: int, columns: int, budget: int) -> "Limits | None":
-        """After a prompt of `columns`, whose next position is given. None if out of reach."""
+        """The limits after a prompt of `columns` and before `position`. None if out of reach."""
         switch = restart = end = math.inf
         reason = ""
-        for own in _ropes(model.config):
-            kind, length = own.get("rope_type", ""), model.position_limit
+        for rope in _ropes(model.config):
+            kind, length = rope.get("rope_type", ""), model.position_limit
             if kind == "longrope":
-                length = own.get("original_max_position_embeddings", length)
+                length = rope.get("original_max_position_embeddings", length)
                 switch = length - position
-                if 0 <= length - columns < budget - 1 and (again := _run_again(model, length)):
+                is_reached = 0 <= length - columns < budget - 1
+                if is_reached and (run_again := _run_again(model, length)):
                     restart = length - columns
-                    end = end if again > length else 0  # some releases lose the text there
+                    if run_again <= length:  # some releases lose the text there
+                        end = 0
             elif "dynamic" in kind:
                 end = length - position
             else:
                 continue
             reason = f"the model rescales its positions past {length} tokens"
         sizes = filter(None, (getattr(model.config, name, 0) for name in _TOP_K_SIZES))
-        if (top_k := min(sizes, default=math.inf)) - max(position, columns) < end:
+        top_k = min(sizes, default=math.inf)
+        if top_k - max(position, columns) < end:
             end = top_k - max(position, columns)
             reason = f"past {top_k} tokens its top-k attention breaks ties by the width of the pass"
         limits = cls(switch, restart, end, reason, top_k < math.inf)
@@ -85,4 +88,4 @@ def _run_again(model: CausalLM, length: int) -> int:
     ids = torch.zeros((1, length + 1), dtype=torch.long, device=model.device)
     inputs = model.inputs(torch.ones_like(ids), model.new_cache())
     step = model.module.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs)
-    return step[model.names.ids].shape[1] * (step.get(model.cache_keyword) is None)
+    return step[model.names.ids].shape[1] if step.get(model.cache_keyword) is None else 0

@@ -1,4 +1,4 @@
-"""Finding out, from its logits, whether a model can verify a tree, a chain or nothing."""
+"""Finding out, from a model's logits, which short cuts give what plain decoding does."""
 
 import copy
 import logging
@@ -14,10 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hf_hybrid_spec.backends.eager.chain import ChainRunner
-from hf_hybrid_spec.backends.eager.tree import TreeRunner, layer_windows
-from hf_hybrid_spec.policy.draft import ROOT, Draft
-from hf_hybrid_spec.target.caches import KV, PLAIN_LAYERS, export_row, reach_of, self_attention
+from hf_hybrid_spec.target.caches import PLAIN_LAYERS, export_row, reach_of, self_attention
 from hf_hybrid_spec.target.compat import STEP_INPUTS
 from hf_hybrid_spec.target.inputs import is_same
 from hf_hybrid_spec.target.model import CausalLM, Prefilled, left_padded
@@ -25,7 +22,7 @@ from hf_hybrid_spec.target.prompts import MediaKey, Prompts
 from hf_hybrid_spec.target.provenance import is_foreign
 
 _PROMPT, _PADDING, _STEPS = 5, 3, 3
-_GAP, _LEADING_TEXT = 300, 16
+_LEADING_TEXT = 16  # tokens before the media, in a probe that has some
 # The error that is allowed, relative to the logits' spread. In reduced precision a larger one is
 # allowed up to a multiple of the model's own rounding noise.
 _FULL_PRECISION, _REDUCED_PRECISION, _MOST_ERROR = 2e-4, 0.15, 0.5
@@ -72,7 +69,7 @@ def probe(model: CausalLM, trial: Trial, batch: bool, columns: int = 0) -> bool 
 
 
 def _error(logits: Tensor, expected: Tensor, exact: bool) -> float:
-    """The largest at any place. Rounding shifts all logits of a place alike, which is harmless."""
+    """The largest error at any place. If rounding shifts all its logits alike, that is harmless."""
     errors = logits - expected
     errors = errors if exact else errors - errors.mean(2, keepdim=True)
     spread = (expected - expected.mean(2, keepdim=True)).norm(dim=2)
@@ -112,7 +109,7 @@ def prepares_stock_inputs(model: CausalLM) -> bool | None:
     """
     module, results = model.module, []
     methods = (vars(base).get(STEP_INPUTS) for base in type(module).__mro__)
-    stock = next((own for own in methods if own and not is_foreign(own)), None)
+    stock = next((method for method in methods if method and not is_foreign(method)), None)
     if stock is None:
         return False
     prompts, tokens = _texts(model, 0, batch=True)
@@ -187,7 +184,8 @@ def resumes_before_media(model: CausalLM, prompts: Prompts, media: MediaKey) -> 
                 cache = prefilled.cache
             # The last layer's values show an error that the last token's logits could hide.
             values = export_row(cache, 0).tensors[-1][:, media.start - media.end - 1 :]
-            results.append([own.flatten().float()[None, None] for own in (forward.logits, values)])
+            compared = forward.logits, values
+            results.append([tensor.flatten().float()[None, None] for tensor in compared])
         exact = model.is_full_precision
         errors = (_error(got, expected, exact) for expected, got in zip(*results, strict=True))
         return max(errors) <= (_FULL_PRECISION if exact else _REDUCED_PRECISION / 2)
@@ -196,6 +194,7 @@ def resumes_before_media(model: CausalLM, prompts: Prompts, media: MediaKey) -> 
 
 @contextmanager
 def _unnoticed(model: CausalLM) -> Iterator[None]:
+    """Leave the user's random streams as they were."""
     devices = [] if model.device.type == "cpu" else [model.device]
     with torch.random.fork_rng(devices, device_type=model.device.type):
         yield
@@ -205,13 +204,16 @@ def _texts(model: CausalLM, text: int, batch: bool) -> tuple[dict[int, list[int]
     """Prompts, and tokens to follow them."""
     size = min(model.vocab_size, 4000)
     tokens = [(101 + 263 * index + 617 * text) % size for index in range(_PROMPT + 6)]
-    prompts = [tokens[:_PROMPT], tokens[_PADDING:_PROMPT]][: 1 + batch]
-    return dict(enumerate(prompts)), tokens[_PROMPT:]
+    prompts = {0: tokens[:_PROMPT]}
+    if batch:
+        prompts[1] = tokens[_PADDING:_PROMPT]
+    return prompts, tokens[_PROMPT:]
 
 
 def _plain_steps(
     model: CausalLM, prompts: dict[int, list[int]], cache: Any, tokens: list[int]
 ) -> Tensor:
+    """The logits [rows, _STEPS, vocab] that plain decoding gets as it is fed `tokens`."""
     logits, held = [], model.extra.select(model.extra.held, list(prompts))
     for step in range(1, _STEPS + 1):
         rows = [prompt + tokens[:step] for prompt in prompts.values()]
@@ -222,66 +224,6 @@ def _plain_steps(
         with model.tuned():
             logits.append(model.module(**inputs, return_dict=True).logits[:, -1])
     return torch.stack(logits, 1).float()
-
-
-class _WithGap(TreeRunner):
-    """A long masked gap shows, even in low precision, if anything is counted in slots (ALiBi)."""
-
-    def load(self, rows: dict[int, KV]) -> None:
-        self._gaps = [kv.length for kv in rows.values()]
-        for kv in rows.values():
-            kv.tensors = [torch.nn.functional.pad(t, (0, 0, 0, _GAP)) for t in kv.tensors]
-            kv.length += _GAP
-        super().load(rows)
-
-    def masks(self, trees: list[Draft]) -> Tensor:
-        mask = super().masks(trees)
-        assert isinstance(mask, Tensor)
-        for own, start in zip(mask, self._gaps, strict=True):
-            own[..., start : start + _GAP] = torch.finfo(mask.dtype).min
-        return mask
-
-
-def tree_trial(
-    model: CausalLM, prompts: dict[int, list[int]], start: Prefilled, tokens: list[int]
-) -> Tensor:
-    """The tokens run among decoys that are then rejected. The second row falls behind."""
-    windows = layer_windows(model)
-    assert windows is not None
-    runner = (TreeRunner if any(windows) else _WithGap)(model, windows)
-    runner.adopt(start)
-    first, second, _, *decoys = tokens
-    tree = Draft([first, *decoys, second], [ROOT, 0, 1, 0, 0])
-    one = runner.forward(dict.fromkeys(prompts, tree))
-    runner.commit({row: [0, 4][: 2 - row] for row in prompts})
-    two = runner.forward({row: Draft.chain(tokens[2 - row : 4]) for row in prompts})
-    return torch.stack([torch.stack([one.at(r, 0), one.at(r, 4), two.at(r, r)]) for r in prompts])
-
-
-def chain_trial(
-    model: CausalLM, prompts: dict[int, list[int]], start: Prefilled, tokens: list[int]
-) -> Tensor:
-    feeds, blank = (
-        dict.fromkeys(prompts, Draft.chain(tokens[:2] + tokens[3:])),
-        copy.deepcopy(start),
-    )
-    runner = ChainRunner(model)
-    runner.adopt(start)
-    one = runner.forward(feeds)
-    runner.commit({row: [0, 1] for row in prompts})
-    two = runner.forward(dict.fromkeys(prompts, Draft.chain(tokens[2:4])))
-    logits = torch.stack([torch.stack([one.at(r, 0), one.at(r, 1), two.at(r, 0)]) for r in prompts])
-    # Ignoring the recurrent state, as Mamba does in a wide pass, can hide within rounding error.
-    states = [
-        state.fill_(1.0)
-        for layer in self_attention(blank.cache).layers
-        for state in getattr(layer, "recurrent_states", {}).values()
-        if state is not None
-    ]
-    runner.adopt(blank)
-    if states and runner.forward(feeds).at(0, 0).equal(one.at(0, 0)):
-        return torch.full_like(logits, torch.nan)
-    return logits
 
 
 def resume_trial(

@@ -1,44 +1,33 @@
 """Rows that advance independently, and their way from and to a padded Transformers cache."""
 
-from dataclasses import replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.engine.runner import Forward, Verifier
-from hf_hybrid_spec.policy.draft import Draft, Id
-from hf_hybrid_spec.prefixes.cache import common_length
+from hf_hybrid_spec.backends.contract import Runner
+from hf_hybrid_spec.backends.passes import feed
+from hf_hybrid_spec.policy.draft import Id
+from hf_hybrid_spec.prefixes.prefix import common_length
 from hf_hybrid_spec.target.caches import (
-    KV,
     PLAIN_LAYERS,
     fill_layer,
     fill_recurrence,
     recurrence_of,
     stored_layers,
 )
+from hf_hybrid_spec.target.kv import KV
 from hf_hybrid_spec.target.model import Prefilled
 
-FEED_TOKENS = 256  # that a pass over known tokens takes of a row, by default
 
+class RaggedRunner(Runner, Protocol):
+    """A runner whose rows go in and out as tensors, each of its own length."""
 
-class RaggedRunner(Verifier, Protocol):
-    """What the runners of trees have in common."""
-
-    name: str
-    lockstep: bool = False
-
-    def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, KV] | None = None) -> Forward:
-        """Add rows, or go on with the prompts of rows that it has.
-
-        `past` holds the keys and values of the first tokens of some new ones.
-        """
+    def snapshot(self, id: Id) -> KV:
+        """The tensors may be views, good until the next pass."""
 
     def load(self, rows: dict[Id, KV]) -> None:
         """Add rows. This uses up their tensors."""
-
-    def export(self, id: Id) -> KV:
-        """The tensors may be views, good until the next pass."""
 
     def truncate(self, id: Id, count: int) -> None:
         """Forget a row's last `count` tokens. It may refuse if a layer has moved on for good."""
@@ -47,96 +36,93 @@ class RaggedRunner(Verifier, Protocol):
         """Let go of all memory. The runner is not used again."""
 
     def adopt(self, prefilled: Prefilled) -> None:
-        """Take the rows out of a Transformers cache."""
-        length, layers = int(prefilled.cache.get_seq_length()), stored_layers(prefilled.cache)
-        plain = [own for own in layers if type(own) in PLAIN_LAYERS]
-        batches = [tensor for own in plain for tensor in (own.keys, own.values)]
-        masks, rows = _real_columns(prefilled.mask, len(prefilled.rows), length), {}
-        for row, (id, position) in enumerate(zip(prefilled.rows, prefilled.positions, strict=True)):
-            tensors = _unpadded([batch[row] for batch in batches], masks[row])
-            states = {
-                i: recurrence_of(own, row) for i, own in enumerate(layers) if own not in plain
-            }
-            rows[id] = KV(int(masks[row].sum()), tensors, position, states)
-        batches.clear()
-        for layer in plain:
-            layer.keys, layer.values, layer.is_initialized = None, None, False
-        self.load(rows)
+        self.load(_take_rows(prefilled))
 
-    def restore(
-        self,
-        given: Prefilled,
-        fed: list[list[int]],
-        wanted: list[list[int]],
-        dtype: torch.dtype,
-        origins: dict[Id, KV],
+
+class RaggedHandBack:
+    """A `HandBack` that pads a ragged runner's rows into the call's cache."""
+
+    def __init__(
+        self, runner: RaggedRunner, given: Prefilled, dtype: torch.dtype, checkpoints: dict[Id, KV]
     ) -> None:
-        """Fill the cache as plain decoding would have: with each prompt, and then `wanted`.
+        """`checkpoints` were made at the ends of the prompts, for rows that cannot be cut back."""
+        self._runner, self._given = runner, given
+        self._dtype, self._checkpoints = dtype, checkpoints
+        self._released: dict[Id, KV] = {}
 
-        `fed` is what each row has run after its prompt. A row that stopped early lacks its
-        padding, and one that ran ahead has too much. If that cannot be cut off, the row starts
-        again from the checkpoint at its prompt's end, which is in `origins`.
-        """
+    def set_aside(self, id: Id) -> None:
+        self._released[id] = copy_of_row(self._runner, id)
+
+    def finish(self, fed: list[list[int]], wanted: list[list[int]]) -> None:
+        """A row that stopped early lacks its padding, and one that ran ahead has too much."""
+        runner, given = self._runner, self._given
+        if self._released:
+            runner.load(self._released)
         missing = {}
-        for id, have, want in zip(given.rows, fed, wanted, strict=True):
-            same = common_length(have, want)
-            if same < len(have) and id in origins:
-                same, kv = 0, origins[id].completed(self.export(id).tensors)
-                self.release(id)
-                self.load({id: kv})
-            elif same < len(have):
-                self.truncate(id, len(have) - same)
-            missing[id] = want[same:]
-        feed(self, missing)
-        rows = [self.export(id) for id in given.rows]
-        self.clear()
-        prompt = rows[0].length - len(wanted[0]) if given.mask is None else given.mask.shape[1]
-        masks = _real_columns(given.mask, len(rows), prompt)
-        masks = torch.nn.functional.pad(masks, (0, len(wanted[0])), value=True)
-        layers = given.cache.layers
-        for index in range(len(rows[0].tensors) // 2 + len(rows[0].states)):
-            if index in rows[0].states:
-                states = [row.states[index] for row in rows]
-                fill_recurrence(given.cache, index, states, masks.shape[1], dtype)
-                continue
-            window = getattr(layers[index], "sliding_window", None) if index < len(layers) else None
-            seen = masks[:, 1 - window :] if window else masks
-            # Our copy is freed as the caller's grows.
-            keys, values = (
-                _padded([row.tensors.pop(0) for row in rows], seen, dtype) for _ in "kv"
-            )
-            fill_layer(given.cache, index, keys, values, masks.shape[1])
+        for id, row_fed, row_wanted in zip(given.rows, fed, wanted, strict=True):
+            kept = self._cut_back(id, len(row_fed), common_length(row_fed, row_wanted))
+            missing[id] = row_wanted[kept:]
+        feed(runner, missing)
+        rows = [runner.snapshot(id) for id in given.rows]
+        runner.clear()
+        _fill_cache(given, rows, len(wanted[0]), self._dtype)
+
+    def _cut_back(self, id: Id, fed: int, right: int) -> int:
+        """Keep at most the `right` ones of a row's new tokens. Returns how many it keeps."""
+        runner = self._runner
+        if right == fed:
+            return right
+        if id not in self._checkpoints:
+            runner.truncate(id, fed - right)
+            return right
+        prompt = self._checkpoints[id].completed(runner.snapshot(id).tensors)
+        runner.release(id)
+        runner.load({id: prompt})
+        return 0
 
 
-def joined(passes: list[Forward]) -> Forward:
-    """Prefills of different rows, as one."""
-    if len(passes) == 1:
-        return passes[0]
-    result, places = Forward(torch.cat([each.logits for each in passes]), {}), 0
-    for each in passes:
-        result.starts |= {id: places + start for id, start in each.starts.items()}
-        result.hidden |= each.hidden
-        places += len(each.logits)
-    return result
+def copy_of_row(runner: RaggedRunner, id: Id) -> KV:
+    """A snapshot that outlasts the row's release."""
+    kv = runner.snapshot(id)
+    kv.tensors = [tensor.clone() for tensor in kv.tensors]
+    return kv
 
 
-def in_sequence(passes: list[Forward]) -> Forward:
-    """Passes over successive parts of the same prompts, as one prefill."""
-    last = passes[-1]
-    hidden = {id: torch.cat([p.hidden[id] for p in passes if id in p.hidden]) for id in last.hidden}
-    return replace(last, hidden=hidden)
+def _take_rows(prefilled: Prefilled) -> dict[Id, KV]:
+    """Take the rows out of a Transformers cache, which then no longer holds their memory."""
+    layers = stored_layers(prefilled.cache)
+    attention = [layer for layer in layers if type(layer) in PLAIN_LAYERS]
+    recurrent = {index: layer for index, layer in enumerate(layers) if layer not in attention}
+    batches = [tensor for layer in attention for tensor in (layer.keys, layer.values)]
+    columns = int(prefilled.cache.get_seq_length())
+    masks = _real_columns(prefilled.mask, len(prefilled.rows), columns)
+    rows = {}
+    for row, id in enumerate(prefilled.rows):
+        tensors = _unpadded([batch[row] for batch in batches], masks[row])
+        states = {index: recurrence_of(layer, row) for index, layer in recurrent.items()}
+        rows[id] = KV(int(masks[row].sum()), tensors, prefilled.positions[row], states)
+    for layer in attention:
+        layer.keys, layer.values, layer.is_initialized = None, None, False
+    return rows
 
 
-def feed(runner: Verifier, tokens: dict[Id, list[int]], size: int = FEED_TOKENS) -> list[Forward]:
-    """Put known tokens into the cache. In each pass, node 0 is the widest piece's last token."""
-    passes = []
-    for start in range(0, max(map(len, tokens.values()), default=0), size):
-        pieces = {id: own[start : start + size] for id, own in tokens.items()}
-        chains = {id: Draft.chain(piece) for id, piece in pieces.items() if piece}
-        forward = runner.forward(chains, skip := max(map(len, chains.values())) - 1)
-        passes.append(replace(forward, starts={id: at + skip for id, at in forward.starts.items()}))
-        runner.commit({id: list(range(len(chain))) for id, chain in chains.items()})
-    return passes
+def _fill_cache(given: Prefilled, rows: list[KV], new_tokens: int, dtype: torch.dtype) -> None:
+    """Each layer leaves the `rows` as it enters the cache, so only one is ever held twice."""
+    cache, first = given.cache, rows[0]
+    prompt_columns = first.length - new_tokens if given.mask is None else given.mask.shape[1]
+    masks = _real_columns(given.mask, len(rows), prompt_columns)
+    masks = torch.nn.functional.pad(masks, (0, new_tokens), value=True)
+    columns = masks.shape[1]
+    for index in range(len(first.tensors) // 2 + len(first.states)):
+        if index in first.states:
+            fill_recurrence(cache, index, [row.states[index] for row in rows], columns, dtype)
+            continue
+        layer = cache.layers[index] if index < len(cache.layers) else None
+        window = getattr(layer, "sliding_window", None)
+        visible = masks[:, 1 - window :] if window else masks
+        keys = _padded([row.tensors.pop(0) for row in rows], visible, dtype)
+        values = _padded([row.tensors.pop(0) for row in rows], visible, dtype)
+        fill_layer(cache, index, keys, values, columns)
 
 
 def _real_columns(mask: Tensor | None, rows: int, columns: int) -> Tensor:

@@ -24,7 +24,7 @@ def _refuse(applies: object, reason: str) -> None:
 
 
 def check_settings(model: Any, config: Any, arguments: dict[str, Any]) -> None:
-    """Before generate() prepares the call, since it must then choose its own decoding method."""
+    """This runs before generate() prepares the call, which must then choose its own loop."""
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
     cache = config.cache_implementation
     _refuse(arguments.get("custom_generate") is not None, "`custom_generate` has its own loop")
@@ -48,7 +48,7 @@ def check_settings(model: Any, config: Any, arguments: dict[str, Any]) -> None:
 
 
 def check_batch_settings(batching: Any, persistent_manager: bool) -> None:
-    """For the arguments of generate_batch()."""
+    """Check the arguments of generate_batch()."""
     _refuse(persistent_manager, "`persistent_manager` needs Transformers' own engine")
     logprobs = getattr(batching, "return_logprobs", False)
     _refuse(logprobs, "`return_logprobs` needs Transformers' own engine")
@@ -56,7 +56,7 @@ def check_batch_settings(batching: Any, persistent_manager: bool) -> None:
 
 
 def check_external(generator: Any, rows: int) -> None:
-    """For a generator that is asked through its two methods, or None."""
+    """`generator` is one that is asked through its two methods, or None."""
     name = type(generator).__name__
     _refuse(generator is not None and rows > 1, f"{name}.get_candidates takes one row, not a batch")
 
@@ -136,10 +136,11 @@ def check_custom_code(code: Provenance) -> None:
     )
 
 
-def check_compiled(code: Provenance, takes_trees: bool) -> None:
+def no_compiled_chains(code: Provenance) -> Refusal:
     """A compiled model's eager passes would be slower than plain decoding."""
-    _refuse(code.foreign, f"{code.foreign} is custom code, which gets no compiled passes")
-    _refuse(not takes_trees, "only models that verify trees have compiled passes")
+    if code.foreign:
+        return Refusal(f"{code.foreign} is custom code, which gets no compiled passes")
+    return Refusal("only models that verify trees have compiled passes")
 
 
 def could_not_probe(module: Any, error: Exception) -> Refusal:
@@ -149,9 +150,11 @@ def could_not_probe(module: Any, error: Exception) -> Refusal:
 
 
 def failed_probe(module: Any, code: Provenance) -> Refusal:
-    name = type(module).__name__
-    hint = f"; it runs {code.foreign}" if code.foreign else ""
-    hint = "; it is in training mode, so try eval()" if module.training else hint
+    name, hint = type(module).__name__, ""
+    if module.training:
+        hint = "; it is in training mode, so try eval()"
+    elif code.foreign:
+        hint = f"; it runs {code.foreign}"
     return Refusal(
         f"{name} gives other logits for several tokens in one pass than one by one{hint}"
     )

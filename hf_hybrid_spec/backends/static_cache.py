@@ -38,23 +38,24 @@ def standing_in(model: CausalLM, given: Prompts) -> Iterator[tuple[Prompts, Any]
 
 
 def has_stand_in(cache: Any) -> bool:
-    layers = stored_layers(cache) if type(cache) is StaticCache and not cache.offloading else [None]
-    return all(
-        type(layer) in (compat.StaticLayer, compat.StaticSlidingWindowLayer) for layer in layers
-    )
+    if type(cache) is not StaticCache or cache.offloading:
+        return False
+    known = compat.StaticLayer, compat.StaticSlidingWindowLayer
+    return all(type(layer) in known for layer in stored_layers(cache))
 
 
 def may_overflow(model: CausalLM, cache: Any, prompts: Prompts, budget: int) -> bool:
     """Plain decoding would then fail, or let a window shrink to the cache."""
     mask, held = prompts.inputs.get("attention_mask"), int(cache.get_seq_length())
     columns = prompts.ids.shape[1]
-    columns = (
-        max(columns, mask.shape[1]) if mask is not None else columns + held * (columns <= held)
-    )
+    if mask is not None:
+        columns = max(columns, mask.shape[1])
+    elif columns <= held:  # the ids leave out the text that is cached
+        columns += held
     end = columns + budget - 1
     return any(
-        layer.max_cache_len < min(end, getattr(own, "sliding_window", end))
-        for layer, own in zip(stored_layers(cache), model.new_cache().layers, strict=False)
+        static.max_cache_len < min(end, getattr(dynamic, "sliding_window", end))
+        for static, dynamic in zip(stored_layers(cache), model.new_cache().layers, strict=False)
     )
 
 

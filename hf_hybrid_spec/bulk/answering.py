@@ -1,7 +1,7 @@
 """Answering prompts, so that one that fails does not take the others with it."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,11 +13,17 @@ from hf_hybrid_spec.data.batches import EncodedPrompt, decoding
 from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.data.schemas import Schema, response_schema
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
-from hf_hybrid_spec.hf.batcher import Batcher, Task
+from hf_hybrid_spec.hf.arguments import WARPERS, Arguments, sampling_settings
+from hf_hybrid_spec.hf.batch import Output, run_batch
 from hf_hybrid_spec.hf.constraint import answer_rule, grammar_of_rule, json_rule
-from hf_hybrid_spec.hf.requests import WARPERS, Request, TaskMaker, blaming, sampling_settings
+from hf_hybrid_spec.hf.errors import blaming
+from hf_hybrid_spec.hf.jobs import JobMaker
+from hf_hybrid_spec.hf.prediction import encode
 from hf_hybrid_spec.hf.text import AnswerText, StopTexts
+from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.policy.draft import TARGET
+from hf_hybrid_spec.session.job import Job
+from hf_hybrid_spec.target.model import position_limit
 
 STOP, LENGTH, ERROR = "stop", "length", "error"
 
@@ -61,6 +67,14 @@ class _UntilStop:
         return torch.tensor([self.has_stopped], device=ids.device)
 
 
+@dataclass
+class _Row:
+    """A prompt on its way, with the arguments that it is answered under."""
+
+    prompt: Prompt
+    arguments: Arguments = field(default_factory=Arguments)
+
+
 class Answerer:
     def __init__(
         self,
@@ -76,58 +90,63 @@ class Answerer:
         self._lenient, self._temperature = lenient, temperature
         self._checkpoint = model.generation_config
         self._tokenizer, self._cap, self._schema = tokenizer, max_new_tokens, schema
-        self._tasks = TaskMaker(model, tokenizer)
-        self._batcher = Batcher(
-            model, generator, GenerationConfig(**decoding(temperature)), tokenizer
-        )
+        self._context = position_limit(model.config)
+        self._vocabulary = Vocabulary(model, tokenizer)
+        config = GenerationConfig(**decoding(temperature))
+        self._maker = JobMaker(model, generator, config, tokenizer)
 
     def __call__(
         self, prompts: Iterable[Prompt], rows: int | None = None
     ) -> Iterator[list[tuple[Prompt, Answer]]]:
         """Answers in the prompts' order."""
-        for tasks in self._batcher.run(map(self._task, prompts), rows):
-            yield [(task.key, self._answer(task)) for task in tasks]
+        for outputs in run_batch(self._maker, map(_Row, prompts), self._job, rows):
+            yield [(output.key.prompt, self._answer(output)) for output in outputs]
 
-    def _task(self, prompt: Prompt) -> Task:
-        try:
-            settings = checked_settings(prompt.settings)
-            task = self._tasks(self._request(prompt, settings), key=prompt)
-        except ValueError as error:
-            return Task(prompt, [], error=error)
-        if settings.get("stop"):
-            special = self._tasks.special_tokens
-            text = AnswerText(self._tokenizer, StopTexts(settings["stop"], special))
-            task.criteria.append(_UntilStop(text, special))
-        return task
-
-    def _request(self, prompt: Prompt, settings: dict[str, Any]) -> Request:
-        """A row that has settings of its own is sampled as the server samples such a request."""
-        _, ids, budget = EncodedPrompt.of(prompt, self._tokenizer, self._cap, self._tasks.context)
-        changes = {name: settings[name] for name in ["repetition_penalty"] if name in settings}
-        if warpers := {name: settings[name] for name in WARPERS if name in settings}:
-            warpers.setdefault("temperature", self._temperature or 1.0)
-            changes |= sampling_settings(warpers, True, self._checkpoint)
-        return Request(
+    def _job(self, row: _Row) -> Job:
+        prompt, tokenizer = row.prompt, self._tokenizer
+        settings = checked_settings(prompt.settings)
+        _, ids, budget = EncodedPrompt.of(prompt, tokenizer, self._cap, self._context)
+        row.arguments = self._arguments(prompt, settings)
+        return self._maker(
             ids,
-            budget,
-            changes,
-            presence_penalty=settings.get("presence_penalty", 0.0),
-            frequency_penalty=settings.get("frequency_penalty", 0.0),
-            logit_bias=settings.get("logit_bias", {}),
-            grammar=grammar_of(prompt, self._schema, self._lenient),
-            prediction=prompt.prediction,
+            min(budget, self._context - len(ids)),
+            row.arguments,
+            prediction=encode(prompt.prediction, tokenizer),
             seed=settings["seed"] % 2**64 if "seed" in settings else None,
         )
 
-    def _answer(self, task: Task) -> Answer:
-        output, length = task.tokens, len(task.ids)
-        if task.error is not None:  # without ids, the prompt itself was at fault
-            error = f"{task.error!r:.500}" if task.ids else str(task.error)
-            return Answer(prompt_tokens=length, error=error)
-        stopped = output[-1] in self._tasks.eos_under(task.settings)
-        text = self._tokenizer.decode(output[: len(output) - stopped], skip_special_tokens=True)
-        for criterion in task.criteria:
+    def _arguments(self, prompt: Prompt, settings: dict[str, Any]) -> Arguments:
+        """A row that has settings of its own is sampled as the server samples such a request."""
+        arguments, vocabulary = Arguments(), self._vocabulary
+        if "repetition_penalty" in settings:
+            arguments.settings["repetition_penalty"] = settings["repetition_penalty"]
+        if warpers := {name: settings[name] for name in WARPERS if name in settings}:
+            warpers.setdefault("temperature", self._temperature or 1.0)
+            arguments.settings |= sampling_settings(warpers, True, self._checkpoint)
+        vocabulary.check_tokens("logit_bias", settings.get("logit_bias", {}))
+        arguments.add_bias(settings.get("logit_bias", {}))
+        arguments.add_penalties(settings.get("presence_penalty"), settings.get("frequency_penalty"))
+        vocabulary.constrain(arguments, grammar_of(prompt, self._schema, self._lenient))
+        if settings.get("stop"):
+            stops = StopTexts(settings["stop"], vocabulary.special_tokens)
+            text = AnswerText(self._tokenizer, stops)
+            arguments.criteria.append(_UntilStop(text, vocabulary.special_tokens))
+        return arguments
+
+    def _answer(self, output: Output) -> Answer:
+        if output.job is None:  # the prompt itself was at fault
+            return Answer(error=str(output.error))
+        prompt_tokens, tokens = len(output.job.tokens), output.tokens
+        if output.error is not None:
+            return Answer(prompt_tokens=prompt_tokens, error=f"{output.error!r:.500}")
+        arguments = output.key.arguments
+        has_stopped = tokens[-1] in self._vocabulary.eos_under(arguments.settings)
+        text = self._tokenizer.decode(
+            tokens[:-1] if has_stopped else tokens, skip_special_tokens=True
+        )
+        for criterion in arguments.criteria:
             if isinstance(criterion, _UntilStop) and criterion.has_stopped:
-                text, stopped = criterion.released, True
-        drafted = sum(source != TARGET for source in task.sources)
-        return Answer(text, STOP if stopped else LENGTH, length, len(output), "", drafted)
+                text, has_stopped = criterion.released, True
+        drafted = sum(source != TARGET for source in output.sources)
+        reason = STOP if has_stopped else LENGTH
+        return Answer(text, reason, prompt_tokens, len(tokens), drafted_tokens=drafted)

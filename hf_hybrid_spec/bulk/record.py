@@ -10,7 +10,9 @@ from hf_hybrid_spec.data.batches import EncodedPrompt
 from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.data.traces import Trace, top_columns
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
-from hf_hybrid_spec.hf.batcher import Batcher, Task
+from hf_hybrid_spec.hf.batch import Output, run_batch
+from hf_hybrid_spec.hf.jobs import JobMaker
+from hf_hybrid_spec.session.job import Job
 
 
 def from_log(prompt: Prompt, model: str, tokenizer: Any, cap: int | None) -> Trace:
@@ -30,21 +32,21 @@ class TraceRecorder:
 
     def __init__(self, model: Any, name: str, rows: int) -> None:
         self._name, self._rows = name, rows
-        self._batcher = Batcher(
-            model, HybridCandidateGenerator(), GenerationConfig(do_sample=False)
-        )
+        self._maker = JobMaker(model, HybridCandidateGenerator(), GenerationConfig(do_sample=False))
 
-    def __call__(self, jobs: Iterable[EncodedPrompt]) -> Iterator[list[Trace]]:
-        """Traces in the jobs' order. The first job that fails ends the work."""
-        for tasks in self._batcher.run(
-            (Task(job, job.ids, job.budget) for job in jobs), self._rows
-        ):
-            yield [self._trace(task) for task in takewhile(lambda task: not task.error, tasks)]
-            for task in tasks:
-                if task.error is not None:
-                    raise task.error
+    def __call__(self, prompts: Iterable[EncodedPrompt]) -> Iterator[list[Trace]]:
+        """Traces in the prompts' order. The first prompt that fails ends the work."""
+        for outputs in run_batch(self._maker, prompts, self._job, self._rows):
+            sound = takewhile(lambda output: output.error is None, outputs)
+            yield [self._trace(output) for output in sound]
+            for output in outputs:
+                if output.error is not None:
+                    raise output.error
 
-    def _trace(self, task: Task) -> Trace:
-        (prompt, ids, budget), output = task.key, task.tokens
-        tops = top_columns(task.tops, len(output))
-        return Trace(prompt.id, prompt.workload, self._name, budget, ids, output, *tops)
+    def _job(self, prompt: EncodedPrompt) -> Job:
+        return self._maker(prompt.ids, prompt.budget)
+
+    def _trace(self, output: Output) -> Trace:
+        prompt, ids, budget = output.key
+        tops = top_columns(output.tops, len(output.tokens))
+        return Trace(prompt.id, prompt.workload, self._name, budget, ids, output.tokens, *tops)

@@ -15,7 +15,9 @@ from hf_hybrid_spec.data.lines import MAX_RAW_ROW, read_pieces
 from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.data.schemas import response_schema
 from hf_hybrid_spec.hf.constraint import answer_rule, grammar_of_rule, json_rule
-from hf_hybrid_spec.hf.requests import Request, TaskMaker, blaming
+from hf_hybrid_spec.hf.arguments import Arguments
+from hf_hybrid_spec.hf.errors import blaming
+from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.target.loading import load_tokenizer
 from hf_hybrid_spec.target.model import left_padded
 
@@ -43,13 +45,14 @@ def run(arguments: Namespace) -> int:
     tokenizer = load_tokenizer(arguments.model)
     ((_, ids, budget),) = encode(arguments, [Prompt.from_text(arguments.prompt)], tokenizer)
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
-    task = TaskMaker(model, tokenizer)(Request(ids, budget, grammar=grammar_of_rule(rule)))
+    constrained = Arguments()
+    Vocabulary(model, tokenizer).constrain(constrained, grammar_of_rule(rule))
     model.generate(
         **left_padded([ids], model.device),
         **decoding(arguments.temperature),
-        **task.settings,
+        **constrained.settings,
         max_new_tokens=budget,
-        logits_processor=task.processors,
+        logits_processor=constrained.processors,
         streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         candidate_generator=generator,
         prediction=prediction,

@@ -20,7 +20,7 @@ from hf_hybrid_spec.bulk.workers import Work
 from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
 from hf_hybrid_spec.data.prompts import Prompt, stream_prompts
 from hf_hybrid_spec.data.schemas import check_constrains
-from hf_hybrid_spec.hf.requests import blaming
+from hf_hybrid_spec.hf.errors import blaming
 from hf_hybrid_spec.storage.lock import locked
 from hf_hybrid_spec.target.loading import load_tokenizer, pick_dtype, weights_digest
 

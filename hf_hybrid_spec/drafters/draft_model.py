@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.backends.plan import plan
-from hf_hybrid_spec.backends.ragged import FEED_TOKENS, feed
+from hf_hybrid_spec.backends.passes import FEED_TOKENS, feed
+from hf_hybrid_spec.backends.table import choose_backend
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
-from hf_hybrid_spec.runners.guard import ModelRunner
+from hf_hybrid_spec.runners.model_runner import ModelRunner
 from hf_hybrid_spec.target.notices import Refusal
 
 TOP = 6
@@ -33,18 +33,20 @@ class ModelDrafter(BaseDrafter):
         """Its scores have `vocab_size` columns: by default the target's, or else its own."""
         super().__init__()
         try:
-            chosen = plan(module, replace(pairing.needs, **needs), pairing.stack)
+            backend = choose_backend(module, replace(pairing.needs, **needs), pairing.stack)
         except Refusal as refusal:
             raise ValueError(
                 f"`{pairing.argument}` ({type(module).__name__}) cannot take several tokens in one "
                 "pass and then undo them. Choose another model, put this one in eval() mode if it "
                 f"has dropout, or leave `{pairing.argument}` out."
             ) from refusal
-        self._model = model = chosen.model
-        self.trees, self.cost = chosen.trees, chosen.cost if model.measured else None
-        self._vocab_size = vocab_size or (pairing.target or model).vocab_size
-        self._runner = ModelRunner(chosen, pairing.prefixes)
-        self._prefixes, self._recurring = pairing.prefixes, dict[Id, int]()
+        self._model = backend.use.model
+        self.trees = backend.takes_trees
+        self.cost = backend.cost if backend.use.needs.measured else None
+        self._vocab_size = vocab_size or (pairing.target or self._model).vocab_size
+        self._runner = ModelRunner(backend, pairing.prefixes)
+        self._prefixes = pairing.prefixes
+        self._recurring: dict[Id, int] = {}  # how many tokens of each prompt earlier ones had too
         self._cached: dict[Id, int] = {}  # how many of each sequence's tokens
 
     @property
@@ -66,7 +68,7 @@ class ModelDrafter(BaseDrafter):
         if self.cost is not None:
             self.cost.select(len(tokens), sum(map(len, tokens.values())) / len(tokens))
         return max(
-            len(own) - (self._cached.get(id) or self._reusable(id)) for id, own in tokens.items()
+            len(text) - (self._cached.get(id) or self._reusable(id)) for id, text in tokens.items()
         )
 
     def _reusable(self, id: Id) -> int:
@@ -95,13 +97,14 @@ class ModelDrafter(BaseDrafter):
             for node, path in enumerate(drafts.get(id, Draft()).paths(), ROOT)
             if path not in self.known[id]
         }
-        self.expect(places := list(nodes))
-        forward = self._runner.forward(feeds, max(min(len(pending[id]) for id in feeds) - 1, 0))
+        places = list(nodes)
+        self.expect(places)
+        skip = max(min(len(pending[id]) for id in feeds) - 1, 0)
+        forward = self._runner.forward(feeds, skip)
         self._runner.commit({id: list(range(len(pending[id]))) for id in feeds})
         if places:
-            scores = rows_of(
-                forward.logits, (forward.starts[id] + nodes[id, p] for id, p in places)
-            )
+            indices = (forward.starts[id] + node for (id, _), node in nodes.items())
+            scores = rows_of(forward.logits, indices)
             if extra := self._vocab_size - scores.shape[1]:  # a negative pad cuts
                 scores = torch.nn.functional.pad(scores, (0, extra), value=-torch.inf)
             self.note(scores, places)
@@ -113,19 +116,20 @@ class ModelDrafter(BaseDrafter):
         return top_k(scores, TOP)[1]
 
     def _tokens(self) -> dict[Id, list[int]]:
-        return {id: own.request.tokens for id, own in self.sequences.items() if not own.finished}
+        """The whole text of each row that is still being written."""
+        return {id: row.request.tokens for id, row in self.sequences.items() if not row.finished}
 
     def _pending(self) -> dict[Id, list[int]]:
         """The tokens to catch up on, of which any excess over one pass is fed here."""
-        tokens = self._tokens()
-        if new := {id: own[:-1] for id, own in tokens.items() if id not in self._cached}:
-            self._runner.prefill({id: self._in_vocabulary(own) for id, own in new.items()})
-            self._cached |= {id: len(own) for id, own in new.items()}
-        pending = {id: own[self._cached[id] :] for id, own in tokens.items()}
-        self._cached |= {id: len(own) for id, own in tokens.items()}
-        excess = {id: self._in_vocabulary(own[:-FEED_TOKENS]) for id, own in pending.items()}
+        texts = self._tokens()
+        if prompts := {id: text[:-1] for id, text in texts.items() if id not in self._cached}:
+            self._runner.prefill({id: self._in_vocabulary(text) for id, text in prompts.items()})
+            self._cached |= {id: len(prompt) for id, prompt in prompts.items()}
+        pending = {id: text[self._cached[id] :] for id, text in texts.items()}
+        self._cached |= {id: len(text) for id, text in texts.items()}
+        excess = {id: self._in_vocabulary(tokens[:-FEED_TOKENS]) for id, tokens in pending.items()}
         feed(self._runner, excess)
-        return {id: own[-FEED_TOKENS:] for id, own in pending.items()}
+        return {id: tokens[-FEED_TOKENS:] for id, tokens in pending.items()}
 
     def _in_vocabulary(self, tokens: list[int]) -> list[int]:
         return [token if token < self._model.vocab_size else 0 for token in tokens]

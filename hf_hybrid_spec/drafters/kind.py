@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf_hybrid_spec.backends.plan import Needs
+from hf_hybrid_spec.backends.needs import Needs
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.prefixes.cache import PrefixCache
 from hf_hybrid_spec.target.knowledge import knowledge_of

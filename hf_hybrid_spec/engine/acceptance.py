@@ -17,6 +17,9 @@ from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Outcome
 class RowGroup(Protocol):
     """What ties together the rows of one generate() call."""
 
+    def begin(self) -> None:
+        """A pass has ended, and its tokens are about to be chosen."""
+
     def process(self, logits: dict[Id, Tensor]) -> Tensor | None:
         """The scores [rows, vocab] of these rows, or None if each is to work out its own."""
 
@@ -36,15 +39,16 @@ class RowGroup(Protocol):
 
 
 def plan_draws(
-    sequences: dict[Id, Sequence], drafts: dict[Id, Draft], batch: RowGroup | None
+    sequences: dict[Id, Sequence], drafts: dict[Id, Draft], group: RowGroup | None
 ) -> Draws | None:
     """An accelerator draws at every node, to be waited for once; a CPU only at accepted ones."""
-    if next(iter(sequences.values())).sampler.prompt.is_cpu or (batch and batch.needs_logits):
+    if next(iter(sequences.values())).sampler.prompt.is_cpu or (group and group.needs_logits):
         return None
-    samplers = {id: own.sampler for id, own in sequences.items()}
-    if all(own.is_argmax for own in samplers.values()):
+    samplers = {id: sequence.sampler for id, sequence in sequences.items()}
+    is_greedy = all(sampler.is_argmax for sampler in samplers.values())
+    if is_greedy or not all(sampler.is_stateless for sampler in samplers.values()):
         return None
-    return Draws(samplers, drafts) if all(own.is_stateless for own in samplers.values()) else None
+    return Draws(samplers, drafts)
 
 
 def accept(
@@ -52,25 +56,28 @@ def accept(
     drafts: dict[Id, Draft],
     logits: TargetLogits,
     lockstep: bool = False,
-    batch: RowGroup | None = None,
+    group: RowGroup | None = None,
 ) -> dict[Id, Outcome]:
     """Emit the target's token, and go on for as long as the draft holds that token.
 
-    Without a `batch` the rows are strangers, so an error of one row's ends only that row.
+    Without a `group` the rows are strangers, so an error of one row's ends only that row.
     """
     outcomes = {
         id: Outcome(draft, [], [], logits.tops(id, len(draft))) for id, draft in drafts.items()
     }
-    nodes = dict.fromkeys(outcomes, ROOT)
+    if group is not None:
+        group.begin()
+    nodes = dict.fromkeys(outcomes, ROOT)  # how far each row that goes on has come in its draft
     while nodes:
-        following = {}
-        for id, chosen in zip(nodes, _choose(sequences, nodes, logits, batch), strict=True):
-            with _isolated(sequences[id], batch):
+        following = {}  # the nodes that hold the tokens which are now emitted
+        for id, chosen in zip(nodes, _choose(sequences, nodes, logits, group), strict=True):
+            with _isolated(sequences[id], group):
                 sequences[id].append(chosen)
-            outcomes[id].tokens.append(token := sequences[id].request.tokens[-1])
+            token = sequences[id].request.tokens[-1]
+            outcomes[id].tokens.append(token)
             if (child := drafts[id].child(nodes[id], token)) is not None:
                 following[id] = child
-        if batch is not None and not batch.advance():
+        if group is not None and not group.advance():
             break
         writing = {id: node for id, node in following.items() if not sequences[id].finished}
         if lockstep and not (writing and len(following) == len(nodes)):
@@ -86,37 +93,37 @@ def _choose(
     sequences: dict[Id, Sequence],
     nodes: dict[Id, int],
     logits: TargetLogits,
-    batch: RowGroup | None,
+    group: RowGroup | None,
 ) -> list[int]:
     """The token after each row's node."""
     samplers = [sequences[id].sampler for id in nodes]
     if logits.is_drawn or (
-        all(sampler.is_argmax for sampler in samplers) and (batch is None or batch.is_argmax)
+        all(sampler.is_argmax for sampler in samplers) and (group is None or group.is_argmax)
     ):
         tokens = [logits.best(id, node) for id, node in nodes.items()]
     else:
         rows = {id: logits.at(id, node) for id, node in nodes.items()}
-        together = None if batch is None else batch.process(rows)
+        together = None if group is None else group.process(rows)
         drawn = []
         for index, (id, sampler) in enumerate(zip(nodes, samplers, strict=True)):
             drawn.append(sampler.prompt.new_zeros(()))  # if the row fails, any token will do
-            with _isolated(sequences[id], batch):
+            with _isolated(sequences[id], group):
                 scores = sampler.process(rows[id]) if together is None else together[index]
                 drawn[-1] = sampler.draw(scores)
         tokens = torch.stack(drawn).tolist()
-    for id in (id for id, token in zip(nodes, tokens, strict=True) if token == NO_TOKEN):
-        with _isolated(sequences[id], batch):
-            raise RuntimeError(CANNOT_SAMPLE)
+    for id, token in zip(nodes, tokens, strict=True):
+        if token == NO_TOKEN:
+            with _isolated(sequences[id], group):
+                raise RuntimeError(CANNOT_SAMPLE)
     return tokens
 
 
 @contextmanager
-def _isolated(sequence: Sequence, batch: RowGroup | None) -> Iterator[None]:
+def _isolated(sequence: Sequence, group: RowGroup | None) -> Iterator[None]:
+    """An error in here ends only this sequence, unless the rows belong to one call."""
     try:
         yield
     except Exception as error:
-        if batch is not None:
+        if group is not None:
             raise
-        if not sequence.finished:  # in lockstep, a finished row only goes along
-            sequence.error = error
-            sequence.stop(sequence.request.generated)
+        sequence.fail(error)

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from dataclasses import dataclass
 
 from hf_hybrid_spec.engine.acceptance import RowGroup, accept, plan_draws
 from hf_hybrid_spec.engine.logits import TargetLogits
-from hf_hybrid_spec.engine.runner import Follower, Forward, Runner
+from hf_hybrid_spec.engine.runner import Follower, Forward, Target
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.engine.stats import Recorder
 from hf_hybrid_spec.engine.transfer import rows_of
@@ -18,8 +18,14 @@ from hf_hybrid_spec.policy.protocols import Policy
 _OVERTAKING_PASSES = 16
 
 
+@dataclass
+class _LongPrefill:
+    chunks: Iterator[Forward | None]
+    tokens_left: int  # roughly
+
+
 class Engine:
-    """Between steps, the runner's cache holds each sequence up to, but not with, its last token.
+    """Between steps, the target's cache holds each sequence up to, but not with, its last token.
 
     In lockstep all sequences advance equally. Those that are finished go along, emitting padding,
     until they are removed, and new ones wait until no other is left.
@@ -27,7 +33,7 @@ class Engine:
 
     def __init__(
         self,
-        runner: Runner,
+        target: Target,
         policy: Policy,
         recorder: Recorder,
         followers: Iterable[Follower] = (),
@@ -35,12 +41,12 @@ class Engine:
         chunk: int | None = None,
     ) -> None:
         """With `chunk`, other sequences wait for at most about that many tokens of a prefill."""
-        self._runner, self._policy, self._recorder = runner, policy, recorder
-        self._followers, self._lockstep, self._chunk = list(followers), lockstep, chunk
-        self._waiting: dict[Id, Sequence] = {}
+        self._target, self._policy, self._recorder = target, policy, recorder
+        self._followers, self._chunk = list(followers), chunk
+        self._lockstep = lockstep or target.lockstep
+        self._waiting: dict[Id, Sequence] = {}  # for their prefill
         self._running: dict[Id, Sequence] = {}
-        self._long: dict[Id, Iterator[Forward | None]] = {}  # the prefills that are under way
-        self._left: dict[Id, int] = {}  # about how many tokens each of those has yet to run
+        self._long: dict[Id, _LongPrefill] = {}  # of the waiting ones, those that are under way
         self._passes = 0  # since the last step that prefilled
 
     def add(self, sequence: Sequence) -> None:
@@ -52,116 +58,150 @@ class Engine:
         """Take a sequence out, finished or not. What it wrote goes to the history."""
         self._waiting.pop(sequence.id, None)
         if self._long.pop(sequence.id, None) is not None:
-            del self._left[sequence.id]
-            self._runner.release(sequence.id)
+            self._target.release(sequence.id)
         if sequence.id in self._running:
             self._retire(sequence.id)
         self._policy.remove(sequence.id, sequence.end)
 
-    def step(self, batch: RowGroup | None = None) -> None:
+    def step(self, group: RowGroup | None = None) -> None:
         """One pass: a prefill for sequences that wait, or a draft for each that runs, in turns."""
-        lockstep, running = self._lockstep or self._runner.lockstep, self._running
-        if not lockstep or (self._waiting and all(own.finished for own in running.values())):
-            for id in [id for id, sequence in running.items() if sequence.finished]:
-                self._retire(id)
-        if self._waiting and not (running and (lockstep or self._passes < self._passes_due())):
+        self._retire_finished()
+        if self._is_prefill_due():
             self._passes = 0
-            return self._prefill(batch, lockstep)
+            self._prefill(group)
+            return
         self._passes += 1
-        if not (max_depth := self._max_depth(lockstep)):
-            return None
+        max_depth = self._max_depth()
+        if not max_depth:
+            return
         drafts = self._policy.propose(max_depth)
         self._recorder.lap("draft")
+        running = self._running
         while True:
-            every = self._with_padding(drafts) if lockstep else {id: drafts[id] for id in running}
-            feeds = {id: own.after(running[id].request.tokens[-1:]) for id, own in every.items()}
+            trees = self._trees_of_all_rows(drafts)
+            feeds = {id: tree.after(running[id].request.tokens[-1:]) for id, tree in trees.items()}
             start = time.perf_counter()
-            draws = plan_draws(running, every, batch)
-            forward = self._runner.forward(feeds)
-            logits = TargetLogits(forward, every, draws)
+            draws = plan_draws(running, trees, group)
+            forward = self._target.forward(feeds)
+            logits = TargetLogits(forward, trees, draws)
             seconds = None if forward.cold else time.perf_counter() - start
             self._recorder.count(drafts)
             self._recorder.lap("verify")
             if not (any(drafts.values()) and logits.has_nan):
                 break
             # A mask does not stop NaN: one wrong guess that overflows would spoil its whole row.
-            self._runner.commit({})
+            # So the pass runs again without drafts.
+            self._target.commit({})
             drafts = {id: Draft() for id in drafts}
-        outcomes = accept(running, every, logits, lockstep, batch)
+        outcomes = accept(running, trees, logits, self._lockstep, group)
         self._commit(forward, outcomes)
-        return self._policy.observe({id: outcomes[id] for id in drafts}, seconds)
+        self._policy.observe({id: outcomes[id] for id in drafts}, seconds)
 
-    def _prefill(self, batch: RowGroup | None, lockstep: bool) -> None:
-        forward = self._next_prefill(lockstep)
+    def _retire_finished(self) -> None:
+        """In lockstep they stay until all are finished and others wait for their place."""
+        finished = [id for id, sequence in self._running.items() if sequence.finished]
+        if not self._lockstep or (self._waiting and len(finished) == len(self._running)):
+            for id in finished:
+                self._retire(id)
+
+    def _is_prefill_due(self) -> bool:
+        if not (self._waiting and self._running):
+            return bool(self._waiting)
+        if self._lockstep:
+            return False
+        id = min(self._waiting, key=self._tokens_left)
+        is_overtaken = id in self._long and max(self._running) > id
+        return self._passes >= (_OVERTAKING_PASSES if is_overtaken else 1)
+
+    def _prefill(self, group: RowGroup | None) -> None:
+        """Run whole prompts, or one chunk of a long one. A prompt that ends gets its first token."""
+        if prompts := self._whole_prompts():
+            forward: Forward | None = self._target.prefill(prompts)
+        else:
+            forward = self._next_chunk()
         if forward is not None:
-            new = {id: self._waiting.pop(id) for id in [*self._waiting] if id in forward.starts}
-            self._running |= new
-            for follower in self._followers:
-                for id, sequence in new.items():
-                    follower.add(sequence)
-                    if id in forward.hidden:
-                        follower.follow(id, forward.hidden[id])
-            drafts = {id: Draft() for id in new}
-            logits = TargetLogits(forward, drafts, plan_draws(new, drafts, batch))
-            self._policy.observe(accept(new, drafts, logits, batch=batch))
+            self._start_running(forward, group)
         self._recorder.lap("prefill")
 
-    def _next_prefill(self, lockstep: bool) -> Forward | None:
-        """The prompt with the least left to run goes first, and short ones share a pass.
+    def _whole_prompts(self) -> dict[Id, list[int]]:
+        """The prompts of the next prefill; none if it is the turn of a long one.
 
-        Of prompts that begin alike, one therefore ends before the others start from its prefix.
+        The one with the least left to run goes first, and short ones share a pass. Of prompts that
+        begin alike, one therefore ends before the others start from its prefix.
         """
-        prompts, chunk = (
-            {id: own.request.tokens[:] for id, own in self._waiting.items()},
-            self._chunk,
-        )
-        if chunk is None or (lockstep and not self._long):
-            return self._runner.prefill(prompts)
-        id = min(prompts, key=self._tokens_left)
-        if len(prompts[id]) <= chunk:
-            others = (own for own in prompts if own != id and len(prompts[own]) <= chunk)
-            short = {own: prompts[own] for own in (id, *others)}
-            sizes = zip(short, accumulate(map(len, short.values())), strict=True)
-            return self._runner.prefill({id: short[id] for id, n in sizes if n <= chunk})
-        self._left[id] = self._tokens_left(id) - chunk
+        prompts = {id: sequence.request.tokens for id, sequence in self._waiting.items()}
+        chunk = self._chunk
+        if chunk is None or (self._lockstep and not self._long):
+            return {id: list(prompt) for id, prompt in prompts.items()}
+        first = min(prompts, key=self._tokens_left)
+        short = [id for id in prompts if id != first and len(prompts[id]) <= chunk]
+        chosen, tokens = {}, 0
+        for id in first, *short:
+            tokens += len(prompts[id])
+            if tokens > chunk:
+                break
+            chosen[id] = list(prompts[id])
+        return chosen
+
+    def _next_chunk(self) -> Forward | None:
+        """Go on with the long prompt that has least left. Only its last chunk has a result."""
+        assert self._chunk is not None
+        id = min(self._waiting, key=self._tokens_left)
         if id not in self._long:
-            self._long[id] = self._runner.prefill_in_chunks(id, prompts[id], chunk)
-        if (forward := next(self._long[id])) is not None:
-            del self._long[id], self._left[id]
+            prompt = list(self._waiting[id].request.tokens)
+            chunks = self._target.prefill_in_chunks(id, prompt, self._chunk)
+            self._long[id] = _LongPrefill(chunks, self._tokens_left(id))
+        self._long[id].tokens_left -= self._chunk
+        forward = next(self._long[id].chunks)
+        if forward is not None:
+            del self._long[id]
         return forward
 
+    def _start_running(self, prefill: Forward, group: RowGroup | None) -> None:
+        new = {id: self._waiting.pop(id) for id in list(self._waiting) if id in prefill.starts}
+        self._running |= new
+        for follower in self._followers:
+            for id, sequence in new.items():
+                follower.add(sequence)
+                if id in prefill.hidden:
+                    follower.follow(id, prefill.hidden[id])
+        drafts = {id: Draft() for id in new}
+        logits = TargetLogits(prefill, drafts, plan_draws(new, drafts, group))
+        self._policy.observe(accept(new, drafts, logits, group=group))
+
     def _tokens_left(self, id: Id) -> int:
+        """About how many tokens of a waiting sequence's prompt have yet to run."""
+        if id in self._long:
+            return self._long[id].tokens_left
         prompt = self._waiting[id].request.tokens
-        return self._left[id] if id in self._left else len(prompt) - self._runner.known(id, prompt)
+        return len(prompt) - self._target.known(id, prompt)
 
-    def _passes_due(self) -> int:
-        """How many passes the running sequences get before the next step that prefills."""
-        id = min(self._waiting, key=self._tokens_left)
-        return _OVERTAKING_PASSES if id in self._long and max(self._running) > id else 1
-
-    def _max_depth(self, lockstep: bool) -> dict[Id, int]:
+    def _max_depth(self) -> dict[Id, int]:
         """Each unfinished sequence's deepest useful draft, under length and position limits."""
-        depths = {
-            id: max(min(own.request.budget - own.request.generated, self._runner.room(id)) - 1, 0)
-            for id, own in self._running.items()
-            if not own.finished
-        }
-        if lockstep and depths:
-            room = min(map(self._runner.room, self._running)) - 1
+        depths = {}
+        for id, sequence in self._running.items():
+            if not sequence.finished:
+                unspent = sequence.request.budget - sequence.request.generated
+                depths[id] = max(min(unspent, self._target.room(id)) - 1, 0)
+        if self._lockstep and depths:
+            room = min(map(self._target.room, self._running)) - 1
             return dict.fromkeys(depths, max(min(room, *depths.values()), 0))
         return depths
 
-    def _with_padding(self, drafts: dict[Id, Draft]) -> dict[Id, Draft]:
+    def _trees_of_all_rows(self, drafts: dict[Id, Draft]) -> dict[Id, Draft]:
         """In lockstep, a finished sequence's padding is a draft that cannot fail."""
+        if not self._lockstep:
+            return {id: drafts[id] for id in self._running}
         depth = max(max(draft.depths(), default=-1) + 1 for draft in drafts.values())
         return {
-            id: drafts[id] if id in drafts else Draft.chain([own.stopping.pad] * depth)
-            for id, own in self._running.items()
+            id: drafts[id] if id in drafts else Draft.chain([sequence.stopping.pad] * depth)
+            for id, sequence in self._running.items()
         }
 
     def _commit(self, forward: Forward, outcomes: dict[Id, Outcome]) -> None:
-        paths = {id: [0, *(node + 1 for node in own.path)] for id, own in outcomes.items()}
-        self._runner.commit(paths)
+        """In a feed, node 0 is the row's last token, so the draft's nodes count from 1."""
+        paths = {id: [0, *(node + 1 for node in outcome.path)] for id, outcome in outcomes.items()}
+        self._target.commit(paths)
         for follower in self._followers:
             for id, hidden in forward.hidden.items():
                 follower.follow(id, rows_of(hidden, paths[id]))
@@ -169,6 +209,6 @@ class Engine:
 
     def _retire(self, id: Id) -> None:
         del self._running[id]
-        self._runner.release(id)
+        self._target.release(id)
         for follower in self._followers:
             follower.remove(id)

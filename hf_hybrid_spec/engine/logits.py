@@ -19,7 +19,7 @@ _FITS_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Summary(NamedTuple):
-    """Of each row of logits."""
+    """What the host needs to know of each row of a pass's logits."""
 
     best: list[int]  # its `argmax`
     finite: list[bool]  # whether its maximum is; if not, it has no top tokens
@@ -97,8 +97,9 @@ class TargetLogits:
             places, tokens = draws(forward)
             summary = _on_device(forward.logits, TOP, tokens)
         self._best, finite, self._tops, drawn = summary
+        # Places that are only padding do not count.
         self.has_nan = not all(finite) and not all(
-            all(finite[self._starts[id] :][: len(own) + 1]) for id, own in drafts.items()
+            all(finite[self._starts[id] :][: len(draft) + 1]) for id, draft in drafts.items()
         )
         self.is_drawn = bool(places) and not self.has_nan  # whether `best` is the samplers' choice
         if self.is_drawn:
@@ -106,11 +107,13 @@ class TargetLogits:
                 self._best[place] = token
 
     def at(self, id: Id, node: int) -> Tensor:
+        """The logits after a node of a row's draft. ROOT is -1, and has the pass's first place."""
         return self._forward.at(id, node - ROOT)
 
     def best(self, id: Id, node: int) -> int:
         return self._best[self._starts[id] + node - ROOT]
 
     def tops(self, id: Id, nodes: int) -> PackedTops:
+        """The likeliest tokens after ROOT and after each of a row's `nodes`."""
         start = self._starts[id]
         return PackedTops(self._tops[start * LAYOUT.size : (start + nodes + 1) * LAYOUT.size])

@@ -1,4 +1,4 @@
-"""The contracts between the engine and the models, each of which owns its KV cache."""
+"""What the engine asks of the models, each of which owns its KV cache."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -39,8 +39,8 @@ class Verifier(Protocol):
         """The row will not be fed again."""
 
 
-class Runner(Verifier, Protocol):
-    """A verifier that rows can join."""
+class Target(Verifier, Protocol):
+    """The engine's view of the target model: a verifier that rows can join."""
 
     @property
     def lockstep(self) -> bool:

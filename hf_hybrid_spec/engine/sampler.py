@@ -19,7 +19,7 @@ _ODD = -0x61C88647, 0x21F0AAAD, 0x735A2D97, 0x7FEB352D  # multipliers that mix 3
 
 
 def draw_seed() -> int:
-    """From the global stream, which users seed."""
+    """A seed from PyTorch's global stream, which users seed themselves."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 
@@ -34,12 +34,12 @@ class KeyedNoise:
         self._drawn: dict[int, Tensor] = {}
 
     def key(self, position: int) -> tuple[int, ...]:
-        """Two signed 32-bit numbers."""
+        """The two signed 32-bit numbers from which a position's noise is made."""
         digest = blake2b(f"{self._prefix}{position}".encode(), digest_size=8).digest()
         return struct.unpack("<2i", digest)
 
     def at(self, position: int, like: Tensor) -> Tensor:
-        """[vocab]. It is kept until the token at that position is drawn."""
+        """The noise [vocab] for a position. It is kept until the token at that position is drawn."""
         if position not in self._drawn:
             first, second = self.key(position)
             self._drawn[position] = gumbel(first, second, like)
@@ -69,7 +69,7 @@ class StreamNoise:
 
 
 def gumbel(first: Tensor | int, second: Tensor | int, like: Tensor) -> Tensor:
-    """[vocab] for one key, or [keys, vocab] for halves [keys, 1].
+    """Gumbel noise: [vocab] for the two halves of one key, or [keys, vocab] for halves [keys, 1].
 
     It hashes the key with each token, so any number of keys take the same few kernels.
     """
@@ -124,8 +124,10 @@ class SamplingConfig:
     @cached_property
     def split_at_shortlist(self) -> tuple[Sequence[Processor], Sequence[Processor]]:
         """The stateless processors that need the whole vocabulary, and the last few that do not."""
-        stages = enumerate(map(self.stage_of, self.stateless), 1)
-        end = max((n for n, own in stages if not (own and own.treats_tokens_alike)), default=0)
+        end = 0
+        for count, stage in enumerate(map(self.stage_of, self.stateless), 1):
+            if stage is None or not stage.treats_tokens_alike:
+                end = count
         return self.stateless[:end], self.stateless[end:]
 
 
@@ -150,7 +152,7 @@ class Sampler:
         return is_staged and bool(self.noise or not config.sample)
 
     def ids(self, ahead: Sequence[int] = ()) -> Tensor:
-        """[1, columns]: the prompt, the tokens so far, and `ahead`."""
+        """The ids [1, columns] of the prompt, the tokens so far, and `ahead`."""
         return torch.cat([self.prompt, self.prompt.new_tensor([[*self.request.output, *ahead]])], 1)
 
     def process(self, logits: Tensor) -> Tensor:

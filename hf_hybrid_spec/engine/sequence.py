@@ -21,7 +21,8 @@ class Stopping:
 
 class Sequence:
     def __init__(self, request: Request, sampler: Sampler, stopping: Stopping) -> None:
-        self.id, self.request, self.sampler, self.stopping = request.id, request, sampler, stopping
+        self.id = request.id
+        self.request, self.sampler, self.stopping = request, sampler, stopping
         self.end = request.budget  # how many new tokens are its own; the rest is padding
         self.sources: list[str] = []  # who drafted each new token
         self.error: Exception | None = None  # what ended it, if something went wrong
@@ -36,13 +37,10 @@ class Sequence:
 
     def append(self, token: int) -> None:
         """Emit `token`, or padding once the sequence is finished."""
-        stopping, finished = self.stopping, self.finished
-        self.request.tokens.append(stopping.pad if finished else token)
+        was_finished = self.finished
+        self.request.tokens.append(self.stopping.pad if was_finished else token)
         self.sources.append(TARGET)
-        if not finished and (
-            token in stopping.eos
-            or (stopping.criteria and stopping.criteria(self.sampler.ids(), None).item())
-        ):
+        if not was_finished and (token in self.stopping.eos or self._meets_criteria()):
             self.stop(self.request.generated)
 
     def rewind(self, length: int) -> None:
@@ -53,6 +51,16 @@ class Sequence:
         if self.end > length:
             self.end = request.budget
 
+    def fail(self, error: Exception) -> None:
+        """End it here with `error`, unless it has ended already."""
+        if not self.finished:
+            self.error = error
+            self.stop(self.request.generated)
+
     def stop(self, length: int) -> None:
-        """Whatever it wrote beyond `length` new tokens is thrown away."""
+        """End it after `length` new tokens. Whatever it wrote beyond those is thrown away."""
         self.end = min(self.end, length)
+
+    def _meets_criteria(self) -> bool:
+        criteria = self.stopping.criteria
+        return criteria is not None and bool(criteria(self.sampler.ids(), None).item())

@@ -41,30 +41,34 @@ class GenerationStats:
         for name in "drafted", "accepted", "seconds", "fallbacks":
             for key, value in getattr(other, name).items():
                 getattr(self, name)[key] += times * value
-        self.fallbacks, self.runner = +self.fallbacks, other.runner or self.runner
+        self.fallbacks = +self.fallbacks  # without the reasons whose count has come to 0
+        self.runner = other.runner or self.runner
         self.advice = list(dict.fromkeys(self.advice + other.advice))[-_MAX_ADVICE:]
 
     def __repr__(self) -> str:
         if self.fallback_reason is not None:
             return f"plain decoding: {self.fallback_reason}"
         per_pass = self.new_tokens / max(self.target_passes, 1)
+        heading = f"{self.new_tokens} new tokens in {self.target_passes} target passes"
+        heading += f" ({per_pass:.2f} a pass)"
+        if self.reused_tokens:
+            heading += f", {self.reused_tokens} reused"
+        if self.calls != 1:
+            heading += f", over {self.calls} calls"
         lines = [
-            f"{self.new_tokens} new tokens in {self.target_passes} target passes "
-            f"({per_pass:.2f} a pass)"
-            + f", {self.reused_tokens} reused" * bool(self.reused_tokens)
-            + f", over {self.calls} calls" * (self.calls != 1),
+            heading,
             f"{'runner':<10}{self.runner or '':>9}",
             f"{'source':<10}{'drafted':>9}{'accepted':>10}",
             *(
-                f"{s:<10}{count:>9}{self.accepted[s]:>10}"
-                for s, count in self.drafted.most_common()
+                f"{source:<10}{count:>9}{self.accepted[source]:>10}"
+                for source, count in self.drafted.most_common()
             ),
             f"{'phase':<10}{'seconds':>9}",
             *(f"{phase:<10}{seconds:>9.3f}" for phase, seconds in self.seconds.items()),
             *(f"{count} ran as plain decoding: {why}" for why, count in self.fallbacks.items()),
             *(
-                textwrap.fill(own, 88, initial_indent="- ", subsequent_indent="  ")
-                for own in self.advice
+                textwrap.fill(sentence, 88, initial_indent="- ", subsequent_indent="  ")
+                for sentence in self.advice
             ),
         ]
         return "\n".join(lines)
@@ -85,6 +89,7 @@ class Recorder:
         self._mark = now
 
     def count(self, drafts: dict[Id, Draft]) -> None:
+        """Count the drafts of one pass."""
         if not self.is_endless:
             self.stats.pass_widths.append(1 + max(map(len, drafts.values())))
         for draft in drafts.values():
@@ -92,7 +97,7 @@ class Recorder:
                 self.stats.drafted.update(draft.sources)
 
     def add_row(self, sources: list[str]) -> None:
-        """Who drafted each of a finished row's tokens."""
+        """Count a finished row. `sources` says who drafted each of its tokens."""
         if not self.is_endless:
             self.stats.token_sources.append(sources)
         self.stats.new_tokens += len(sources)

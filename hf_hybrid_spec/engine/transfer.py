@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 
-class _Thread(threading.local):
+class _PendingUploads(threading.local):
     def __init__(self) -> None:
-        self.waiting: dict[torch.device, list[Upload]] = defaultdict(list)
+        self.by_device: dict[torch.device, list[Upload]] = defaultdict(list)
 
 
-_thread = _Thread()
+_pending = _PendingUploads()
 
 
 class Upload:
@@ -28,15 +28,15 @@ class Upload:
         self._values, self._device = np.asarray(values, np.int64), device
         self._tensor = torch.from_numpy(self._values) if device.type == "cpu" else None
         if self._tensor is None:
-            _thread.waiting[device].append(self)
+            _pending.by_device[device].append(self)
 
     def get(self) -> Tensor:
         if self._tensor is None:
-            uploads = list(dict.fromkeys([self, *_thread.waiting.pop(self._device, ())]))
-            flat = [each._values.ravel() for each in uploads]
+            uploads = list(dict.fromkeys([self, *_pending.by_device.pop(self._device, ())]))
+            flat = [upload._values.ravel() for upload in uploads]
             sent = torch.from_numpy(np.concatenate(flat)).to(self._device)
-            for each, part in zip(uploads, sent.split(list(map(len, flat))), strict=True):
-                each._tensor = part.view(each._values.shape)
+            for upload, part in zip(uploads, sent.split(list(map(len, flat))), strict=True):
+                upload._tensor = part.view(upload._values.shape)
         assert self._tensor is not None
         return self._tensor
 

@@ -36,11 +36,11 @@ from hf_hybrid_spec.storage.files import PathLike
 from hf_hybrid_spec.target.compat import CandidateGenerator
 
 
-class _Thread(threading.local):
+class _ThreadRequest(threading.local):
     standalone: Standalone | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Thread, ()
+        return _ThreadRequest, ()
 
 
 class HybridCandidateGenerator(CandidateGenerator):
@@ -101,7 +101,7 @@ class HybridCandidateGenerator(CandidateGenerator):
         state_dir: PathLike | None = None,
         trust_custom_code: bool = False,
     ) -> None:
-        self._thread, self._tally = _Thread(), Tally()
+        self._thread, self._tally = _ThreadRequest(), Tally()
         drafts = assistant_model is not None or assistant_early_exit is not None
         choices = PolicyConfig(
             sources=resolve_sources(sources, drafts),

@@ -1,6 +1,5 @@
 """Showing generate()'s caller whole columns, although rows may run ahead of each other."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import compress
 from typing import Any
@@ -10,9 +9,10 @@ from torch import Tensor
 
 from hf_hybrid_spec.engine.sampler import CANNOT_SAMPLE, NO_TOKEN
 from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.hf.prepare import stopping_of
 from hf_hybrid_spec.hf.processors import is_stateless
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.session.session import Session
+from hf_hybrid_spec.target.changes import ChangeWatch
 from hf_hybrid_spec.target.prompts import Prompts
 
 
@@ -23,44 +23,53 @@ def needs_whole_columns(config: Any, processors: Any) -> bool:
 
 
 class Columns:
-    """Streamers, processors and stopping criteria get just the calls that plain decoding makes.
+    """The `RowGroup` of a generate() call.
 
+    Streamers, processors and stopping criteria get just the calls that plain decoding makes.
     What a row wrote beyond the place where a criterion stops it is thrown away.
     """
 
     def __init__(
         self,
-        session: Session,
+        sequences: list[Sequence],
         prompts: Prompts,
         processors: Any,
-        criteria: Callable[..., Tensor] | None,
-        all_criteria: Any,
+        criteria: Any,
         streamer: Any,
+        watch: ChangeWatch | None,
     ) -> None:
-        """`criteria` are those of `all_criteria` that the jobs do not check for themselves."""
-        config, self._changes = prompts.config, session.runner.changes
+        """`watch` is there if any of the processors, criteria or streamer is the user's code."""
+        config = prompts.config
+        self.watch = watch
         self.has_model_changed = False  # once it has, the session's passes no longer hold
-        self._prompt, self._sequences = prompts.ids, list(session.sequences.values())
-        self._processors, self._criteria, self._streamer = processors, criteria, streamer
+        self._prompt, self._sequences = prompts.ids, sequences
+        self._processors, self._streamer = processors, streamer
+        # The sequences check their length and their EOS for themselves.
+        self._criteria = stopping_of(prompts, criteria)[1].criteria
         returns = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if returns and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if returns and config.output_logits else None
-        self.needs_logits, self.done = needs_whole_columns(config, processors), False
+        self.done = False
+        self.needs_logits = needs_whole_columns(config, processors)
         self.is_argmax = not (processors or self.needs_logits)
         # Without an EOS to pad after, a row that a criterion stops writes on until all stop.
-        self._pads = any(hasattr(criterion, "eos_token_id") for criterion in all_criteria)
+        self._pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._stopped = set[Id]()
         self._count = 0  # of the columns that the caller has seen
 
+    def begin(self) -> None:
+        if self.watch is not None:
+            self.watch.settle()
+
     def process(self, logits: dict[Id, Tensor]) -> Tensor | None:
         """Rows only part ways where `needs_whole_columns` allows it."""
-        requests, prompt = [own.request for own in self._sequences], self._prompt
+        requests, prompt = [row.request for row in self._sequences], self._prompt
         if len(logits) < len(requests) or len({request.generated for request in requests}) > 1:
             return None
         scores = raw = torch.stack(list(logits.values())).to(prompt.device, torch.float32)
         if self._processors:
-            ids = self._ids([own.output for own in requests])
-            with self._changes or nullcontext():
+            ids = self._ids([request.output for request in requests])
+            with self.watch or nullcontext():
                 scores = self._processors(ids, raw)
         if self.scores is not None:
             self.scores += (scores,)
@@ -71,15 +80,15 @@ class Columns:
     def advance(self) -> bool:
         """Show the caller each column that no row is still working on."""
         while not (self.done or self.has_model_changed) and self._is_next_column_whole():
-            with self._changes or nullcontext():
+            with self.watch or nullcontext():
                 self._show_column()
-            if self._changes is not None and not self.done:
-                self.has_model_changed = self._changes.has_changed()
+            if self.watch is not None and not self.done:
+                self.has_model_changed = self.watch.has_changed()
         return not self.has_model_changed
 
     def rewind(self) -> None:
         """Take back what rows wrote beyond the columns that the caller has seen."""
-        self._changes = None
+        self.watch = None
         for sequence in self._sequences:
             sequence.rewind(self._count)
             while sequence.request.generated < self._count:
@@ -117,17 +126,19 @@ class Columns:
 
     def outputs(self) -> list[list[int]]:
         """Each row's columns so far, with its padding."""
-        return [
-            (tokens := own.output[: self._count]) + [own.stopping.pad] * (self._count - len(tokens))
-            for own in self._sequences
-        ]
+        outputs = []
+        for sequence in self._sequences:
+            tokens = sequence.output[: self._count]
+            outputs.append(tokens + [sequence.stopping.pad] * (self._count - len(tokens)))
+        return outputs
 
     def sequences(self) -> Tensor:
         return self._ids(self.outputs())
 
-    def _token(self, own: Sequence) -> int:
-        place = own.request.prompt_length + self._count - 1
-        return own.request.tokens[place] if self._count <= own.end else own.stopping.pad
+    def _token(self, row: Sequence) -> int:
+        """A row's token in the last column that has been shown."""
+        place = row.request.prompt_length + self._count - 1
+        return row.request.tokens[place] if self._count <= row.end else row.stopping.pad
 
     def _ids(self, outputs: list[list[int]]) -> Tensor:
         prompt = self._prompt

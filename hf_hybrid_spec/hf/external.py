@@ -30,12 +30,12 @@ class OutputTap(HiddenStateTap):
         return None
 
     def output(self, width: int) -> Any:
-        """As of one pass over `width` tokens: ours may come in chunks, or be led by owed tokens."""
+        """The output as if of one pass over `width` tokens. Ours may be several, or be wider."""
         (outputs,) = self.heard.values()
         if getattr(outputs[-1], "hidden_states", None):
             outputs[-1].hidden_states = tuple(
                 None if parts[0] is None else torch.cat(parts, -2)[..., -width:, :]
-                for parts in zip(*(own.hidden_states for own in outputs), strict=True)
+                for parts in zip(*(output.hidden_states for output in outputs), strict=True)
             )
         return outputs[-1]
 
@@ -53,10 +53,10 @@ class ExternalPolicy(Policy):
     def __init__(self, generator: Any, cap: int, session: Session) -> None:
         super().__init__()
         self._generator, self._session, self._runner = generator, session, session.runner
-        self._target = target = session.plan.model
+        self._target = target = session.model
         self._vocabulary, self._cap = range(target.vocab_size), cap
         self._given: dict[str, Any] = {}  # to `get_candidates`, as Transformers' own loop does
-        if isinstance(target.tap, OutputTap) and (prompts := session.plan.prompts):
+        if isinstance(target.tap, OutputTap) and (prompts := session.backend.use.prompts):
             inputs = dict(prompts.inputs)
             self._given = {"model_kwargs": inputs, "model_outputs": None, "n_last_matches": 0}
 
@@ -81,11 +81,8 @@ class ExternalPolicy(Policy):
         return {0: Draft.chain(list(takewhile(self._vocabulary.__contains__, tokens)), EXTERNAL)}
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
-        ids, matches, forward = (
-            self._session.sequences[0].sampler.ids(),
-            len(outcomes[0].path),
-            self._runner.last,
-        )
+        ids = self._session.sequences[0].sampler.ids()
+        matches, forward = len(outcomes[0].path), self._runner.last
         if isinstance(tap := self._target.tap, OutputTap):
             output = tap.output(ids.shape[1] if forward is None else 1 + len(outcomes[0].draft))
             before = self._given["model_kwargs"]

@@ -1,4 +1,4 @@
-"""generate() as a client of a session. Transformers prepares the call, and we are its loop."""
+"""Running a generate() call. Transformers prepares it, and we are its loop."""
 
 import dataclasses
 import inspect
@@ -24,6 +24,7 @@ from hf_hybrid_spec.session.job import Job
 from hf_hybrid_spec.session.session import Session
 from hf_hybrid_spec.session.setup import Setup
 from hf_hybrid_spec.target import compat
+from hf_hybrid_spec.target.changes import ChangeWatch
 from hf_hybrid_spec.target.inputs import CACHE_KEYWORDS, Names
 from hf_hybrid_spec.target.notices import Refusal
 from hf_hybrid_spec.target.prompts import Prompts, images_to_withhold
@@ -47,7 +48,7 @@ def decode(plain: Method, model: Any, call: Call, /, *args: Any, **kwargs: Any) 
         start = prompt_columns(model, arguments)
         return run_plainly(call, refusal, partial(plain, **arguments), start, config)[0]
     names, streamer = Names.of(model), arguments.get("streamer")
-    media = names.others({name: own for name, own in inputs.items() if name not in _NO_INPUTS})
+    media = names.others({name: inputs[name] for name in inputs if name not in _NO_INPUTS})
     images = images_to_withhold(model, config, media)
 
     def loop(
@@ -73,7 +74,7 @@ def decode(plain: Method, model: Any, call: Call, /, *args: Any, **kwargs: Any) 
             return run_plainly(call, refusal, rest, input_ids.shape[1], config)[0]
         with session:
             while not (columns.done or columns.has_model_changed):
-                session.step(columns)
+                session.engine.step(columns)
             if columns.has_model_changed:
                 finish_plainly(session, columns, call.record)
             session.close(columns.outputs())
@@ -84,9 +85,8 @@ def decode(plain: Method, model: Any, call: Call, /, *args: Any, **kwargs: Any) 
 
     changes |= prepare.stop_strings_as_criteria(config, arguments) | {"custom_generate": loop}
     with _tuned_encoder(model, setup) as encoding:
-        result = plain(
-            **{name: own for name, own in arguments.items() if name not in images} | changes
-        )
+        without_images = {name: value for name, value in arguments.items() if name not in images}
+        result = plain(**without_images | changes)
     end_call(call.generator)
     return result
 
@@ -103,35 +103,39 @@ def _start(
     """A session that has the call's rows as its jobs, and the caller's view of those."""
     rows, sample, external = len(prompts.ids), bool(prompts.config.do_sample), call.external
     refusals.check_external(external, rows)
-    (budget, stopping), tap = prepare.stopping_of(prompts, criteria), output_tap(external, model)
+    budget, stopping = prepare.stopping_of(prompts, criteria)
+    tap = output_tap(external, model)
     callbacks = [*processors, *criteria] + ([] if streamer is None else [streamer])
     may_change = any(map(runs_users_code, callbacks))
     needs = setup.needs(
-        prompts=prompts, budget=budget, own_cache=tap is not None, may_change=may_change
+        prompts=prompts, budget=budget, reads_outputs=tap is not None, may_change=may_change
     )
-    policy = None
+    new_policy = None
     if external is not None:
-        policy = partial(ExternalPolicy, external, setup.policy.max_draft_tokens)
-    lockstep = rows > 1 and needs_whole_columns(prompts.config, processors)
+        new_policy = partial(ExternalPolicy, external, setup.policy.max_draft_tokens)
+    session = Session(
+        model,
+        setup,
+        call.record,
+        needs,
+        sample=sample,
+        lockstep=rows > 1 and needs_whole_columns(prompts.config, processors),
+        tap=tap,
+        new_policy=new_policy,
+    )
     with ExitStack() as stack:
-        session = Session(
-            model,
-            setup,
-            call.record,
-            needs,
-            sample=sample,
-            lockstep=lockstep,
-            tap=tap,
-            policy=policy,
-        )
         stack.enter_context(session)
         # One row without a drafter draws from the global stream, and gets plain sampling's tokens.
         seed = draw_seed() if sample and (rows > 1 or session.drafters) else None
-        own = dataclasses.replace(stopping, criteria=None)  # those see whole columns
-        shared = Job([], budget, stopping=own, seed=seed, prediction=call.prediction)
-        for job in prepare.jobs_of(prompts, processors, session.plan.model, setup, shared):
-            session.submit(job)
-        columns = Columns(session, prompts, processors, stopping.criteria, criteria, streamer)
+        by_row = dataclasses.replace(stopping, criteria=None)  # the criteria see whole columns
+        shared = Job([], budget, stopping=by_row, seed=seed, prediction=call.prediction)
+        jobs = prepare.jobs_of(prompts, processors, session.model, setup, shared)
+        for id, job in enumerate(jobs):
+            session.add(job.begin(id, setup.speculator, session.model.device))
+        use = session.backend.use
+        watch = ChangeWatch(model, use.structure.code, use.forgets) if may_change else None
+        sequences = list(session.sequences.values())
+        columns = Columns(sequences, prompts, processors, criteria, streamer, watch)
         stack.pop_all()
     return session, columns
 
@@ -141,9 +145,9 @@ def _output(model: Any, prompts: Prompts, columns: Columns) -> Any:
         return columns.sequences()
     has_encoder = model.config.is_encoder_decoder
     kind = compat.EncoderDecoderOutput if has_encoder else compat.DecoderOnlyOutput
-    field = next(own.name for own in dataclasses.fields(kind) if own.name in CACHE_KEYWORDS)
+    keyword = next(field.name for field in dataclasses.fields(kind) if field.name in CACHE_KEYWORDS)
     cache = next(prompts.inputs[name] for name in CACHE_KEYWORDS if name in prompts.inputs)
-    return kind(columns.sequences(), columns.scores, columns.logits, **{field: cache})
+    return kind(columns.sequences(), columns.scores, columns.logits, **{keyword: cache})
 
 
 def _tuned_encoder(model: Any, setup: Setup) -> ExitStack:

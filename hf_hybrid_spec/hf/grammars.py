@@ -78,7 +78,7 @@ class _OutlinesCore:
     def __init__(self, guide: Any, index: Any, spelling: Speller) -> None:
         self._states, self._next = [guide.get_state()], index.get_next_state
         spelled = {char: spelling.encode(char) for char in string.printable}
-        self._chars = {char: own[0] for char, own in spelled.items() if len(own) == 1}
+        self._chars = {char: tokens[0] for char, tokens in spelled.items() if len(tokens) == 1}
 
     def accept(self, token: int) -> bool:
         if (state := self._next(self._states[-1], token)) is not None:

@@ -45,11 +45,11 @@ def finish_plainly(session: Session, columns: Columns, record: Record) -> None:
 
     That loop cannot itself be entered half-way: it would start the rows that have ended again.
     """
-    model, prompts, changes = session.plan.model, session.plan.prompts, session.runner.changes
-    assert prompts is not None and changes is not None
+    model, prompts = session.model, session.backend.use.prompts
+    assert prompts is not None and columns.watch is not None
     record.announce(MODEL_CHANGED)
     outputs = columns.outputs()
-    with changes.undone():
+    with columns.watch.undone():
         session.runner.hand_back(outputs)
     columns.rewind()
     module, inputs = model.module, dict(prompts.inputs)

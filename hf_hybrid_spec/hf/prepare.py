@@ -75,12 +75,12 @@ def setup_for(generator: Any, config: Any, arguments: Kwargs) -> tuple[Setup, Kw
     else:  # it has no drafters or history of ours
         setup = Setup(PolicyConfig(max_draft_tokens=sys.maxsize), Speculator(history=None))
         if isinstance(generator, HybridCandidateGenerator):
-            own = setup_of(generator)
+            ours = setup_of(generator)
             setup = replace(
                 setup,
-                policy=replace(setup.policy, cost=own.policy.cost),
-                fast_linear=own.fast_linear,
-                trusts_custom_code=own.trusts_custom_code,
+                policy=replace(setup.policy, cost=ours.policy.cost),
+                fast_linear=ours.fast_linear,
+                trusts_custom_code=ours.trusts_custom_code,
             )
     return setup.with_tokenizer(arguments.get("tokenizer")), changes
 
@@ -113,11 +113,14 @@ def _with_drafter(setup: Setup, config: Any, arguments: Kwargs) -> tuple[Setup, 
     vars(config).update(changes)
     if arguments.get(ASSISTANT) is not None:
         changes[ASSISTANT] = None
-    check_tokenizer("assistant_tokenizer", own := arguments.get("assistant_tokenizer"))
+    tokenizer = arguments.get("assistant_tokenizer")
+    check_tokenizer("assistant_tokenizer", tokenizer)
     if drafter is not None:
         policy = replace(setup.policy, sources=setup.policy.sources | {MODEL})
         setup = replace(setup, policy=policy, assistant=drafter, early_exit=None)
-    return setup if own is None else replace(setup, assistant_tokenizer=own), changes
+    if tokenizer is not None:
+        setup = replace(setup, assistant_tokenizer=tokenizer)
+    return setup, changes
 
 
 def with_draft_length(setup: Setup, config: Any, arguments: Kwargs) -> Setup:
@@ -162,11 +165,14 @@ def jobs_of(
     # A drafter has no media to put in a placeholder, so it sees a blank.
     marks = placeholders(model.module.config) if model.extra.has_media else set()
     sources = prompts.source_texts(model.vocab_size) if model.has_encoder else []
-    may_have_grammar = any(runs_users_code(own) or type(own) is Constraint for own in processors)
+    may_have_grammar = any(
+        runs_users_code(processor) or type(processor) is Constraint for processor in processors
+    )
     jobs = []
     for row, tokens in enumerate(prompts.rows()):
-        own = [_for_row(processor, row) for processor in processors]
-        stateless, grammar = list(filter(is_stateless, own)), None
+        row_processors = [_for_row(processor, row) for processor in processors]
+        stateless = list(filter(is_stateless, row_processors))
+        grammar = None
         if may_have_grammar:
             tokenizer = setup.tokenizer_for(model.module)
             grammar = grammar_of(processors, row, len(prompts.ids), tokenizer)
@@ -174,7 +180,7 @@ def jobs_of(
             shared,
             tokens=[0 if token in marks else token for token in tokens] if marks else tokens,
             ids=prompts.ids[row : row + 1],
-            sampling=SamplingConfig(bool(prompts.config.do_sample), own, stateless, stage_of),
+            sampling=SamplingConfig(bool(prompts.config.do_sample), row_processors, stateless, stage_of),
             stream=row,
             prediction=[*shared.prediction, *filter(None, sources[row : row + 1])],
             grammar=grammar,

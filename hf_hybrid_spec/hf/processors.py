@@ -20,7 +20,14 @@ def _by_settings(processor: Any) -> Stage:
 
 def _acting_when(acts: Callable[[Any, int], bool]) -> Callable[[Any], Stage]:
     """It reads only the number of columns, and acts where `acts` is true of that."""
-    return lambda own: Stage(own, lambda n: id(own) if acts(own, n) else None, reads_tokens=False)
+
+    def stage(processor: Any) -> Stage:
+        def key(columns: int) -> int | None:
+            return id(processor) if acts(processor, columns) else None
+
+        return Stage(processor, key, reads_tokens=False)
+
+    return stage
 
 
 def _repetition_penalty(processor: Any) -> Stage:
@@ -28,7 +35,7 @@ def _repetition_penalty(processor: Any) -> Stage:
     kind, ignored, penalty = type(processor), processor.prompt_ignore_length, processor.penalty
     skip = int(ignored) if isinstance(ignored, Tensor) else ignored or 0
     key: Any = kind, penalty
-    return Stage(kind(penalty), lambda n: key if n > skip else None, skip=skip)
+    return Stage(kind(penalty), lambda columns: key if columns > skip else None, skip=skip)
 
 
 _WARPERS = ("Temperature", "TopK", "TopP", "TopH", "MinP", "Typical", "Epsilon")
@@ -36,14 +43,22 @@ _STAGES: dict[str | None, Callable[[Any], Stage | None]] = {
     **{f"{name}LogitsWarper": _by_settings for name in _WARPERS},
     "InfNanRemoveLogitsProcessor": _by_settings,
     "LogitNormalization": _by_settings,
-    "EtaLogitsWarper": _acting_when(lambda own, n: True),
-    "SuppressTokensLogitsProcessor": _acting_when(lambda own, n: True),
-    "SuppressTokensAtBeginLogitsProcessor": _acting_when(lambda own, n: n == own.begin_index),
-    "ForcedBOSTokenLogitsProcessor": _acting_when(lambda own, n: n == 1),
-    "ForcedEOSTokenLogitsProcessor": _acting_when(lambda own, n: n == own.max_length - 1),
-    "MinLengthLogitsProcessor": _acting_when(lambda own, n: n < own.min_length),
+    "EtaLogitsWarper": _acting_when(lambda *_: True),
+    "SuppressTokensLogitsProcessor": _acting_when(lambda *_: True),
+    "SuppressTokensAtBeginLogitsProcessor": _acting_when(
+        lambda processor, columns: columns == processor.begin_index
+    ),
+    "ForcedBOSTokenLogitsProcessor": _acting_when(lambda _, columns: columns == 1),
+    "ForcedEOSTokenLogitsProcessor": _acting_when(
+        lambda processor, columns: columns == processor.max_length - 1
+    ),
+    "MinLengthLogitsProcessor": _acting_when(
+        lambda processor, columns: columns < processor.min_length
+    ),
     "MinNewTokensLengthLogitsProcessor": _acting_when(
-        lambda own, n: n - own.prompt_length_to_skip < own.min_new_tokens
+        lambda processor, columns: (
+            columns - processor.prompt_length_to_skip < processor.min_new_tokens
+        )
     ),
     "RepetitionPenaltyLogitsProcessor": _repetition_penalty,
     "NoRepeatNGramLogitsProcessor": Stage.by_length,

@@ -46,6 +46,10 @@ class Request:
     def context(self) -> Context:
         return self._context_at(len(self.tokens))
 
+    def index_text(self) -> None:
+        """Index the text so far, which the first draft would otherwise have to."""
+        self._own_index()
+
     def matches(self, limit: int) -> tuple[list[Match], list[Match]]:
         """Matches in this request's own text, and in earlier outputs."""
         earlier = [] if self._history is None else self._history.index.matches(self.tokens, limit)

@@ -1,4 +1,4 @@
-"""The keys and values of earlier texts, in a tree that holds each shared prefix once.
+"""The prefixes of earlier texts, in a tree that holds each shared token once.
 
 A sliding window or a recurrent layer forgets, so a text on such a model can be resumed only at a
 checkpoint, which has a copy of their state. Checkpoints are dropped independently of the text.
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.machine.memory import free_bytes, holders
-from hf_hybrid_spec.target.caches import KV
+from hf_hybrid_spec.prefixes.prefix import Prefix, Snapshot, Span, common_length
 
 SHARE = 0.1  # of the device's memory that is free, or that the cache itself holds
 MIN_TOKENS = 16  # a shorter prefix is not worth a look
@@ -30,8 +30,9 @@ class _Segment:
     parent: "_Segment | None" = None
     start: int = 0
     tokens: list[int] = field(default_factory=list)
-    tensors: list[Tensor | None] = field(default_factory=list)  # as in KV
-    is_whole: bool = True  # whether it resumes anywhere; if not, a window's tensors are None
+    span: Any = None  # the runner's `Span` for those tokens; a root has none
+    hidden: Tensor | None = None  # as in `Snapshot`
+    forgets: bool = False  # whether it resumes only at checkpoints
     known: int = 0  # how much of its text had been run before the call that wrote it
     nbytes: int = 0
     checkpoints: dict[int, "_Checkpoint"] = field(default_factory=dict)  # by the text's length
@@ -45,16 +46,17 @@ class _Segment:
 @dataclass(eq=False)
 class _Checkpoint:
     segment: _Segment
-    kv: KV
+    prefix: Prefix
     nbytes: int
 
 
 class Found(NamedTuple):
     """Where a text can be resumed."""
 
-    kv: KV
-    checked: int  # how many tokens after that are in `following`
-    following: list[Tensor | None]  # each tensor's stored columns for them, if it has any
+    prefix: Prefix
+    hidden: Tensor | None  # as in `Snapshot`
+    checked: int  # how many of the tokens after the prefix are in `following`
+    following: Span
 
 
 class Lease:
@@ -63,7 +65,7 @@ class Lease:
 
 @dataclass(frozen=True)
 class Owner:
-    """All that the keys and values depend on, besides the tokens."""
+    """All that a prefix depends on, besides its tokens."""
 
     model: int  # the id of its lease
     weights: Hashable
@@ -72,14 +74,19 @@ class Owner:
 
 
 class PrefixCache:
-    """At most `max_bytes`, or else `share`; the least recently used goes first. Thread-safe."""
+    """It holds at most `max_bytes`, or else a `share` of the memory. Threads may share one.
+
+    What was least recently used goes first.
+    """
 
     def __init__(self, max_bytes: int | None = None, share: float = SHARE) -> None:
-        self.max_bytes, self.share, self.nbytes, self.epoch = max_bytes, share, 0, 0
+        self.max_bytes, self.share = max_bytes, share
+        self.nbytes = 0
+        self.epoch = 0  # how often it has been cleared
         self._lock = threading.RLock()
         self._roots: dict[Owner, _Segment] = {}
         self._recent: OrderedDict[_Segment | _Checkpoint, None] = OrderedDict()  # children first
-        self._openings: dict[int, None] = {}
+        self._openings: dict[int, None] = {}  # hashes of prompts' first tokens, oldest first
         self._leases = weakref.WeakKeyDictionary[Any, Lease]()  # by the model
         holders.add(self)
 
@@ -103,25 +110,26 @@ class PrefixCache:
         """Whether an earlier prompt began as this one does. It is noted for later ones."""
         if len(tokens) < MIN_TOKENS:
             return False
+        opening = hash(tuple(tokens[:MIN_TOKENS]))
         with self._lock:
-            seen = (opening := hash(tuple(tokens[:MIN_TOKENS]))) in self._openings
+            was_seen = opening in self._openings
             self._openings[opening] = None
             if len(self._openings) > _MAX_OPENINGS:
                 del self._openings[next(iter(self._openings))]
-            return seen
+        return was_seen
 
     def lease(self, model: Any) -> Lease:
         """Hold it to read the model's texts later, without keeping its weights in memory."""
-        cache = weakref.ref(self)
+        reference = weakref.ref(self)
 
-        def gone(key: int) -> None:
-            if (own := cache()) is not None:
-                own._forget(key, None)
+        def forget(lease_id: int) -> None:
+            if (cache := reference()) is not None:
+                cache._forget(lease_id, None)
 
         with self._lock:
             if model not in self._leases:
-                self._leases[model] = lease = Lease()
-                weakref.finalize(lease, gone, id(lease))
+                lease = self._leases[model] = Lease()
+                weakref.finalize(lease, forget, id(lease))
             return self._leases[model]
 
     def owner(self, lease: Lease, weights: Hashable, setting: Hashable, epoch: int) -> Owner:
@@ -142,38 +150,40 @@ class PrefixCache:
         """How much of a prompt that has just been written was there before it, for any model."""
         with self._lock:
             walks = [self._walk(owner, prompt) for owner in self._roots]
-        return max(
-            (path[-1].known if path[-1].end == n == len(prompt) else n for path, n in walks),
-            default=0,
-        )
+        longest = 0
+        for path, length in walks:
+            was_just_written = path[-1].end == length == len(prompt)
+            longest = max(longest, path[-1].known if was_just_written else length)
+        return longest
 
     def read(self, owner: Owner, tokens: list[int], checked: int) -> Found | None:
         """The longest prefix that can be resumed, with up to `checked` tokens left to run."""
         with self._lock:
             path, length = self._walk(owner, tokens)
-            whole = next((own.start for own in path if not own.is_whole), length)
-            last = next(reversed(_checkpoints(path, length)), None)
-            if last is not None and last.kv.length > whole:
-                self._recent.move_to_end(last)
+            cuttable = next((segment.start for segment in path if segment.forgets), length)
+            checkpoint = next(reversed(_checkpoints(path, length)), None)
+            if checkpoint is not None and checkpoint.prefix.length > cuttable:
+                self._recent.move_to_end(checkpoint)
             else:
-                last = None
+                checkpoint = None
             self._touch(path)
-        start = whole - checked if last is None else last.kv.length
-        end = whole if last is None else min(start + checked, length)
+        if checkpoint is None:
+            start, end = cuttable - checked, cuttable
+        else:
+            start = checkpoint.prefix.length
+            end = min(start + checked, length)
         if end < MIN_TOKENS:
             return None
-        tensors = [_columns(path[1:], index, end) for index in range(len(path[1].tensors))]
-        following = [None if own is None else own[:, start:] for own in tensors]
-        if last is not None:
-            return Found(last.kv.completed(tensors), end - start, following)
-        kv = KV(start, [own[:, :start] for own in tensors if own is not None], start)
-        return Found(kv, end - start, following)
+        span, hidden = _joined(path[1:], end)
+        prefix = span.cut(0, start).as_prefix(None if checkpoint is None else checkpoint.prefix)
+        hidden = None if hidden is None else hidden[:start]
+        return Found(prefix, hidden, end - start, span.cut(start, end))
 
     def write(
         self,
         owner: Owner,
         tokens: list[int],
-        export: Callable[[], KV],
+        snapshot: Callable[[], Snapshot],
         device: torch.device,
         is_checkpoint: bool = True,
         known: int | None = None,
@@ -182,7 +192,7 @@ class PrefixCache:
         """Keep `tokens`, and with `is_checkpoint` all that it takes to resume at their end.
 
         `known` is how many of them were there before the call, if it has written some itself.
-        `is_shared` says whether anything else holds the exported tensors, so they must be copied.
+        `is_shared` says whether anything else holds the snapshot, so that it must be copied.
         """
         with self._lock:
             if len(tokens) < MIN_TOKENS or owner.epoch != self.epoch:
@@ -190,44 +200,56 @@ class PrefixCache:
             self._roots.setdefault(owner, _Segment())
             path, start = self._walk(owner, tokens)
             self._touch(path)
-            is_whole, end = all(own.is_whole for own in path), len(tokens)
-            is_checkpoint &= start < end or not (is_whole or end in path[-1].checkpoints)
-            if start == end and not is_checkpoint:
+            end = len(tokens)
+            forgets = any(segment.forgets for segment in path)
+            lacks_checkpoint = forgets and end not in path[-1].checkpoints
+            if start == end and not (is_checkpoint and lacks_checkpoint):
                 return
-            kv = export()
-            is_whole &= not kv.states and all(own is None or end < own for own in kv.windows)
-            new = [own[:, start:] if is_whole or not w else None for own, w in kv.windowed()]
-            nbytes = sum(own.nbytes for own in new if own is not None)
-            saved = kv.checkpoint() if is_checkpoint and not is_whole else None
-            if not self._make_room(path, nbytes + (saved.nbytes if saved else 0), device):
+            prefix, hidden = snapshot()
+            segment = _Segment(path[-1], start, tokens[start:], forgets=forgets or prefix.forgets)
+            segment.known = start if known is None else min(known, start)
+            segment.span = prefix.span(start, segment.forgets)
+            segment.hidden = None if hidden is None else hidden[start:]
+            segment.nbytes = segment.span.nbytes + (0 if hidden is None else hidden[start:].nbytes)
+            saved = prefix.checkpoint() if is_checkpoint and segment.forgets else None
+            if not self._make_room(path, segment.nbytes + (saved.nbytes if saved else 0), device):
                 return
             if start < end:
-                known = start if known is None else min(known, start)
-                kept = _copies(new) if is_shared or start else new  # a slice would hold the whole
-                parts = tokens[start:], kept, is_whole, known, nbytes
-                path.append(_Segment(path[-1], start, *parts))
-                path[-2].children[start, tokens[start]] = path[-1]
-                self.nbytes += nbytes
+                # A view of the last tokens would hold the memory of them all.
+                self._add_segment(path, segment, copies=is_shared or start > 0)
             if saved is not None:
-                path[-1].checkpoints[end] = checkpoint = _Checkpoint(path[-1], saved, saved.nbytes)
-                self._recent[checkpoint] = None
-                self.nbytes += checkpoint.nbytes
-                for old in _checkpoints(path, end)[1:-LATEST_CHECKPOINTS]:
-                    self._drop(old)
+                self._add_checkpoint(path, saved)
             self._touch(path)
 
+    def _add_segment(self, path: list[_Segment], segment: _Segment, copies: bool) -> None:
+        if copies:
+            segment.span = segment.span.copy()
+            segment.hidden = None if segment.hidden is None else segment.hidden.clone()
+        path[-1].children[segment.start, segment.tokens[0]] = segment
+        path.append(segment)
+        self.nbytes += segment.nbytes
+
+    def _add_checkpoint(self, path: list[_Segment], prefix: Prefix) -> None:
+        checkpoint = _Checkpoint(path[-1], prefix, prefix.nbytes)
+        path[-1].checkpoints[prefix.length] = checkpoint
+        self._recent[checkpoint] = None
+        self.nbytes += checkpoint.nbytes
+        for earlier in _checkpoints(path, prefix.length)[1:-LATEST_CHECKPOINTS]:
+            self._drop(earlier)
+
     def _make_room(self, path: list[_Segment], nbytes: int, device: torch.device) -> bool:
-        """Whether there is room for so much more, while the path stays."""
+        """Drop other texts until so much more fits beside the path. Returns whether it can."""
         limit = self.max_bytes
         if limit is None:
             limit = int(self.share * (free_bytes(device) + self.nbytes))
-        if nbytes + sum(own.nbytes for own in path) > limit:
+        if nbytes + sum(segment.nbytes for segment in path) > limit:
             return False
         while self.nbytes > limit - nbytes:
             self._drop(next(iter(self._recent)))
         return True
 
     def _walk(self, owner: Owner, tokens: list[int]) -> tuple[list[_Segment], int]:
+        """The segments that `tokens` follow from the root, and how many tokens they follow."""
         path, length = [self._roots.get(owner) or _Segment()], 0
         while length < len(tokens) and (child := path[-1].children.get((length, tokens[length]))):
             path.append(child)
@@ -240,56 +262,47 @@ class PrefixCache:
             self._recent.move_to_end(segment)
 
     def _drop(self, entry: _Segment | _Checkpoint) -> None:
-        """With all that branches off from it."""
-        doomed = [entry]
-        for each in doomed:
-            if isinstance(each, _Segment):
-                doomed += *each.children.values(), *each.checkpoints.values()
-                each.children.clear()
+        """Drop an entry, with all that branches off from it."""
+        dropped = [entry]
+        for part in dropped:
+            if isinstance(part, _Segment):
+                dropped += *part.children.values(), *part.checkpoints.values()
+                part.children.clear()
             else:
-                each.segment.checkpoints.pop(each.kv.length, None)
-            self.nbytes -= each.nbytes * (self._recent.pop(each, True) is None)
+                part.segment.checkpoints.pop(part.prefix.length, None)
+            if part in self._recent:
+                del self._recent[part]
+                self.nbytes -= part.nbytes
         if isinstance(entry, _Segment) and entry.parent is not None:
             entry.parent.children.pop((entry.start, entry.tokens[0]), None)
 
     def _forget(self, model: int, weights: Hashable) -> None:
+        """Drop a model's texts, except those of these `weights`."""
         with self._lock:
-            for owner in [each for each in self._roots if each.model == model]:
+            for owner in [owner for owner in self._roots if owner.model == model]:
                 if owner.weights != weights or not self._roots[owner].children:
                     self._drop(self._roots.pop(owner))
 
 
-def common_length(left: list[int], right: list[int]) -> int:
-    if left[: len(right)] == right[: len(left)]:
-        return min(len(left), len(right))
-    pairs = enumerate(zip(left, right, strict=False))
-    return next(index for index, (a, b) in pairs if a != b)
-
-
-def _copies(tensors: list[Any]) -> list[Tensor | None]:
-    if len({None if t is None else (t.shape, t.dtype, t.device) for t in tensors} | {None}) == 2:
-        stacked = iter(torch.stack([own for own in tensors if own is not None]))
-        return [None if own is None else next(stacked) for own in tensors]
-    return [None if t is None else t.clone(memory_format=torch.contiguous_format) for t in tensors]
-
-
 def _checkpoints(path: list[_Segment], length: int) -> list[_Checkpoint]:
-    """Those of a text that follows the path for this many tokens, in order."""
-    ends = [*(own.start for own in path[1:]), length]
+    """The checkpoints of a text that follows the path for this many tokens, in order."""
+    ends = [*(segment.start for segment in path[1:]), length]
     return [
         checkpoint
-        for own, end in zip(path, ends, strict=True)
-        for place, checkpoint in sorted(own.checkpoints.items())
+        for segment, end in zip(path, ends, strict=True)
+        for place, checkpoint in sorted(segment.checkpoints.items())
         if place <= end
     ]
 
 
-def _columns(path: list[_Segment], index: int, end: int) -> Tensor | None:
-    """One tensor's columns up to `end`, if they are all there."""
-    pieces = list[Tensor]()
-    for segment in reversed([own for own in path if own.start < end]):
-        if (tensor := segment.tensors[index]) is None:
-            return None
-        pieces.append(tensor[:, : end - segment.start])
-        end = segment.start
-    return torch.cat(pieces[::-1], 1) if pieces[1:] else pieces[0]
+def _joined(path: list[_Segment], end: int) -> tuple[Span, Tensor | None]:
+    """The span and the hidden states of the path's first `end` tokens."""
+    path = [segment for segment in path if segment.start < end]
+    stops = [*(segment.start for segment in path[1:]), end]
+    spans, states = [], []
+    for segment, stop in zip(path, stops, strict=True):
+        spans.append(segment.span.cut(0, stop - segment.start))
+        if segment.hidden is not None:
+            states.append(segment.hidden[: stop - segment.start])
+    first, *later = spans
+    return first.join(later) if later else first, torch.cat(states) if states else None

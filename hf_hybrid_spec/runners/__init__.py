@@ -1,1 +1,1 @@
-"""The ways to run drafts through a model, and the plan that chooses among them."""
+"""What every backend's runner is given: reused prefixes, length limits, and room in memory."""

@@ -1,28 +1,28 @@
-"""One call's use of the prefix cache, for one model."""
+"""One call's use of the prefix cache, for one model: what to read, what to check, what to keep."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import partial
 from hashlib import sha256
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.backends.plan import Plan
-from hf_hybrid_spec.backends.probe import resume_trial
-from hf_hybrid_spec.backends.ragged import RaggedRunner, joined
+from hf_hybrid_spec.backends import probe
+from hf_hybrid_spec.backends.contract import Backend
+from hf_hybrid_spec.backends.obstacles import obstacle_to_reuse
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.machine.memory import give_back, is_out_of_memory
 from hf_hybrid_spec.policy.draft import Id
-from hf_hybrid_spec.prefixes.cache import MIN_TOKENS, Found, Owner, PrefixCache, common_length
+from hf_hybrid_spec.prefixes.cache import MIN_TOKENS, Found, Owner, PrefixCache
 from hf_hybrid_spec.prefixes.disk import DiskPrefixes
-from hf_hybrid_spec.target.caches import KV, reach_of
+from hf_hybrid_spec.prefixes.prefix import Prefix, Snapshot, Span, common_length
+from hf_hybrid_spec.target.kv import KV
 
 MAX_OVERHEAD = 0.02  # of a call's time, for the checksum, if nothing shows that reuse will follow
 _MIN_SHARED = 32  # tokens for which a row waits until another has run them
-_ROUNDS = 3
 _MASKED_COST = 2  # a guess at an accelerator's attention with a mask, over flash attention
 CHECKED_TOKENS = 2  # the last of a reused prefix, which are run again to see that it still holds
 # The share by which their keys and values may then differ, for the rounding of another pass.
@@ -31,130 +31,104 @@ _FULL_PRECISION, _REDUCED_PRECISION = 1e-3, 0.25
 # made this many tokens before the end. That takes a pass, which a short prompt would not repay.
 TAIL_TOKENS, _MIN_PROMPT_FOR_TAIL = 8, 64
 
-Export = Callable[[Id], KV]
+PrefixOf = Callable[[Id], Prefix]
 
 
 @dataclass
-class _Row:
+class _RowReuse:
     owner: Owner | None  # as it was when the row began
     known: int  # tokens of its prompt that had been run before
     checkpoints: list[int] = field(default_factory=list)  # where its prefill makes one
-    expected: Found | None = None  # the stored columns of the tokens that run again
+    expected: tuple[int, Span] | None = None  # the first token that runs again, and what is stored
     reused: int = 0
     hidden: list[Tensor] = field(default_factory=list)
 
 
 class PrefixReuse:
-    """Hidden states that a head reads are kept too, as one more tensor."""
-
-    def __init__(self, cache: PrefixCache, plan: Plan, runner: str) -> None:
-        self._cache, self._plan, self._model, self._epoch = cache, plan, plan.model, cache.epoch
-        self._media = plan.media_key
-        # Whether the fused decoder runs the prefill.
-        self._is_fused = bool(plan.decoder) and not (self._media or plan.prefers_own_prefill)
-        states = plan.model.tap and plan.model.tap.names
-        self._setting = runner, plan.structure.key, states
-        self._owner: Owner | None = None
-        # The fused decoder's keys serve the model's own prefill too, but not the other way round.
-        self._lenders: list[Owner] = []
+    def __init__(self, cache: PrefixCache, backend: Backend) -> None:
+        self._cache, self._epoch = cache, cache.epoch
+        self._backend, self._use, self._model = backend, backend.use, backend.use.model
+        self._media = backend.use.media_key
+        # Whether the prompts are run by the backend's code, and not by the model's own forward.
+        self._in_backend = backend.reads_prompts and not backend.runs_models_forward
+        self._owner: Owner | None = None  # under which this call writes, once it has begun
+        self._readable: list[Owner] = []
         self._disk: DiskPrefixes | None = None
-        self._rows: dict[Id, _Row] = {}  # that began after the checksum
+        self._rows: dict[Id, _RowReuse] = {}  # that began after the checksum
+
+    @classmethod
+    def if_sound(cls, cache: PrefixCache, backend: Backend) -> "PrefixReuse | None":
+        """None, with advice, if a stored prefix might not be what this call would compute."""
+        use = backend.use
+        obstacle = obstacle_to_reuse(use)
+        if obstacle is None and use.asks_for_chunks and not backend.reads_prompts:
+            obstacle = "the call sets `prefill_chunk_size`"
+        if obstacle is None:
+            return cls(cache, backend)
+        use.advice.append(f"No earlier prompt's keys and values were reused: {obstacle}.")
+        return None
 
     def begin(self, prompts: dict[Id, list[int]]) -> bool:
         """Whether to use the cache. That takes a checksum of the weights: one read of them all."""
-        plan, known, budget = self._plan, self._plan.knowledge, self._plan.needs.budget
-        if plan.prompts is None and self._epoch != self._cache.epoch:  # cleared under a session
-            self._epoch, self._owner, self._lenders = self._cache.epoch, None, []
-        seen = [self._cache.has_seen(self._filed(*row)) for row in prompts.items()]
-        if self._owner is not None or max(map(len, prompts.values())) + budget <= MIN_TOKENS:
-            return self._owner is not None
-        if plan.needs.measured and plan.cost.passes and plan.needs.state_dir is None:
-            prefill, step = plan.cost.of(np.array([sum(map(len, prompts.values())), len(prompts)]))
-            worth = MAX_OVERHEAD * (prefill + budget * step) + any(seen) * prefill / 2
-            if known.checksum_seconds > worth:
-                known.checksum_seconds *= 0.9  # one slow reading must not rule it out for good
-                return False
-        if plan.checksum is None:
+        use = self._use
+        if use.prompts is None and self._epoch != self._cache.epoch:  # cleared under a batch
+            self._epoch, self._owner, self._readable = self._cache.epoch, None, []
+        seen = [self._cache.has_seen(self._key(id, prompt)) for id, prompt in prompts.items()]
+        if self._owner is not None:
+            return True
+        if max(map(len, prompts.values())) + use.needs.budget <= MIN_TOKENS:
             return False
-        lease = self._cache.lease(self._model.module)
-        for is_fused in dict.fromkeys([plan.decoder is not None, self._is_fused]):
-            setting = is_fused, self._setting
-            owner = self._cache.owner(lease, plan.checksum, setting, self._epoch)
-            self._lenders.append(owner)
-        self._owner = owner
-        # An accelerator runs a prompt faster than a disk can be read.
-        if plan.needs.state_dir is not None and self._model.device.type == "cpu":
-            identity = plan.lasting_identity, setting
-            self._disk = DiskPrefixes(plan.needs.state_dir, self._cache, lease, owner, identity)
+        if not self._repays_checksum(prompts, any(seen)) or use.checksum is None:
+            return False
+        self._find_owners()
         return True
 
-    def prefill(self, runner: RaggedRunner, prompts: dict[Id, list[int]]) -> Forward:
-        """Of rows that share much, one goes first, and the others resume from it."""
-        passes, waiting = list[Forward](), dict(sorted(prompts.items(), key=lambda item: item[1]))
-        while waiting:
-            partings = self._leaders(waiting) if len(passes) + 1 < _ROUNDS else {}
-            now = {id: waiting.pop(id) for id in [*(partings or waiting)]}
-            *_, last = self.resume(runner, now, partings)
-            passes.append(last)
-        return joined(passes)
-
-    def resume(
-        self,
-        runner: RaggedRunner,
-        prompts: dict[Id, list[int]],
-        partings: dict[Id, list[int]] | None = None,
-        size: int | None = None,
-    ) -> Iterator[Forward]:
-        """Runs what the cache does not hold, in pieces of at most `size` tokens, and keeps it.
-
-        `partings` are places where other rows leave a row's prompt. The last result is the prefill.
-        """
-        past, ends = dict[Id, KV](), {}
+    def leaders(self, prompts: dict[Id, list[int]]) -> dict[Id, list[int]]:
+        """Of sorted prompts, those that go first, each with the places where the others leave it."""
+        assert self._owner is not None
+        branches, leader_key = dict[Id, list[int]](), list[int]()
+        leader = next(iter(prompts))
         for id, prompt in prompts.items():
-            kv = self.read(id, prompt, (partings or {}).get(id, ()))
-            past |= {id: kv} if kv else {}
-            chunks = range((kv.length if kv else 0) + size, len(prompt), size) if size else ()
-            ends[id] = sorted({*chunks, *self.checkpoints(id), len(prompt)})
-        started = set[Id]()
-        for left in range(max(map(len, ends.values())), 0, -1):  # all rows end together
-            now = {id: prompts[id][: own[-left]] for id, own in ends.items() if len(own) >= left}
-            forward = runner.prefill(now, {id: past.pop(id) for id in now.keys() & past.keys()})
-            started |= now.keys()
-            if not self.confirms(runner.export, list(now), list(prompts)):
-                for id in started:
-                    runner.release(id)
-                yield from self.resume(runner, prompts, partings, size)
-                return
-            for id, piece in now.items():
-                self.keep(id, piece, runner.export, forward, is_last=left == 1)
-            yield forward
+            key = self._key(id, prompt)
+            shared = common_length(key, leader_key)
+            if shared - self._cache.length(self._owner, key) < _MIN_SHARED:
+                leader, leader_key = id, key
+                branches[leader] = []
+            else:
+                branches[leader].append(min(shared, len(key) - 1))
+        return branches
 
-    def read(self, id: Id, prompt: list[int], partings: Sequence[int] = ()) -> KV | None:
-        """Where the prompt's prefill can start. Its last token must run, for its logits."""
-        tokens, media = self._filed(id, prompt[:-1]), self._media
-        stored = self._disk.load(tokens, self._reach < math.inf) if self._disk else 0
+    def read(self, id: Id, prompt: list[int], branches: Sequence[int] = ()) -> Prefix | None:
+        """The prefix from which a prompt's prefill can start. Its last token must run, for logits.
+
+        `branches` are the places where other rows leave the prompt.
+        """
+        key, media = self._key(id, prompt[:-1]), self._media
+        on_disk = 0
+        if self._disk is not None:
+            on_disk = self._disk.load(key, self._use.reach < math.inf, self._model.tap is not None)
         known = self.known(id, prompt)
         after_media = known - media.end if media and known >= media.end else known
-        checked = min(after_media, CHECKED_TOKENS)
-        offers = (self._cache.read(owner, tokens, checked) for owner in self._lenders)
-        found = max(filter(None, offers), key=lambda own: own.kv.length, default=None)
-        if found and not self._can_resume(found.kv.length, len(prompt)):
+        found = self._longest_prefix(key, min(after_media, CHECKED_TOKENS))
+        if found is not None and not self._can_resume(found.prefix.length, len(prompt)):
             found = None
-        self._rows[id] = row = _Row(self._owner, known)
-        row.checkpoints = self._plan_checkpoints(len(prompt), found, max(known, stored), partings)
+        start = 0 if found is None else found.prefix.length
+        row = self._rows[id] = _RowReuse(self._owner, known)
+        row.checkpoints = self._plan_checkpoints(start, len(prompt), max(known, on_disk), branches)
         if found is None:
             return None
-        row.reused = found.kv.length + found.checked
+        row.reused = start + found.checked
         self._model.reused += row.reused
-        if self._model.tap is not None:
-            row.hidden = [found.kv.tensors.pop()[0]]
-            found.following.pop()
-        row.expected = found._replace(kv=KV(found.kv.length, [], 0))
-        return found.kv
+        if found.hidden is not None:
+            row.hidden = [found.hidden]
+        if found.checked:
+            row.expected = start, found.following
+        return found.prefix
 
     def known(self, id: Id, prompt: list[int]) -> int:
-        tokens = self._filed(id, prompt[:-1])
-        return max((self._cache.length(owner, tokens) for owner in self._lenders), default=0)
+        """How many of a prompt's first tokens have been run before."""
+        key = self._key(id, prompt[:-1])
+        return max((self._cache.length(owner, key) for owner in self._readable), default=0)
 
     def reused(self, id: Id) -> int:
         return self._rows[id].reused if id in self._rows else 0
@@ -163,115 +137,67 @@ class PrefixReuse:
         """The places where the row's prefill should pause, after `read`."""
         return self._rows[id].checkpoints
 
-    def _plan_checkpoints(
-        self, length: int, found: Found | None, known: int, partings: Sequence[int]
-    ) -> list[int]:
-        """Where this prompt parts from earlier ones, or others from it, and just before its end."""
-        if self._reach == math.inf:
-            return []
-        tail = [length - TAIL_TOKENS] * (length >= max(self._reach, _MIN_PROMPT_FOR_TAIL))
-        places = [known, *partings] if length >= self._reach else [known]
-        chosen, last = [found.kv.length if found else 0], min([*tail, length - 1])
-        for place in sorted(min(own, last) for own in places) + tail:
-            if place - chosen[-1] >= MIN_TOKENS and self._can_resume(place, length):
-                chosen.append(place)
-        return chosen[1:] if self._media is None or self._media.can_be_cut else []
-
-    @cached_property
-    def _reach(self) -> float:
-        return reach_of(self._model.new_cache())
-
-    def _can_resume(self, place: int, length: int) -> bool:
-        """Media are run whole or not at all.
-
-        In the model's own forward a prefill from the start needs no mask, so its attention skips
-        half of the scores. That is worth more than a small saving.
-        """
-        plan, media = self._plan, self._media
-        if self._is_fused:
-            return True
-        if media and place >= media.end:
-            return plan.passes_probe(resume_trial)
-        attention = length / (6 * self._model.width)  # over the arithmetic of the weights
-        masked = attention * (1 if self._model.device.type == "cpu" else _MASKED_COST)
-        is_slower = (length - place - CHECKED_TOKENS) * (1 + masked) > length * (1 + attention / 2)
-        if is_slower or place + CHECKED_TOKENS <= length // 8 or (media and place > media.start):
-            return False
-        return plan.passes_probe(resume_trial) and (media is None or plan.resumes_before_media())
-
-    def confirms(self, export: Export, ran: list[Id], rows: list[Id]) -> bool:
-        """Whether the tokens that ran again gave the stored keys and values.
+    def confirms(self, prefix_of: PrefixOf, ran: list[Id], rows: list[Id]) -> bool:
+        """Whether the tokens that the rows in `ran` ran again gave the stored keys and values.
 
         This needs no list of what can change a model. If they did not, all entries are dropped, and
         `rows` must start again.
         """
-        is_sound = True
+        runs_prompts = self._backend if self._in_backend else self._model
+        errors = []
         for id in ran:
-            found, self._rows[id].expected = self._rows[id].expected, None
-            if found and found.checked:
-                now = export(id)
-                new = now.length - found.kv.length  # a window may have dropped some of them already
-                pairs = [
-                    (stored[:, :new], fresh[:, -new:][:, : found.checked])
-                    for stored, fresh in zip(found.following, now.tensors, strict=True)
-                    if stored is not None and fresh.shape[1] >= new
-                ]
-                is_sound &= not pairs or self._are_close(pairs)
-        if not is_sound:
-            for owner in self._lenders:
-                self._cache.drop(owner)
-            if self._disk is not None:
-                self._disk.discard()
-            self._disk = None
-            self._model.reused -= sum(self._rows[id].reused for id in rows)
-        return is_sound
-
-    def _are_close(self, pairs: list[tuple[Tensor, Tensor]]) -> bool:
-        stored, fresh = (
-            torch.cat([own.flatten().to(self._model.device) for own in side]).float()
-            for side in zip(*pairs, strict=True)
-        )
-        error = float((fresh - stored).norm() / stored.norm().clamp(min=1e-30))
-        if error <= _FULL_PRECISION:
+            expected, self._rows[id].expected = self._rows[id].expected, None
+            if expected is not None:
+                errors.append(prefix_of(id).distance(*expected))
+        if all(error <= _FULL_PRECISION for error in errors):
             return True
-        return error <= _REDUCED_PRECISION and not (self._is_fused or self._model.is_full_precision)
+        is_rounding = all(error <= _REDUCED_PRECISION for error in errors)
+        if is_rounding and not runs_prompts.is_full_precision:
+            return True
+        for owner in self._readable:
+            self._cache.drop(owner)
+        if self._disk is not None:
+            self._disk.discard()
+        self._disk = None
+        self._model.reused -= sum(self._rows[id].reused for id in rows)
+        return False
 
     def keep(
-        self, id: Id, tokens: list[int], export: Export, forward: Forward, is_last: bool
+        self, id: Id, tokens: list[int], prefix_of: PrefixOf, forward: Forward, is_last: bool
     ) -> None:
-        """After a piece of a prefill, whose hidden states then begin with those before it."""
+        """Keep a piece of a prefill. Its `forward` gets the hidden states of the earlier ones."""
         row = self._rows[id]
         if id in forward.hidden:
-            earlier = (own.to(forward.hidden[id]) for own in row.hidden)
+            earlier = [states.to(forward.hidden[id]) for states in row.hidden]
             forward.hidden[id] = torch.cat([*earlier, forward.hidden[id]])
             row.hidden = [forward.hidden[id]]
         if len(tokens) in row.checkpoints:
-            self.write(id, tokens, export)
+            self.write(id, tokens, prefix_of)
         elif is_last:
             is_far = len(tokens) - max([row.reused, *row.checkpoints]) >= MIN_TOKENS
-            self.write(id, tokens, export, is_checkpoint=is_far)
+            self.write(id, tokens, prefix_of, is_checkpoint=is_far)
 
     def follow(self, id: Id, hidden: Tensor) -> None:
+        """Note the hidden states of the tokens that a row has just kept."""
         if id in self._rows:
             self._rows[id].hidden.append(hidden)
 
-    def write(self, id: Id, tokens: list[int], export: Export, is_checkpoint: bool = True) -> None:
-        def with_hidden() -> KV:
-            kv = export(id)
-            if tap is not None:
-                kv.tensors.append(torch.cat(self._rows[id].hidden)[None])
-            return kv
+    def write(
+        self, id: Id, tokens: list[int], prefix_of: PrefixOf, is_checkpoint: bool = True
+    ) -> None:
+        """Put a row's `tokens` into the cache, if memory allows."""
+        row, tap = self._rows.get(id), self._model.tap
+        if row is None or row.owner is None or (tap is not None and not tap.works):
+            return
 
-        tap, device = self._model.tap, self._model.device
-        if (row := self._rows.get(id)) is None or row.owner is None:
-            return
-        if tap is not None and not tap.works:
-            return
+        def snapshot() -> Snapshot:
+            return Snapshot(prefix_of(id), None if tap is None else torch.cat(row.hidden))
+
+        key = self._key(id, tokens)
         try:
-            tokens = self._filed(id, tokens)
-            self._cache.write(row.owner, tokens, with_hidden, device, is_checkpoint, row.known)
+            self._cache.write(row.owner, key, snapshot, self._model.device, is_checkpoint, row.known)
             if self._disk is not None:
-                self._disk.save(tokens)
+                self._disk.save(key)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -280,25 +206,98 @@ class PrefixReuse:
     def release(self, id: Id) -> None:
         self._rows.pop(id, None)
 
-    def _filed(self, id: Id, tokens: list[int]) -> list[int]:
-        """A digest of the row's salt takes the place of its first token, and one of the media that
-        of theirs, so texts part from there on.
+    def _repays_checksum(self, prompts: dict[Id, list[int]], was_seen: bool) -> bool:
+        """`was_seen` says whether an earlier prompt began as one of these does."""
+        needs, knowledge, cost = self._use.needs, self._use.knowledge, self._backend.cost
+        if not (needs.measured and cost.passes and needs.state_dir is None):
+            return True
+        prefill, step = cost.of(np.array([sum(map(len, prompts.values())), len(prompts)]))
+        worth = MAX_OVERHEAD * (prefill + needs.budget * step)
+        if was_seen:
+            worth += prefill / 2
+        if knowledge.checksum_seconds > worth:
+            knowledge.checksum_seconds *= 0.9  # one slow reading must not rule it out for good
+            return False
+        return True
+
+    def _find_owners(self) -> None:
+        """A backend's keys may serve the model's own prefill too, but not the other way round."""
+        use, backend, tap = self._use, self._backend, self._model.tap
+        lease = self._cache.lease(self._model.module)
+        common = backend.name, use.structure.key, None if tap is None else tap.names
+        # Each setting says first whether the backend's code made the keys. The last is this call's.
+        settings = [(not backend.runs_models_forward, common), (self._in_backend, common)]
+        self._readable = [
+            self._cache.owner(lease, use.checksum, setting, self._epoch)
+            for setting in dict.fromkeys(settings)
+        ]
+        self._owner = self._readable[-1]
+        # An accelerator runs a prompt faster than a disk can be read.
+        if use.needs.state_dir is not None and self._model.device.type == "cpu":
+            identity = use.lasting_identity, settings[-1]
+            self._disk = DiskPrefixes(use.needs.state_dir, self._cache, lease, self._owner, identity)
+
+    def _longest_prefix(self, key: list[int], checked: int) -> Found | None:
+        offers = [self._cache.read(owner, key, checked) for owner in self._readable]
+        usable = [offer for offer in offers if offer is not None]
+        if not self._in_backend:  # the model's own forward takes only tensors
+            usable = [offer for offer in usable if isinstance(offer.prefix, KV)]
+        return max(usable, key=lambda offer: offer.prefix.length, default=None)
+
+    def _plan_checkpoints(
+        self, start: int, length: int, known: int, branches: Sequence[int]
+    ) -> list[int]:
+        """Where this prompt leaves earlier ones, or others leave it, and just before its end."""
+        reach = self._use.reach
+        if reach == math.inf or (self._media is not None and not self._media.can_be_cut):
+            return []
+        has_tail = length >= max(reach, _MIN_PROMPT_FOR_TAIL)
+        last = length - TAIL_TOKENS if has_tail else length - 1
+        places = [known, *branches] if length >= reach else [known]
+        if has_tail:
+            places.append(last)
+        chosen = [start]
+        for place in sorted(min(place, last) for place in places):
+            if place - chosen[-1] >= MIN_TOKENS and self._can_resume(place, length):
+                chosen.append(place)
+        return chosen[1:]
+
+    def _can_resume(self, place: int, length: int) -> bool:
+        """Whether a prompt of `length` should resume at `place`. Media run whole or not at all."""
+        use, media = self._use, self._media
+        if self._in_backend:
+            return True
+        if media is not None and place >= media.end:
+            return use.verdicts.passes(probe.resume_trial)
+        if (media is not None and place > media.start) or not self._saves_time(place, length):
+            return False
+        if not use.verdicts.passes(probe.resume_trial):
+            return False
+        if media is None or use.prompts is None:
+            return True
+        test = partial(probe.resumes_before_media, prompts=use.prompts, media=media)
+        return use.verdicts.holds(test, (probe.resumes_before_media, *sorted(use.prompts.media)))
+
+    def _saves_time(self, place: int, length: int) -> bool:
+        """In the model's own forward, a prefill from the start needs no mask.
+
+        Its attention then skips half of the scores, which is worth more than a small saving.
         """
-        if tokens and (salt := self._plan.needs.salts.get(id)) is not None:
-            tokens = [-int.from_bytes(sha256(f"{tokens[0]} {salt}".encode()).digest()), *tokens[1:]]
-        if (media := self._media) is None or len(tokens) <= media.start:
+        attention = length / (6 * self._model.width)  # over the arithmetic of the weights
+        masked = attention * (1 if self._model.device.type == "cpu" else _MASKED_COST)
+        resumed = (length - place - CHECKED_TOKENS) * (1 + masked)
+        return resumed <= length * (1 + attention / 2) and place + CHECKED_TOKENS > length // 8
+
+    def _key(self, id: Id, tokens: list[int]) -> list[int]:
+        """A row's tokens as the cache files them.
+
+        A digest of the row's salt takes the place of its first token, and a digest of the media
+        that of their first, so that texts part from there on.
+        """
+        salt, media = self._use.needs.salts.get(id), self._media
+        if tokens and salt is not None:
+            digest = sha256(f"{tokens[0]} {salt}".encode()).digest()
+            tokens = [-int.from_bytes(digest), *tokens[1:]]
+        if media is None or len(tokens) <= media.start:
             return tokens
         return [*tokens[: media.start], -int.from_bytes(media.digest), *tokens[media.start + 1 :]]
-
-    def _leaders(self, prompts: dict[Id, list[int]]) -> dict[Id, list[int]]:
-        """The rows that go first, each with the places where those that wait for it part."""
-        assert self._owner is not None
-        leaders, last = dict[Id, list[int]](), next(iter(prompts))
-        prompts = {id: self._filed(id, prompt) for id, prompt in prompts.items()}
-        for id, prompt in prompts.items():
-            shared = common_length(prompt, prompts[last]) if leaders else 0
-            if shared - self._cache.length(self._owner, prompt) < _MIN_SHARED:
-                leaders[last := id] = []
-            else:
-                leaders[last].append(min(shared, len(prompt) - 1))
-        return leaders

@@ -16,7 +16,7 @@ from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.chat import Chat, Completion
 from hf_hybrid_spec.serving.exchange import Exchanges, read_json, sse
 from hf_hybrid_spec.serving.fetching import MediaAccess
-from hf_hybrid_spec.serving.fields import Call, Json
+from hf_hybrid_spec.serving.fields import Body, Json
 from hf_hybrid_spec.serving.gate import Gate, error_response
 from hf_hybrid_spec.serving.messages import Message
 from hf_hybrid_spec.serving.metrics import Metrics
@@ -25,7 +25,7 @@ from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.transcription import transcribe
 from hf_hybrid_spec.serving.worker import Worker
 
-_PROTOCOLS: dict[str, type[Call]] = {
+_PROTOCOLS: dict[str, type[Body]] = {
     "/v1/chat/completions": Chat,
     "/v1/completions": Completion,
     "/v1/responses": ResponsesCall,
@@ -39,13 +39,15 @@ def build_app(served: Served, worker: Worker, key: str | None, access: MediaAcce
     exchanges = Exchanges(served, worker, metrics, access)
     room = worker.rows + limits.WAITING_ANSWERS
     app.add_middleware(Gate, key=key, room=room, note=metrics.note_request)
-    app.exception_handler(HTTPException)(lambda own, error: error_response(own.url.path, error))
+    app.exception_handler(HTTPException)(
+        lambda request, error: error_response(request.url.path, error)
+    )
     for path, kind in _PROTOCOLS.items():
         app.add_route(path, partial(exchanges.answer, kind), ["POST"])
     app.add_route("/v1/audio/transcriptions", partial(transcribe, served, worker), ["POST"])
     owner = "local" if Path(served.name).exists() else served.name.rpartition("/")[0]
     model = {"id": served.name, "object": "model", "created": 0, "owned_by": owner}
-    model |= {"status": {"value": "loaded"}, "max_model_len": served.tasks.context}
+    model |= {"status": {"value": "loaded"}, "max_model_len": served.context}
     model |= {"lifecycle": "active"}  # this and the next are Anthropic's
     model |= {"type": "model", "display_name": served.name, "created_at": "1970-01-01T00:00:00Z"}
 
@@ -60,7 +62,7 @@ def build_app(served: Served, worker: Worker, key: str | None, access: MediaAcce
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Json:
-        if not served.is_named(name):
+        if name != served.name:
             raise HTTPException(404, f"This server has only the model {served.name!r}.")
         return model
 
@@ -76,6 +78,7 @@ def build_app(served: Served, worker: Worker, key: str | None, access: MediaAcce
 
     @app.post("/load_model")
     async def load_model(request: Request) -> Response:
+        """`transformers chat` does not start unless the server answers this."""
         served.check_name(read_json(await request.body()).get("model"))
         ready = {"status": "ready", "model": served.name, "cached": True}
         return Response(sse(ready), media_type="text/event-stream")

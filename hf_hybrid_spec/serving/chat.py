@@ -6,27 +6,28 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from hf_hybrid_spec.hf.constraint import grammar_of_rule
-from hf_hybrid_spec.hf.requests import RequestError
+from hf_hybrid_spec.hf.errors import RequestError
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.fields import (
     Budget,
-    Call,
+    Body,
     Json,
     Messages,
     TopLogprobs,
     effort_options,
 )
 from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
-from hf_hybrid_spec.serving.prompts import Conversation, Prompt, checked, encode_conversation
+from hf_hybrid_spec.serving.prompts import Conversation, ServedPrompt, checked, encode_conversation
 from hf_hybrid_spec.serving.prompts import encode_text as encode
-from hf_hybrid_spec.serving.reply import Block, Event, Logprob, Reply
+from hf_hybrid_spec.serving.logprobs import Logprob
+from hf_hybrid_spec.serving.reply import Block, Event, Reply
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.tools import openai_tools
 
 _INFILLING = ("<|fim_%s|>", "<fim_%s>")  # as Qwen and StarCoder name their tokens
 
 
-class _OpenAI(Call):
+class _OpenAI(Body):
     max_tokens: Budget | None = None
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] | None = None
     stream_options: Json | None = None
@@ -40,8 +41,8 @@ class _OpenAI(Call):
     def _usage(self, replies: list[Reply]) -> Json:
         """A prompt counts once, however many choices it has."""
         firsts, new = replies[:: self.choices()], sum(own.tokens for own in replies)
-        prompt = sum(len(own.task.ids) for own in firsts)
-        offered = [len(next(iter(own.task.prediction), ())) for own in replies]
+        prompt = sum(len(own.job.tokens) for own in firsts)
+        offered = [len(next(iter(own.job.prediction), ())) for own in replies]
         accepted = sum(own.predicted for own in replies)
         return {
             "prompt_tokens": prompt,
@@ -87,7 +88,7 @@ class Chat(_OpenAI):
             raise RequestError("top_logprobs", "it needs `logprobs` to be true")
         return self.top_logprobs or 0 if self.logprobs else None
 
-    def prompts(self, served: Served) -> list[Prompt]:
+    def prompts(self, served: Served) -> list[ServedPrompt]:
         tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
         rule = self.answer_rule(self.response_format, "response_format")
         options = effort_options(self.reasoning_effort) | (self.chat_template_kwargs or {})
@@ -149,7 +150,7 @@ class Completion(_OpenAI):
     def alternatives(self) -> int | None:
         return self.logprobs
 
-    def prompts(self, served: Served) -> list[Prompt]:
+    def prompts(self, served: Served) -> list[ServedPrompt]:
         if self.best_of not in (None, self.choices()):
             raise RequestError("best_of", "it must equal `n`")
         if self.echo and self.logprobs is not None:
@@ -162,7 +163,7 @@ class Completion(_OpenAI):
         rows = [checked(served, self._ids(served, own), "prompt") for own in given]
         decode = served.tokenizer.decode
         self._texts = [(p if isinstance(p, str) else decode(p)) if self.echo else "" for p in given]
-        return [Prompt(ids, grammar=grammar) for ids in rows]
+        return [ServedPrompt(ids, grammar=grammar) for ids in rows]
 
     def _ids(self, served: Served, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -172,7 +173,7 @@ class Completion(_OpenAI):
             raise RequestError("prompt", "it must be text, token ids, or a list of either")
         if self.suffix:
             raise RequestError("suffix", "it needs a `prompt` that is text")
-        served.tasks.check_tokens("prompt", prompt)
+        served.vocabulary.check_tokens("prompt", prompt)
         return prompt
 
     def _with_suffix(self, served: Served, prompt: str) -> str:

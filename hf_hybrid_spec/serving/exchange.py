@@ -14,17 +14,16 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic_core import from_json
 
 from hf_hybrid_spec.hf.constraint import Unenforceable
-from hf_hybrid_spec.hf.requests import RequestError, blaming
-from hf_hybrid_spec.hf.text import StopTexts
+from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.fetching import MediaAccess
-from hf_hybrid_spec.serving.fields import Call, Json
+from hf_hybrid_spec.serving.fields import Body, Json
 from hf_hybrid_spec.serving.gate import BUSY, described
 from hf_hybrid_spec.serving.metrics import Metrics
-from hf_hybrid_spec.serving.prompts import Prompt, with_media
+from hf_hybrid_spec.serving.prompts import ServedPrompt, with_media
 from hf_hybrid_spec.serving.reply import Event, Reply
 from hf_hybrid_spec.serving.served import Served
-from hf_hybrid_spec.serving.worker import Order, Stopped, Worker
+from hf_hybrid_spec.serving.worker import Stopped, Worker
 from hf_hybrid_spec.session.job import Update
 
 Queue = asyncio.Queue[list[Event] | Exception]
@@ -41,43 +40,45 @@ def read_json(body: bytes) -> Json:
 
 
 class Exchanges:
-    """It is used from the event loop alone. Tokenizing and compiling run in other threads."""
+    """It is used from the event loop alone. Reading a body and making jobs run in other threads."""
 
     def __init__(
         self, served: Served, worker: Worker, metrics: Metrics, access: MediaAccess
     ) -> None:
         self._served, self._worker, self._metrics, self._access = served, worker, metrics, access
-        self._open: dict[Reply, Order] = {}
+        self._open = set[Reply]()  # that are still being written
         # Media have a thread of their own, so that no text waits for them.
         self._decoding = ThreadPoolExecutor(1)
         self._decoded_requests = asyncio.Semaphore(limits.DECODED_REQUESTS)
         metrics.running.set_function(lambda: min(len(self._open), worker.rows))
         metrics.waiting.set_function(lambda: max(len(self._open) - worker.rows, 0))
 
-    async def count_tokens(self, kind: type[Call], request: Request) -> int:
+    async def count_tokens(self, kind: type[Body], request: Request) -> int:
         _, prompts = await self._read(kind, request, request.state.cleanup)
         return len(prompts[0].ids)
 
-    async def answer(self, kind: type[Call], request: Request) -> Response:
+    async def answer(self, kind: type[Body], request: Request) -> Response:
         """A stream opens with its first token, so that a refusal still has a status of its own."""
         start, queue = time.perf_counter(), Queue()
         # This closes once the answers are written, however slowly the client then reads them.
         writing = request.state.cleanup.enter_context(ExitStack())
-        call, prompts = await self._read(kind, request, writing)
-        replies = await asyncio.to_thread(self._replies, call, prompts)
-        self._submit(replies, queue, writing)
-        events = _events(call, queue, len(replies))
+        body, prompts = await self._read(kind, request, writing)
+        make_job = self._worker.make_job
+        replies = await asyncio.to_thread(body.replies, self._served, make_job, prompts)
+        await self._submit(replies, queue, writing)
+        events = _events(body, queue, len(replies))
         first = await anext(events)
         self._metrics.first_token.observe(time.perf_counter() - start)
-        id = f"{call.id_prefix}{secrets.token_hex(12)}"
+        id = f"{body.id_prefix}{secrets.token_hex(12)}"
         head = {"id": id, "created": int(time.time()), "model": self._served.name}
-        if not call.stream:
+        if not body.stream:
             async for _ in events:
                 pass
-            return JSONResponse(call.whole(head, replies))
+            return JSONResponse(body.whole(head, replies))
 
         def sent(*events: Event | str) -> str:
-            return "".join(sse(own) for e in events for own in call.chunks(head, replies, e))
+            chunks = (chunk for event in events for chunk in body.chunks(head, replies, event))
+            return "".join(map(sse, chunks))
 
         async def stream() -> AsyncIterator[str]:
             try:
@@ -86,23 +87,23 @@ class Exchanges:
                     yield sent(*new)
                 yield sent("done")
             except Exception as error:
-                yield sse(call.failure(head, described(request.url.path, error)[1]))
+                yield sse(body.failure(head, described(request.url.path, error)[1]))
 
         return StreamingResponse(stream(), media_type="text/event-stream")
 
     async def _read(
-        self, kind: type[Call], request: Request, writing: ExitStack
-    ) -> tuple[Call, list[Prompt]]:
-        call, prompts = await asyncio.to_thread(self._read_text, kind, await request.body())
-        return call, [await self._read_media(prompt, writing) for prompt in prompts]
+        self, kind: type[Body], request: Request, writing: ExitStack
+    ) -> tuple[Body, list[ServedPrompt]]:
+        body, prompts = await asyncio.to_thread(self._read_text, kind, await request.body())
+        return body, [await self._read_media(prompt, writing) for prompt in prompts]
 
-    def _read_text(self, kind: type[Call], body: bytes) -> tuple[Call, list[Prompt]]:
-        call = kind.read(read_json(body), self._served)
+    def _read_text(self, kind: type[Body], content: bytes) -> tuple[Body, list[ServedPrompt]]:
+        body = kind.read(read_json(content), self._served)
         if self._served.model.main_input_name == "input_features":
             raise RequestError("model", "it only transcribes, at /v1/audio/transcriptions")
-        return call, call.prompts(self._served)
+        return body, body.prompts(self._served)
 
-    async def _read_media(self, prompt: Prompt, writing: ExitStack) -> Prompt:
+    async def _read_media(self, prompt: ServedPrompt, writing: ExitStack) -> ServedPrompt:
         """The decoded media are held until `writing` closes."""
         if prompt.unread is None:
             return prompt
@@ -115,38 +116,32 @@ class Exchanges:
         writing.callback(prompt.media.clear)
         return prompt
 
-    def _replies(self, call: Call, prompts: list[Prompt]) -> list[Reply]:
-        served, replies = self._served, list[Reply]()
-        stops = StopTexts(call.stops(), served.tasks.special_tokens)
-        for prompt, request in call.requests(served, prompts):
-            with blaming(None):
-                task = served.tasks(request, key=len(replies))
-            options = stops, call.alternatives(), call.continues_prompt
-            replies.append(Reply(served, prompt, task, *options))
-        return replies
+    async def _submit(self, replies: list[Reply], queue: Queue, writing: ExitStack) -> None:
+        """Start the replies' jobs. Their events go to `queue`, and the last closes `writing`."""
+        loop, worker = asyncio.get_running_loop(), self._worker
 
-    def _submit(self, replies: list[Reply], queue: Queue, writing: ExitStack) -> None:
+        def submit_all() -> None:
+            for reply in replies:
+                worker.submit(reply.job, partial(deliver, reply))
+
         def deliver(reply: Reply, update: Update) -> None:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(receive, reply, update)
 
         def receive(reply: Reply, update: Update) -> None:
             self._read_update(reply, update, queue)
-            if reply not in self._open and self._open.keys().isdisjoint(replies):
+            if reply not in self._open and self._open.isdisjoint(replies):
                 writing.close()
 
-        if self._worker.is_stopped:
-            raise Stopped
-        if len(self._open) + len(replies) > self._worker.rows + limits.WAITING_ANSWERS:
+        if len(self._open) + len(replies) > worker.rows + limits.WAITING_ANSWERS:
             raise HTTPException(429, BUSY)
-        loop = asyncio.get_running_loop()
         for reply in replies:
-            self._open[reply] = Order(reply.task, partial(deliver, reply))
+            self._open.add(reply)
             writing.callback(self._end, reply)
-            self._worker.submit(self._open[reply])
+        await asyncio.to_thread(submit_all)
 
     def _read_update(self, reply: Reply, update: Update, queue: Queue) -> None:
-        """At once, and not when a slow client comes to read, since a stop text frees a row."""
+        """This does not wait until a slow client comes to read, since a stop text frees a row."""
         if reply not in self._open:
             return
         try:
@@ -157,22 +152,24 @@ class Exchanges:
             self._end(reply)
 
     def _end(self, reply: Reply) -> None:
-        if (order := self._open.pop(reply, None)) is not None:
-            order.is_cancelled = True
+        if reply in self._open:
+            self._open.remove(reply)
+            reply.job.is_cancelled = True
             self._metrics.note_reply(reply)
 
 
-async def _events(call: Call, queue: Queue, replies: int) -> AsyncIterator[list[Event]]:
-    while replies:
+async def _events(body: Body, queue: Queue, unfinished: int) -> AsyncIterator[list[Event]]:
+    """The events of each update, until so many replies have ended. An error ends them all."""
+    while unfinished:
         events = await queue.get()
         if isinstance(events, Unenforceable):
             raise RequestError(None, str(events)) from events
         if isinstance(events, Exception):
             # Sound settings can still go badly together, as when they forbid every token.
-            if call.generation_config.model_fields_set and not isinstance(events, Stopped):
+            if body.generation_config.model_fields_set and not isinstance(events, Stopped):
                 raise RequestError("generation_config", f"{events!s:.500}") from events
             raise events
-        replies -= sum(event.what == "ends" for event in events)
+        unfinished -= sum(event.what == "ends" for event in events)
         yield events
 
 

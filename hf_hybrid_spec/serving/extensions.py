@@ -5,7 +5,7 @@ from typing import Any
 
 from hf_hybrid_spec.data.messages import parsed
 from hf_hybrid_spec.hf.constraint import answer_rule, choice_rule, regex_rule
-from hf_hybrid_spec.hf.requests import RequestError, blaming
+from hf_hybrid_spec.hf.errors import RequestError, blaming
 
 # Those that would change the answer, each with the values that ask for nothing, besides null.
 REFUSED: dict[str, tuple[Any, ...]] = {

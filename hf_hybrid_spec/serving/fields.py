@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator
-from dataclasses import replace
+from itertools import product
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -12,9 +12,14 @@ from hf_hybrid_spec.data.prompts import prediction_texts
 from hf_hybrid_spec.data.schemas import response_schema
 from hf_hybrid_spec.hf.constraint import answer_rule
 from hf_hybrid_spec.hf.prediction import encode
-from hf_hybrid_spec.hf.requests import WARPERS, Request, RequestError, blaming, sampling_settings
+from hf_hybrid_spec.hf.arguments import WARPERS, Arguments, sampling_settings
+from hf_hybrid_spec.hf.errors import RequestError, blaming
+from hf_hybrid_spec.hf.jobs import JobMaker
+from hf_hybrid_spec.hf.text import AnswerText, StopTexts
+from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.serving import extensions, limits
-from hf_hybrid_spec.serving.prompts import Prompt
+from hf_hybrid_spec.serving.logprobs import LogprobRecorder
+from hf_hybrid_spec.serving.prompts import ServedPrompt
 from hf_hybrid_spec.serving.reply import Event, Reply
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.settings import FIELD, Bias, Length, RowSettings, Tokens, read_settings
@@ -27,6 +32,7 @@ TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS)]
 Messages = Annotated[list[Json], Field(min_length=1, max_length=limits.MESSAGES)]
+_SEED_STEP = 0x9E3779B97F4A7C15  # keeps a choice's seed far from those of the next `seed`
 _MOST_CHARACTERS = {
     "tools": limits.TOOLS_CHARACTERS,
     **dict.fromkeys(
@@ -39,7 +45,7 @@ _MOST_CHARACTERS = {
 }
 
 
-class Call(BaseModel):
+class Body(BaseModel):
     """The body of a request. Fields that it does not list are passed over."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -74,7 +80,7 @@ class Call(BaseModel):
     _asks_to_sample: bool = False
     _rules: dict[str, str]  # for the answer, by the field that asks for each
 
-    def prompts(self, served: Served) -> list[Prompt]:
+    def prompts(self, served: Served) -> list[ServedPrompt]:
         raise NotImplementedError
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
@@ -93,7 +99,7 @@ class Call(BaseModel):
         raise NotImplementedError
 
     def choices(self) -> int:
-        """For each prompt."""
+        """How many answers each prompt gets."""
         return 1
 
     def alternatives(self) -> int | None:
@@ -107,7 +113,7 @@ class Call(BaseModel):
         return [text for texts in lists for text in texts or () if text]
 
     @classmethod
-    def read(cls, body: Json, served: Served) -> "Call":
+    def read(cls, body: Json, served: Served) -> "Body":
         """A setting of `generation_config` that is also a field is checked as that field."""
         served.check_name(body.get("model"))
         for name, harmless in (extensions.REFUSED | cls.refused).items():
@@ -118,12 +124,12 @@ class Call(BaseModel):
                 raise RequestError(name, f"it may have at most {most:,} characters")
         settings, fields = read_settings(body.get(FIELD) or {}, served.model.generation_config)
         fields |= {name: value for name, value in body.items() if value is not None}
-        call = cls.model_validate(fields | {FIELD: settings})
-        served.tasks.check_tokens(FIELD, settings.tokens())
-        served.tasks.check_tokens("stop_token_ids", call.stop_token_ids or ())
-        call._asks_to_sample = any(body.get(name) is not None for name in WARPERS)
-        call._rules = extensions.constraint_rules(body)
-        return call
+        read = cls.model_validate(fields | {FIELD: settings})
+        served.vocabulary.check_tokens(FIELD, settings.tokens())
+        served.vocabulary.check_tokens("stop_token_ids", read.stop_token_ids or ())
+        read._asks_to_sample = any(body.get(name) is not None for name in WARPERS)
+        read._rules = extensions.constraint_rules(body)
+        return read
 
     def answer_rule(self, response_format: Any, name: str) -> str | None:
         """The rule that the answer must follow, if any. `name` is the field of the format."""
@@ -135,30 +141,48 @@ class Call(BaseModel):
             raise RequestError(first, f"an answer can have one constraint, so leave out {others}")
         return next(iter(rules.values()), None)
 
-    def requests(self, served: Served, prompts: list[Prompt]) -> Iterator[tuple[Prompt, Request]]:
-        """One for each choice of each prompt."""
-        answers = len(prompts) * self.choices()
+    def replies(
+        self, served: Served, make_job: JobMaker, prompts: list[ServedPrompt]
+    ) -> list[Reply]:
+        """A reply, with its job, for each choice of each prompt."""
+        answers, vocabulary = len(prompts) * self.choices(), served.vocabulary
         self._check_multiples(answers)
+        vocabulary.check_tokens("logit_bias", self.logit_bias or ())
         prediction, settings = self._prediction(served, answers), self._settings(served)
-        penalties = self.presence_penalty or 0.0, self.frequency_penalty or 0.0
-        seed = secrets.randbits(63) if self.seed is None else self.seed
-        for prompt in prompts:
+        stops = StopTexts(self.stops(), vocabulary.special_tokens)
+        first_seed = secrets.randbits(63) if self.seed is None else self.seed
+        replies = list[Reply]()
+        for prompt, choice in product(prompts, range(self.choices())):
             budget = self._budget_after(served, prompt)
             self._check_combination(prompt, budget, answers)
-            request = Request(
-                prompt.ids,
-                budget,
-                settings,
-                *penalties,
-                logit_bias=self.logit_bias or {},
-                grammar=prompt.grammar,
-                prediction=prediction,
-                media=prompt.media,
-                salt=self.cache_salt,
-            )
-            for choice in range(self.choices()):
-                # The step keeps a choice's seed far from those of the next `seed`.
-                yield prompt, replace(request, seed=(seed + choice * 0x9E3779B97F4A7C15) % 2**64)
+            seed = (first_seed + choice * _SEED_STEP) % 2**64
+            with blaming(None):
+                arguments, recorder = self._arguments(vocabulary, prompt, settings)
+                job = make_job(
+                    prompt.ids,
+                    budget,
+                    arguments,
+                    prediction=prediction,
+                    seed=seed,
+                    salt=self.cache_salt,
+                )
+            text = AnswerText(served.tokenizer, stops, prompt.ids if self.continues_prompt else ())
+            reply = Reply(len(replies), job, prompt, vocabulary, arguments.settings, text, recorder)
+            replies.append(reply)
+        return replies
+
+    def _arguments(
+        self, vocabulary: Vocabulary, prompt: ServedPrompt, settings: Json
+    ) -> tuple[Arguments, LogprobRecorder | None]:
+        """generate()'s arguments for one answer, and among their processors any recorder."""
+        arguments, recorder = Arguments(dict(settings), media=prompt.media), None
+        if (alternatives := self.alternatives()) is not None:
+            recorder = LogprobRecorder(vocabulary, alternatives)
+            arguments.processors.append(recorder)
+        arguments.add_bias(self.logit_bias or {})
+        arguments.add_penalties(self.presence_penalty, self.frequency_penalty)
+        vocabulary.constrain(arguments, prompt.grammar)
+        return arguments, recorder
 
     def _check_multiples(self, answers: int) -> None:
         if answers * (self.generation_config.num_beams or 1) > limits.CHOICES:
@@ -185,7 +209,7 @@ class Call(BaseModel):
                     )
             return encode(texts, served.tokenizer)
 
-    def _budget_after(self, served: Served, prompt: Prompt) -> int:
+    def _budget_after(self, served: Served, prompt: ServedPrompt) -> int:
         """The first limit that the request gives, or else the default, within the context."""
         settings = self.generation_config
         budget = self.budget() or settings.max_new_tokens or max(self.n_predict or 0, 0)
@@ -194,9 +218,9 @@ class Call(BaseModel):
             if budget < 1:
                 raise RequestError(FIELD, "`max_length` must be more than the prompt's tokens")
         default = max(served.model.generation_config.max_new_tokens or 0, self.default_budget)
-        return min(budget or default, served.tasks.context - len(prompt.ids))
+        return min(budget or default, served.context - len(prompt.ids))
 
-    def _check_combination(self, prompt: Prompt, budget: int, answers: int) -> None:
+    def _check_combination(self, prompt: ServedPrompt, budget: int, answers: int) -> None:
         settings, alternatives = self.generation_config, self.alternatives()
         has_penalty = self.presence_penalty or self.frequency_penalty
         has_state = has_penalty or prompt.grammar or alternatives is not None
@@ -224,7 +248,7 @@ class Call(BaseModel):
         if self.min_tokens:
             settings["min_new_tokens"] = self.min_tokens
         if self.ignore_eos or self.stop_token_ids:
-            ends = set() if self.ignore_eos else served.tasks.eos_under(settings)
+            ends = set() if self.ignore_eos else served.vocabulary.eos_under(settings)
             settings["eos_token_id"] = sorted({*ends, *(self.stop_token_ids or ())})
         warpers = self.model_dump(include=set(WARPERS), exclude_none=True)
         samples = settings.get("do_sample", self._asks_to_sample or checkpoint.do_sample)

@@ -16,7 +16,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hf_hybrid_spec.hf.requests import RequestError
+from hf_hybrid_spec.hf.errors import RequestError
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.worker import Stopped
 

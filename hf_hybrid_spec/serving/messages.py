@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from hf_hybrid_spec.hf.requests import blaming
-from hf_hybrid_spec.serving.fields import Budget, Call, Json, Messages, Stops
+from hf_hybrid_spec.hf.errors import blaming
+from hf_hybrid_spec.serving.fields import Budget, Body, Json, Messages, Stops
 from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
-from hf_hybrid_spec.serving.prompts import Conversation, Prompt, encode_conversation
+from hf_hybrid_spec.serving.prompts import Conversation, ServedPrompt, encode_conversation
 from hf_hybrid_spec.serving.reply import Block, Event, Reply
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.tools import Tools
@@ -23,7 +23,7 @@ _DELTAS = {
 }
 
 
-class Message(Call):
+class Message(Body):
     id_prefix: ClassVar = "msg_"
     refused: ClassVar = {"container": (), "mcp_servers": ([],)}
 
@@ -43,7 +43,7 @@ class Message(Call):
     def stops(self) -> list[str]:
         return [*filter(None, self.stop_sequences), *super().stops()]
 
-    def prompts(self, served: Served) -> list[Prompt]:
+    def prompts(self, served: Served) -> list[ServedPrompt]:
         format = self.output_config.get("format") or self.output_format
         options: Json = {"enable_thinking": self.thinking.get("type") != "disabled"}
         if effort := self.output_config.get("effort"):
@@ -139,7 +139,7 @@ def _ending(reply: Reply) -> Json:
 
 def _usage(reply: Reply) -> Json:
     return {
-        "input_tokens": len(reply.task.ids) - reply.cached,
+        "input_tokens": len(reply.job.tokens) - reply.cached,
         "cache_read_input_tokens": reply.cached,
         "cache_creation_input_tokens": 0,
         "output_tokens": reply.tokens,

@@ -19,7 +19,7 @@ class Metrics:
         timed: dict[str, Any] = own | {"buckets": _SECONDS}
         self._requests = Counter("requests", "Requests that ended.", ["route", "status"], **own)
         self._seconds = Histogram("request_seconds", "Whole requests.", ["route"], **timed)
-        self._tokens = Counter("tokens", "Prompt, cached, new and drafted.", ["kind"], **own)
+        self._tokens = Counter("tokens", "ServedPrompt, cached, new and drafted.", ["kind"], **own)
         self.first_token = Histogram("first_token_seconds", "Until a first token.", **timed)
         self.running = Gauge("running_answers", "Answers that have a row.", **own)
         self.waiting = Gauge("waiting_answers", "Answers that wait for a row.", **own)
@@ -30,7 +30,7 @@ class Metrics:
         self._seconds.labels(route).observe(seconds)
 
     def note_reply(self, reply: Reply) -> None:
-        counts = len(reply.task.ids), reply.cached, reply.tokens, reply.drafted
+        counts = len(reply.job.tokens), reply.cached, reply.tokens, reply.drafted
         for kind, count in zip(("prompt", "cached", "new", "drafted"), counts, strict=True):
             self._tokens.labels(kind).inc(count)
         line = f"{reply.tokens} new tokens in {reply.passes} target passes, {reply.cached} reused"

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from hf_hybrid_spec.data.messages import Message, fitted
-from hf_hybrid_spec.hf.requests import RequestError, blaming
+from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.parsers import REASONING_FIELDS, TagParser, TemplateParser
 from hf_hybrid_spec.serving.served import Served
@@ -41,7 +41,7 @@ class UnreadMedia:
 
 
 @dataclass(frozen=True)
-class Prompt:
+class ServedPrompt:
     ids: list[int]
     new_parser: Callable[[], TagParser | TemplateParser] = TagParser
     grammar: str | None = None
@@ -50,7 +50,7 @@ class Prompt:
     unread: UnreadMedia | None = None  # until `with_media`, the ids are only those of the text
 
 
-def with_media(served: Served, prompt: Prompt, contents: list[bytes]) -> Prompt:
+def with_media(served: Served, prompt: ServedPrompt, contents: list[bytes]) -> ServedPrompt:
     assert prompt.unread is not None
     with blaming(prompt.unread.field):
         media = prompt.unread.inputs(contents)
@@ -58,13 +58,13 @@ def with_media(served: Served, prompt: Prompt, contents: list[bytes]) -> Prompt:
     return replace(prompt, ids=ids, media=media, unread=None)
 
 
-def encode_conversation(served: Served, given: Conversation, name: str) -> Prompt:
+def encode_conversation(served: Served, given: Conversation, name: str) -> ServedPrompt:
     """`name` is the field that holds the messages."""
     with blaming(name):
         return _encode(served, given, name)
 
 
-def _encode(served: Served, given: Conversation, name: str) -> Prompt:
+def _encode(served: Served, given: Conversation, name: str) -> ServedPrompt:
     template, tools, begun = Template(served, given.options), given.tools, ""
     read = partial(template.read, separator=given.separator)
     messages = [own | {"content": read(own.get("content"))} for own in given.messages]
@@ -97,7 +97,7 @@ def _encode(served: Served, given: Conversation, name: str) -> Prompt:
         new_parser = partial(TemplateParser, *own)
     if is_enforced:
         grammar = grammar_for(tools, given.answer_rule, reasoning, partial(_special_token, served))
-    return Prompt(ids, new_parser, grammar, most_calls=None if tools.parallel else 1, unread=unread)
+    return ServedPrompt(ids, new_parser, grammar, most_calls=None if tools.parallel else 1, unread=unread)
 
 
 def _arranged(
@@ -135,8 +135,8 @@ def _reasoning_tags(served: Served, template: Template, prompt: str) -> tuple[st
 
 
 def _special_token(served: Served, text: str) -> int | None:
-    token, *more = served.tasks.vocabulary.tokenize_str(text, parse_special=True)
-    return token if served.tasks.vocabulary.is_special_token(token) and not more else None
+    token, *more = served.vocabulary.spellings.tokenize_str(text, parse_special=True)
+    return token if served.vocabulary.spellings.is_special_token(token) and not more else None
 
 
 def encode_text(served: Served, text: str, name: str, adds_special_tokens: bool) -> list[int]:
@@ -145,9 +145,9 @@ def encode_text(served: Served, text: str, name: str, adds_special_tokens: bool)
     """
     _check_size(served, len(text), name)
     encode, count = partial(served.tokenizer.encode, verbose=False), 0
-    for start in range(0, len(text) * (len(text) > 6 * served.tasks.context), _SLICE):
+    for start in range(0, len(text) * (len(text) > 6 * served.context), _SLICE):
         count += len(encode(text[start : start + _SLICE])) - 8  # a cut may add a few
-        if count > served.tasks.context:
+        if count > served.context:
             raise _too_long(served, name, f"over {count} tokens")
     return encode(text, add_special_tokens=adds_special_tokens)
 
@@ -155,17 +155,17 @@ def encode_text(served: Served, text: str, name: str, adds_special_tokens: bool)
 def checked(served: Served, ids: list[int], name: str) -> list[int]:
     if not ids:
         raise RequestError(name, "the prompt is empty")
-    if len(ids) >= served.tasks.context:
+    if len(ids) >= served.context:
         raise _too_long(served, name, f"{len(ids)} tokens")
     return ids
 
 
 def _check_size(served: Served, characters: int, name: str) -> None:
-    if characters > limits.CHARACTERS_PER_TOKEN * served.tasks.context:
+    if characters > limits.CHARACTERS_PER_TOKEN * served.context:
         raise _too_long(served, name, f"{characters} characters, which make more tokens")
 
 
 def _too_long(served: Served, name: str, size: str) -> RequestError:
     """Agents know these words and this code, and shorten their conversation."""
-    reason = f"prompt is too long: {size} > {served.tasks.context - 1} maximum"
+    reason = f"prompt is too long: {size} > {served.context - 1} maximum"
     return RequestError(name, reason, "context_length_exceeded")

@@ -1,29 +1,18 @@
 """One answer as it is written: its tokens become text, and that becomes blocks."""
 
-import math
 import secrets
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from hf_hybrid_spec.hf.batcher import Task
-from hf_hybrid_spec.hf.text import AnswerText, StopTexts
+from hf_hybrid_spec.hf.text import AnswerText
+from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.policy.draft import PREDICTION, TARGET
+from hf_hybrid_spec.serving.logprobs import Logprob, LogprobRecorder
 from hf_hybrid_spec.serving.parsers import CALL, TEXT, Piece
-from hf_hybrid_spec.serving.prompts import Prompt
-from hf_hybrid_spec.serving.served import Served
-from hf_hybrid_spec.session.job import Update
-
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-
-class Logprob(dict[str, Any]):
-    """Of one token, in the form of OpenAI's chat."""
-
-    offset = 0  # where the token begins in the reply's text
+from hf_hybrid_spec.serving.prompts import ServedPrompt
+from hf_hybrid_spec.session.job import Job, Update
 
 
 @dataclass
@@ -48,41 +37,34 @@ class Event(NamedTuple):
     logprobs: Sequence[Logprob] = ()
 
 
-class Distributions:
-    """A logits processor that keeps each new token's distribution until the reply takes it."""
-
-    def __init__(self) -> None:
-        self.kept, self._start = dict[int, Tensor](), math.inf
-
-    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        self._start = min(self._start, ids.shape[1])
-        self.kept[int(ids.shape[1] - self._start)] = scores[0].log_softmax(0)
-        return scores
-
-
 class Reply:
+    """Reads the updates of one job."""
+
     def __init__(
         self,
-        served: Served,
-        prompt: Prompt,
-        task: Task,
-        stops: StopTexts,
-        top_logprobs: int | None,
-        continues_prompt: bool,
+        index: int,
+        job: Job,
+        prompt: ServedPrompt,
+        vocabulary: Vocabulary,
+        settings: dict[str, Any],
+        text: AnswerText,
+        recorder: LogprobRecorder | None,
     ) -> None:
-        """The task's key is the reply's place among the request's choices."""
-        self.task, self.index, self.blocks = task, task.key, list[Block]()
-        self.finish: str | None = None  # "stop", "length" or "tool_calls", once it has ended
-        self.tokens = self.cached = self.predicted = self.drafted = self.reasoned = self.passes = 0
+        """`index` is its place among the request's choices, and `settings` made the `job`."""
+        self.index, self.job = index, job
+        self.blocks = list[Block]()
         self.logprobs = list[Logprob]()
-        self._served, self._eos = served, served.tasks.eos_under(task.settings)
-        self._min_tokens = task.settings.get("min_new_tokens", 0)
+        self.finish: str | None = None  # "stop", "length" or "tool_calls", once it has ended
+        self.passes = 0
+        self.cached = 0  # tokens of the prompt that came from the prefix cache
+        self.tokens = 0  # that are new; the next three count some of these
+        self.drafted = self.predicted = self.reasoned = 0
+        self._special_tokens = vocabulary.special_tokens
+        self._eos = vocabulary.eos_under(settings)
+        self._min_tokens = settings.get("min_new_tokens", 0)
         self._parser, self._most_calls = prompt.new_parser(), prompt.most_calls
-        self._top, self._distributions = top_logprobs, Distributions()
-        if top_logprobs is not None:
-            task.processors.insert(0, self._distributions)
-        self._text = AnswerText(served.tokenizer, stops, task.ids if continues_prompt else ())
-        self._space = ""  # what may end a block
+        self._text, self._recorder = text, recorder
+        self._space = ""  # white space that is held back, since it may end a block
         self._unreleased = deque[Logprob]()  # of the tokens that may begin a stop text
         self._logprobs_sent = 0
 
@@ -99,8 +81,9 @@ class Reply:
         return [block for block in self.blocks if block.kind == CALL]
 
     def read(self, update: Update) -> Iterator[Event]:
-        """A token at a time, so that a reply never depends on how many a pass gave."""
-        self.passes, self.cached = self.passes + 1, max(self.cached, update.reused)
+        """It reads a token at a time, so that a reply never depends on how many a pass gave."""
+        self.passes += 1
+        self.cached = max(self.cached, update.reused)
         for token, source in zip(update.tokens, update.sources, strict=True):
             self.tokens += 1
             self.drafted += source != TARGET
@@ -112,6 +95,7 @@ class Reply:
             yield from self._advance(None, is_last=True)
 
     def _advance(self, token: int | None, is_last: bool) -> Iterator[Event]:
+        """Read one token, or None where the job has ended without an end token."""
         text = self._text.end() if token is None or is_last else self._spell(token)
         while self._unreleased and self._unreleased[0].offset < self._text.released:
             self.logprobs.append(self._unreleased.popleft())
@@ -121,52 +105,53 @@ class Reply:
             if len(self.calls) == self._most_calls:
                 is_last = True
                 break
-        self.reasoned += bool(self.blocks) and self.blocks[-1].kind not in (TEXT, CALL)
+        if self._last_kind not in (TEXT, CALL):
+            self.reasoned += 1
         if is_last:
-            if self._space and (not self.blocks or self.blocks[-1].kind == TEXT):
-                yield from self._grow(Piece(TEXT, self._space))
-            yield from [Event("closes", self, block) for block in self.blocks[-1:]]
-            is_cut = token is None and self.stop is None and self.tokens == self.task.budget
-            self.finish = "length" if is_cut else "tool_calls" if self.calls else "stop"
-            yield Event("ends", self, logprobs=self.logprobs[self._logprobs_sent :])
+            is_cut = token is None and self.stop is None and self.tokens == self.job.budget
+            yield from self._end(is_cut)
+
+    def _end(self, is_cut: bool) -> Iterator[Event]:
+        if self._space and self._last_kind == TEXT:
+            yield from self._grow(Piece(TEXT, self._space))
+        if self.blocks:
+            yield Event("closes", self, self.blocks[-1])
+        if is_cut:
+            self.finish = "length"
+        else:
+            self.finish = "tool_calls" if self.calls else "stop"
+        yield Event("ends", self, logprobs=self.logprobs[self._logprobs_sent :])
+
+    @property
+    def _last_kind(self) -> str:
+        return self.blocks[-1].kind if self.blocks else TEXT
 
     def _spell(self, token: int) -> str:
-        if self._top is not None:
-            self._unreleased.append(self._logprob(token))
-        special = self._served.tasks.special_tokens.get(token)
+        """The text that this token releases."""
+        if self._recorder is not None:
+            self._unreleased.append(self._recorder.take(self.tokens - 1, token, self._text.decoded))
+        special = self._special_tokens.get(token)
         is_hidden = special is not None and special not in self._parser.tags
         return self._text.add(token, is_hidden, may_stop=self.tokens > self._min_tokens)
 
     def _add(self, piece: Piece) -> Iterator[Event]:
         """The space between two blocks belongs to neither. That around a lone text is kept."""
-        text, last = self._space + piece.text, self.blocks[-1].kind if self.blocks else TEXT
-        body = (text if piece.kind == last != CALL else piece.text.lstrip()).rstrip()
+        text = self._space + piece.text
+        goes_on = piece.kind == self._last_kind and piece.kind != CALL
+        body = text.rstrip() if goes_on else piece.text.strip()
         self._space = text[len(text.rstrip()) :]
         if body:
             yield from self._grow(piece._replace(text=body))
 
     def _grow(self, piece: Piece) -> Iterator[Event]:
-        if not self.blocks or piece.kind == CALL or piece.kind != self.blocks[-1].kind:
-            yield from [Event("closes", self, block) for block in self.blocks[-1:]]
+        """Add a piece to the last block, or to a new one. Each tool call has its own."""
+        if not self.blocks or piece.kind == CALL or piece.kind != self._last_kind:
+            if self.blocks:
+                yield Event("closes", self, self.blocks[-1])
             self.blocks.append(Block(piece.kind, len(self.blocks), piece.name))
             yield Event("opens", self, self.blocks[-1])
         block, logprobs = self.blocks[-1], self.logprobs[self._logprobs_sent :]
-        block.text, self._logprobs_sent = block.text + piece.text, len(self.logprobs)
+        self._logprobs_sent = len(self.logprobs)
+        block.text += piece.text
         block.logprobs += logprobs
         yield Event("grows", self, block, piece.text, logprobs)
-
-    def _logprob(self, token: int) -> Logprob:
-        def entry(token: int) -> dict[str, Any]:
-            spelled = self._served.tasks.vocabulary.decode_bytes([token])
-            value = max(_IMPOSSIBLE, float(row[token]))
-            return {
-                "token": spelled.decode(errors="replace"),
-                "bytes": [*spelled],
-                "logprob": value,
-            }
-
-        row = self._distributions.kept.pop(self.tokens - 1).cpu()
-        tops = [*map(entry, row.topk(self._top or 0)[1].tolist())]
-        logprob = Logprob(entry(token), top_logprobs=tops)
-        logprob.offset = self._text.decoded
-        return logprob

@@ -5,17 +5,17 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from hf_hybrid_spec.hf.requests import blaming
+from hf_hybrid_spec.hf.errors import blaming
 from hf_hybrid_spec.serving.fields import (
     Budget,
-    Call,
+    Body,
     Json,
     Messages,
     TopLogprobs,
     effort_options,
 )
 from hf_hybrid_spec.serving.parsers import CALL, TEXT
-from hf_hybrid_spec.serving.prompts import Conversation, Prompt, encode_conversation
+from hf_hybrid_spec.serving.prompts import Conversation, ServedPrompt, encode_conversation
 from hf_hybrid_spec.serving.reply import Block, Event, Reply
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.tools import openai_tools
@@ -26,7 +26,7 @@ _ECHOED = {
 }
 
 
-class Response(Call):
+class Response(Body):
     id_prefix: ClassVar = "resp_"
     refused: ClassVar = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
@@ -53,7 +53,7 @@ class Response(Call):
         is_asked = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self.top_logprobs or 0 if is_asked else None
 
-    def prompts(self, served: Served) -> list[Prompt]:
+    def prompts(self, served: Served) -> list[ServedPrompt]:
         tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
         rule = self.answer_rule(self.text.get("format"), "text")
         options = effort_options((self.reasoning or {}).get("effort"))
@@ -64,7 +64,7 @@ class Response(Call):
         return [encode_conversation(served, conversation, "input")]
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
-        (reply,), prompt = replies, len(replies[0].task.ids)
+        (reply,), prompt = replies, len(replies[0].job.tokens)
         is_cut = reply.finish == "length"
         return self._begun(head) | {
             "status": "incomplete" if is_cut else "completed",

@@ -5,9 +5,11 @@ from typing import Any
 from transformers import AutoProcessor, PreTrainedTokenizerBase
 
 from hf_hybrid_spec.backends.cpu.loading import load_for_decoding
-from hf_hybrid_spec.hf.requests import RequestError, TaskMaker
+from hf_hybrid_spec.hf.errors import RequestError
+from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.loading import base_of, loading
+from hf_hybrid_spec.target.model import position_limit
 from hf_hybrid_spec.target.notices import warn
 
 
@@ -18,18 +20,15 @@ class Served:
             # None if the model takes only text.
             self.processor = _load_processor(base_of(name) or name)
         self.model = load_for_decoding(name, "--model", dtype, device)
-        self.tasks = TaskMaker(self.model, tokenizer)
+        self.vocabulary = Vocabulary(self.model, tokenizer)
+        self.context = position_limit(self.model.config)  # the most tokens of a prompt and answer
         # How the model's tool calls and reasoning are written, if Transformers knows.
         self.response_template = getattr(
             tokenizer, "response_template", None
         ) or compat.response_template(self.model.config.model_type)
 
-    def is_named(self, name: Any) -> bool:
-        """Earlier releases echoed a Hub id with its revision, and clients send that back."""
-        return name in (self.name, f"{self.name}@main")
-
     def check_name(self, name: Any) -> None:
-        if name and not self.is_named(name):
+        if name and name != self.name:
             raise RequestError("model", f"this server has only {self.name!r}", "model_not_found")
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from transformers import GenerationConfig
 
-from hf_hybrid_spec.hf.requests import RequestError, blaming
+from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving import limits
 
 FIELD = "generation_config"

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from hf_hybrid_spec.data.messages import Message
-from hf_hybrid_spec.hf.requests import RequestError
+from hf_hybrid_spec.hf.errors import RequestError
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.media import VIDEO_FRAMES, MediaDecoder
 from hf_hybrid_spec.serving.served import Served

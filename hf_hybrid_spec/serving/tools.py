@@ -10,7 +10,7 @@ from typing import Any
 
 from hf_hybrid_spec.data.messages import Message, parsed
 from hf_hybrid_spec.hf.constraint import Unenforceable, json_rule
-from hf_hybrid_spec.hf.requests import RequestError, blaming
+from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving import limits
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"

@@ -8,7 +8,7 @@ import torch
 from fastapi import Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
-from hf_hybrid_spec.hf.requests import RequestError, blaming
+from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving.exchange import sse
 from hf_hybrid_spec.serving.media import MediaDecoder
 from hf_hybrid_spec.serving.served import Served

@@ -1,10 +1,9 @@
-"""The threads that run the model: one steps the session, and one runs what cannot join it."""
+"""The threads that run the model: one steps the batcher, and one runs what cannot join it."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,31 +17,19 @@ from hf_hybrid_spec.generator.generator import (
     setup_of,
     with_salt,
 )
-from hf_hybrid_spec.hf.batcher import Batcher, Task
-from hf_hybrid_spec.hf.requests import RequestError
-from hf_hybrid_spec.policy.draft import TARGET, Id
+from hf_hybrid_spec.hf.jobs import JobMaker, first_new_column, generate_alone
+from hf_hybrid_spec.policy.draft import TARGET
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.turns import Turns
-from hf_hybrid_spec.session.job import Update
-from hf_hybrid_spec.session.session import Session
-from hf_hybrid_spec.target.notices import Refusal
+from hf_hybrid_spec.session.batcher import Batcher
+from hf_hybrid_spec.session.job import Job, Update
+
+Deliver = Callable[[Update], None]
 
 
 class Stopped(Exception):
     def __init__(self) -> None:
         super().__init__("The server is shutting down.")
-
-
-@dataclass(eq=False)
-class Order:
-    """A task on its way. `deliver` is called from the worker's threads."""
-
-    task: Task
-    deliver: Callable[[Update], None]
-    is_cancelled: bool = False
-
-    def fail(self, error: Exception) -> None:
-        self.deliver(Update(0, [], [], [], True, error))
 
 
 class Worker:
@@ -51,28 +38,42 @@ class Worker:
     ) -> None:
         """A drafter or history that does not fit fails here, and not in every request."""
         self.generator, self._model = generator, served.model
-        self._batcher = Batcher(served.model, generator, GenerationConfig(), served.tokenizer)
-        self._inbox = SimpleQueue[Order | None]()
-        self._orders: dict[Id, Order] = {}  # that the session has
-        self._turns = Turns(served.model)
+        self.make_job = JobMaker(served.model, generator, GenerationConfig(), served.tokenizer)
+        self.alone = ThreadPoolExecutor(1)  # for calls of the model's generate(), one at a time
         self.is_stopped = False
         self.failure: Exception | None = None  # what stopped it, if not `stop`
-        self.alone = ThreadPoolExecutor(1)  # for calls of the model's generate(), one at a time
-        opened = Future[int]()
+        self._deliveries: dict[Job, Deliver] = {}  # of the jobs that the batcher has
+        self._wake_ups = SimpleQueue[None]()  # unlike an Event, safe in a signal's handler
+        self._turns = Turns(served.model)
+        opened = Future[Batcher | None]()
         self._thread = threading.Thread(target=self._run, args=(rows, opened), daemon=True)
         self._thread.start()
-        self.rows = opened.result()
+        self._batcher = opened.result()
+        self.rows = 1 if self._batcher is None else self._batcher.rows
 
-    def submit(self, order: Order) -> None:
-        self._inbox.put(order)
+    def submit(self, job: Job, deliver: Deliver) -> None:
+        """Start a job that `make_job` has made. The worker's threads `deliver` its updates.
+
+        The calling thread indexes the job's texts, so it should not be an event loop.
+        """
+        if self.is_stopped:
+            raise Stopped
+        if self._batcher is None or job.alone is not None:
+            self.alone.submit(self._run_alone, job, deliver)
+            return
+        self._deliveries[job] = deliver
+        self._batcher.submit(job)
+        self._wake_ups.put(None)
+        if self.is_stopped:  # the stepping thread may have ended without seeing the job
+            self._end_as_stopped(job)
 
     def stop(self) -> None:
-        """From any thread, or a signal's handler. All orders end with `Stopped`."""
+        """End all jobs with `Stopped`. Any thread, or a signal's handler, may call this."""
         self.is_stopped = True
-        self._inbox.put(None)
+        self._wake_ups.put(None)
 
     def forget(self) -> None:
-        """All that requests have left behind: the histories, and with them the prefixes."""
+        """Forget what requests have left behind: the histories, and with them the prefixes."""
         speculator = setup_of(self.generator).speculator
         speculator.salted.clear()
         if speculator.history is not None:
@@ -83,83 +84,86 @@ class Worker:
         self._thread.join()
         self.alone.shutdown(cancel_futures=True)
 
-    def _run(self, rows: int | None, opened: Future[int]) -> None:
+    def _run(self, rows: int | None, opened: Future[Batcher | None]) -> None:
         try:
             with closing(begin_call(self.generator)) as record:
                 record.is_endless = True
-                with self._batcher.open(record, rows) as session:
-                    opened.set_result(session.rows if session else 1)
+                with self.make_job.open_batcher(record, rows) as batcher:
+                    opened.set_result(batcher)
                     while not self.is_stopped:
-                        self._step(session)
+                        if batcher is None or batcher.is_idle:
+                            self._wake_ups.get()
+                        else:
+                            self._step(batcher)
         except Exception as error:
             self.is_stopped, self.failure = True, error
             if not opened.done():
                 opened.set_exception(error)
-        waiting = [self._inbox.get() for _ in range(self._inbox.qsize())]
-        for order in filter(None, [*self._orders.values(), *waiting]):
-            order.fail(Stopped())
+        for job in list(self._deliveries):
+            self._end_as_stopped(job)
 
-    def _step(self, session: Session | None) -> None:
-        for _ in range(self._inbox.qsize() or int(not self._orders)):  # idle, it waits for one
-            if (order := self._inbox.get()) is not None and not order.is_cancelled:
-                self._admit(order, session)
-        if session is None or not self._orders:
-            return
-        for id in [id for id, order in self._orders.items() if order.is_cancelled]:
-            session.cancel(id)
+    def _step(self, batcher: Batcher) -> None:
         with self._turns:
-            updates = session.step()
+            updates = batcher.step()
         for update in updates:
-            order = self._orders.pop(update.id) if update.is_last else self._orders[update.id]
-            order.deliver(update)
+            deliver = self._deliveries.get(update.job)
+            if update.is_last:
+                self._deliveries.pop(update.job, None)
+            if deliver is not None:
+                deliver(update)
 
-    def _admit(self, order: Order, session: Session | None) -> None:
-        try:
-            self._orders[self._batcher.submit(order.task, session)] = order
-        except Refusal:
-            self.alone.submit(self._run_alone, order)
-        except Exception as error:  # nothing has run yet but the checks of the settings
-            order.fail(RequestError(None, f"The settings are not valid: {error!s:.500}"))
+    def _end_as_stopped(self, job: Job) -> None:
+        if (deliver := self._deliveries.pop(job, None)) is not None:
+            deliver(Update(job, is_last=True, error=Stopped()))
 
-    def _run_alone(self, order: Order) -> None:
-        """By generate(), which still drafts where it can."""
+    def _run_alone(self, job: Job, deliver: Deliver) -> None:
+        """Run a job by generate(), which still drafts where it can."""
+        assert job.alone is not None
 
         def should_stop(ids: Tensor, _: Any) -> Tensor:
             self._turns.let_other_go()
-            return ids.new_full([len(ids)], order.is_cancelled or self.is_stopped, dtype=torch.bool)
+            return ids.new_full([len(ids)], job.is_cancelled or self.is_stopped, dtype=torch.bool)
 
-        task, streamer = order.task, _Streamer(order)
-        generator = self.generator if task.salt is None else with_salt(self.generator, task.salt)
-        options: dict[str, Any] = {"candidate_generator": generator, "prediction": task.prediction}
-        options |= {"streamer": streamer} if task.settings.get("num_beams", 1) == 1 else {}
+        generator = self.generator if job.salt is None else with_salt(self.generator, job.salt)
+        streamer = _Streamer(job, deliver)
+        has_beams = job.alone.arguments["generation_config"].num_beams > 1
         try:
-            if self.is_stopped or order.is_cancelled:
+            if self.is_stopped or job.is_cancelled:
                 raise Stopped
-            torch.manual_seed(task.seed)  # every job has a seed of its own, so none draws from this
             with self._turns:
-                output = self._batcher.generate(task, stopping_criteria=[should_stop], **options)
+                output = generate_alone(
+                    self._model,
+                    job,
+                    candidate_generator=generator,
+                    prediction=job.prediction,
+                    stopping_criteria=[should_stop],
+                    streamer=None if has_beams else streamer,
+                )
             if self.is_stopped:
                 raise Stopped
-            start = 1 if self._model.config.is_encoder_decoder else len(task.ids)
-            rest = _update(output[0, start + streamer.sent :])
-            order.deliver(replace(rest, is_last=True))
+            unsent = output[0, first_new_column(self._model, job) + streamer.sent :]
+            deliver(_update(job, unsent, is_last=True))
         except Exception as error:
-            order.fail(error)
+            deliver(Update(job, is_last=True, error=error))
 
 
 class _Streamer:
-    def __init__(self, order: Order) -> None:
-        self._order, self._has_prompt, self.sent = order, False, 0
+    """Turns what generate() streams into updates."""
+
+    def __init__(self, job: Job, deliver: Deliver) -> None:
+        self._job, self._deliver = job, deliver
+        self._has_seen_prompt = False
+        self.sent = 0  # tokens
 
     def put(self, tokens: Tensor) -> None:
-        if self._has_prompt:
+        if self._has_seen_prompt:
             self.sent += tokens.numel()
-            self._order.deliver(_update(tokens))
-        self._has_prompt = True
+            self._deliver(_update(self._job, tokens))
+        self._has_seen_prompt = True
 
     def end(self) -> None:
         """The last update waits until generate() has returned."""
 
 
-def _update(tokens: Tensor) -> Update:
-    return Update(0, tokens.flatten().tolist(), [TARGET] * tokens.numel(), [], is_last=False)
+def _update(job: Job, tokens: Tensor, is_last: bool = False) -> Update:
+    return Update(job, tokens.flatten().tolist(), [TARGET] * tokens.numel(), is_last=is_last)

@@ -1,39 +1,12 @@
-"""What a user should know about a call, beyond what its plan says."""
+"""What a user should know about a call, beyond what the backends say."""
 
-from hf_hybrid_spec.backends.plan import Plan
 from hf_hybrid_spec.engine.stats import GenerationStats
-from hf_hybrid_spec.target.notices import log_once
 
 _ENOUGH_TOKENS, _LOW_SHARE, _LONG_SECONDS = 32, 0.25, 1.0
-
-
-def note_precision(plan: Plan) -> None:
-    """Say once in a process that the output can differ from plain decoding's."""
-    if plan.model.is_full_precision:
-        return
-    decoder = None if plan.model.extra.has_media or plan.prefers_own_prefill else plan.decoder
-    if decoder is not None and decoder.weights.is_quantized:
-        log_once(
-            "this quantized model is computed in float32 on the CPU, so it gives the tokens of its "
-            "dequantized weights. Plain decoding rounds more, and often writes another text."
-        )
-    elif decoder is not None:
-        log_once(
-            "this 16-bit model is computed in float32 on the CPU, so it gives the tokens of "
-            "`model.float()`. Plain decoding in 16 bits rounds more, and often writes another text."
-        )
-    else:
-        log_once(
-            "this model computes in reduced precision, so where two tokens are almost equally "
-            "likely, its text can differ from plain decoding's, as it can in a batch."
-        )
-
-
-def on_rows(lockstep: bool) -> list[str]:
-    return [
-        "All rows advanced together, since a custom logits processor, `output_scores` or "
-        "`output_logits` needs whole columns. Without these, each row goes at its own pace."
-    ] * lockstep
+WHOLE_COLUMNS = (
+    "All rows advanced together, since a custom logits processor, `output_scores` or "
+    "`output_logits` needs whole columns. Without these, each row goes at its own pace."
+)
 
 
 def after_decoding(stats: GenerationStats, has_drafter: bool, awaits_copy: bool) -> list[str]:

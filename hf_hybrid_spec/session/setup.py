@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hf_hybrid_spec.backends.cpu import copy_keeper, quantized
-from hf_hybrid_spec.backends.plan import Needs, Plan
+from hf_hybrid_spec.backends.contract import Backend
+from hf_hybrid_spec.backends.needs import Needs
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.companion.blend import CompanionBlend
 from hf_hybrid_spec.drafters.companion.model import ModelCompanion
@@ -24,7 +24,6 @@ from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.sources.history import fingerprint, store_of
 from hf_hybrid_spec.policy.speculator import Speculator
 from hf_hybrid_spec.prefixes.cache import PrefixCache
-from hf_hybrid_spec.runners.guard import ModelRunner
 from hf_hybrid_spec.session.warm import WarmStart
 from hf_hybrid_spec.target.model import CausalLM
 from hf_hybrid_spec.target.notices import Refusal, warn
@@ -90,10 +89,8 @@ class Setup:
         drafter = self.assistant if self.early_exit is None else EarlyExit(self.early_exit)
         if drafter is None or MODEL not in self.policy.sources:
             return []
-        needs, tokenizer = (
-            self.needs(exact=False, **call),
-            self.tokenizer_for(target and target.module),
-        )
+        needs = self.needs(exact=False, **call)
+        tokenizer = self.tokenizer_for(target and target.module)
         pairing = Pairing(ASSISTANT, target, needs, stack, self.prefixes, tokenizer)
         try:
             opened = [
@@ -108,19 +105,17 @@ class Setup:
             )
         return opened
 
-    def open_self_drafter(self, plan: Plan, runner: ModelRunner) -> SelfDrafter | None:
+    def open_self_drafter(self, backend: Backend) -> SelfDrafter | None:
         """Unless it is named, it needs a large enough model, and the policy that weighs costs."""
-        if plan.model.device.type != "cpu":  # it may have been moved there
-            plan.knowledge.made.pop(copy_keeper.CopyKeeper, None)
-        if plan.decoder is None or plan.decoder.weights.is_quantized:
-            why = "the model is quantized" if plan.decoder else "it needs the fused CPU decoder"
-            plan.advice += [f'The source "self" was left out: {why}.'] * self.names_self
-            return None
         if SELF not in self.policy.sources:
             return None
-        is_large = quantized.bytes_of_original(plan.decoder) >= copy_keeper.MIN_BYTES
-        is_wanted = self.names_self or (is_large and self.policy.policy == "goodput")
-        return SelfDrafter(plan, runner, self.names_self) if is_wanted else None
+        copy = backend.small_copy()
+        if isinstance(copy, str):
+            if self.names_self:
+                backend.use.advice.append(f'The source "self" was left out: {copy}.')
+            return None
+        is_wanted = self.names_self or (copy.is_worthwhile and self.policy.policy == "goodput")
+        return SelfDrafter(copy, at_once=self.names_self) if is_wanted else None
 
     def new_policy(
         self,

@@ -13,14 +13,16 @@ from hf_hybrid_spec.target.notices import FallbackWarning, warn
 _clock = count()
 
 
-class _Own(threading.local):
+class _LastCall(threading.local):
     stats: GenerationStats | None = None
     ended = math.inf
 
 
 class Tally:
     def __init__(self) -> None:
-        self.own, self.lock, self.sums = _Own(), threading.Lock(), GenerationStats(calls=0)
+        self.in_thread = _LastCall()
+        self.lock = threading.Lock()
+        self.sums = GenerationStats(calls=0)
         self.streamed: tuple[int, GenerationStats] | None = None  # with the time that it began
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -31,10 +33,10 @@ class Tally:
 
         That is taken to be any thread which has been without a call for the whole of it.
         """
-        own, streamed = self.own, self.streamed
-        if streamed is not None and (own.stats is None or streamed[0] > own.ended):
+        last, streamed = self.in_thread, self.streamed
+        if streamed is not None and (last.stats is None or streamed[0] > last.ended):
             return streamed[1]
-        return own.stats
+        return last.stats
 
     def total(self) -> GenerationStats:
         with self.lock:
@@ -42,13 +44,13 @@ class Tally:
 
 
 class Record(Recorder):
-    """Of one of the user's calls, however many calls of Transformers' generate() that makes."""
+    """The statistics of a user's call, however many calls of Transformers' generate() it makes."""
 
     def __init__(self, tally: Tally, streamed: bool) -> None:
         super().__init__()
         self._tally, self._streamed, self._began = tally, streamed, next(_clock)
         self._counted = GenerationStats(calls=0)
-        tally.own.stats, tally.own.ended = self.stats, math.inf
+        tally.in_thread.stats, tally.in_thread.ended = self.stats, math.inf
 
     def announce(self, reason: str) -> None:
         """Note why the call goes without drafts, and warn of the first such reason."""
@@ -73,4 +75,4 @@ class Record(Recorder):
 
     def close(self) -> None:
         self.show()
-        self._tally.own.ended = next(_clock)
+        self._tally.in_thread.ended = next(_clock)

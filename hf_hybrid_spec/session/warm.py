@@ -12,8 +12,7 @@ import numpy as np
 import psutil
 import torch
 
-from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
-from hf_hybrid_spec.backends.plan import Plan
+from hf_hybrid_spec.backends.contract import Backend
 from hf_hybrid_spec.policy.context import TargetState
 from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.sources.history import History, store_of
@@ -23,7 +22,7 @@ from hf_hybrid_spec.storage.state import HISTORY, LEARNED, Entry, StateDir, name
 
 
 class WarmStart:
-    """One generator's. A stored history is filed under the tokenizer alone, so models share it."""
+    """One generator's link to a folder. A history is filed by its tokenizer, so models share it."""
 
     def __init__(self, folder: StateDir, history: History | None) -> None:
         self.folder, self._history = folder, history
@@ -40,34 +39,34 @@ class WarmStart:
         self._unsaved.clear()
         self.folder.clear()
 
-    def load(self, plan: Plan, state: TargetState, sample: bool) -> None:
-        """Into the `state` of a model that the generator meets for the first time."""
-        if plan.lasting_identity is None:
+    def load(self, backend: Backend, state: TargetState, sample: bool) -> None:
+        """Fill the `state` of a model that the generator meets for the first time."""
+        use = backend.use
+        if use.lasting_identity is None:
             return
         # The machine, and the predictor that the calibration corrects, may have changed. That only
         # costs time until the next passes have corrected both.
         machine = platform.node(), psutil.cpu_count()
-        state.saved_as[LEARNED] = name_of(LEARNED, plan.lasting_identity, machine, sample)
-        state.saved_as[HISTORY] = name = name_of(HISTORY, state.tokenizer or plan.checksum)
+        state.saved_as[LEARNED] = name_of(LEARNED, use.lasting_identity, machine, sample)
         if (entry := self.folder.read(state.saved_as[LEARNED])) is not None:
             state.restore(entry.facts["policy"])
-            for key, cost in plan.measured_costs().items():
-                cost.restore(entry.facts["costs"].get(key, []))
-            if CopyKeeper not in plan.knowledge.made:
-                plan.knowledge.once(CopyKeeper, CopyKeeper).steps = entry.facts["steps"]
+            for key, learner in backend.lasting().items():
+                if key in entry.facts["backend"]:
+                    learner.restore(entry.facts["backend"][key])
+        name = state.saved_as[HISTORY] = name_of(HISTORY, state.tokenizer or use.checksum)
         if self._history is not None and name not in self._loaded:
             self._loaded.add(name)
             _merge(self.folder.read(name), self._history)
 
-    def save(self, plan: Plan, state: TargetState, request: Request, length: int) -> None:
-        """After a row, whose output has this many tokens."""
+    def save(self, backend: Backend, state: TargetState, request: Request, length: int) -> None:
+        """Save, soon, what has been learned up to the end of a row with `length` new tokens."""
         if not state.saved_as:
             return
-        costs, keeper = plan.measured_costs(), plan.knowledge.once(CopyKeeper, CopyKeeper)
+        learners = backend.lasting()
 
         def write() -> None:
-            curves = {key: cost.export() for key, cost in costs.items()}
-            facts = {"policy": state.export(), "costs": curves, "steps": keeper.steps}
+            learned = {key: learner.export() for key, learner in learners.items()}
+            facts = {"policy": state.export(), "backend": learned}
             self.folder.write(state.saved_as[LEARNED], Entry({}, facts))
 
         self.folder.later(state.saved_as[LEARNED], write)
@@ -80,7 +79,8 @@ class WarmStart:
     def _write_history(self, name: str, recycled: RecycledTokens) -> None:
         """Other processes may have added to the stored one, so ours is added to it."""
         assert self._history is not None
-        store = store_of(merged := History(self._history.max_tokens))
+        merged = History(self._history.max_tokens)
+        store = store_of(merged)
         waiting = self._unsaved[name]
         texts = [waiting.pop(0) for _ in range(len(waiting))]
         with self.folder.locked():
@@ -90,12 +90,13 @@ class WarmStart:
                 store.recycled.load(recycled.records())
             records = np.frombuffer(store.recycled.records(), np.uint8)
             arrays = {"tokens": store.index.tokens, "recycled": records}
-            tensors = {key: torch.from_numpy(own.copy()) for key, own in arrays.items()}
+            tensors = {key: torch.from_numpy(array.copy()) for key, array in arrays.items()}
             self.folder.write(name, Entry(tensors))
 
 
 def _merge(entry: Entry | None, history: History) -> None:
     if entry is not None:
         store, tokens = store_of(history), entry.tensors["tokens"].numpy()
-        store.add(own[:-1].tolist() for own in np.split(tokens, np.flatnonzero(tokens == END) + 1))
+        texts = np.split(tokens, np.flatnonzero(tokens == END) + 1)
+        store.add(text[:-1].tolist() for text in texts)
         store.recycled.load(entry.tensors["recycled"].numpy().tobytes())

@@ -1,7 +1,7 @@
 """One way to call a causal language model, whatever its Transformers release."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
 
-from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.policy.cost import DENSE, Sparsity
 from hf_hybrid_spec.policy.draft import Id
@@ -50,11 +49,13 @@ def sparsity_of(module: Any) -> Sparsity:
     """Transformers stacks the matrices of a layer's experts in one parameter."""
     config = module.config.get_text_config(decoder=True)
     chosen = next(filter(None, (getattr(config, name, 0) for name in _CHOSEN_EXPERTS)), None)
-    stacks = [own for name, own in module.named_parameters() if own.ndim == 3 and "expert" in name]
+    stacks = [
+        weight for name, weight in module.named_parameters() if weight.ndim == 3 and "expert" in name
+    ]
     if not (stacks and type(chosen) is int and chosen < len(stacks[0])):
         return DENSE
     chance = chosen / len(stacks[0])
-    woken = chance * sum(own.numel() for own in stacks)
+    woken = chance * sum(stack.numel() for stack in stacks)
     linear_layers = (layer for layer in module.modules() if isinstance(layer, torch.nn.Linear))
     dense = sum(layer.in_features * layer.out_features for layer in linear_layers)
     return Sparsity(woken / (woken + dense), chance)
@@ -75,21 +76,23 @@ class CausalLM:
     def __init__(
         self,
         module: Any,
-        fast: bool = False,
-        measured: bool = True,
+        tuning: Callable[[], AbstractContextManager[None]] | None = None,
         tap: HiddenStateTap | None = None,
         extra: ExtraInputs = NO_EXTRA,
     ) -> None:
-        self.module, self.fast, self.measured, self.tap = module, fast, measured, tap
+        """`tuning` gives the context in which the model's linear layers run our matmuls."""
+        self.module, self.tuning, self.tap = module, tuning, tap
         self.call: Any = module  # the static runner puts its compiled pass here
         self.compiled = compiled_part(module)
         self.extra, self.names = extra, Names.of(module)
         self.has_encoder: bool = module.config.is_encoder_decoder
-        self.passes = self.reused = 0  # the second counts prompt tokens that were not run again
+        self.passes = 0
+        self.reused = 0  # prompt tokens that were not run again
         self.config = module.config.get_text_config(decoder=True)
         parameters = inspect.signature(type(module).forward).parameters
-        known = (k for own in (parameters, _STEP_PARAMETERS) for k in CACHE_KEYWORDS if k in own)
-        self.cache_keyword = next(known)
+        keywords = [keyword for keyword in CACHE_KEYWORDS if keyword in parameters]
+        keywords += [keyword for keyword in CACHE_KEYWORDS if keyword in _STEP_PARAMETERS]
+        self.cache_keyword = keywords[0]
         self._has_positions = self.names.positions in parameters
         self._takes_last = "logits_to_keep" in parameters
         self.vocab_size: int = self.config.vocab_size
@@ -162,9 +165,10 @@ class CausalLM:
         return inputs | ({"logits_to_keep": 1} if self._takes_last else {})
 
     def tuned(self) -> AbstractContextManager[None]:
+        """The context of a pass. Outside the static runner's passes, nothing is compiled."""
         if self.compiled is not None and self.call is self.module:
             return eagerly()
-        return linear.active(self.fast, self.measured)
+        return nullcontext() if self.tuning is None else self.tuning()
 
     def __call__(
         self, rows: Sequence[Any], ids: Any, mask: Any, positions: Any, cache: Any, last: int

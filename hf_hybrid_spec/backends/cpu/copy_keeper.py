@@ -9,7 +9,8 @@ import torch
 
 from hf_hybrid_spec.backends.cpu import quantized
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
-from hf_hybrid_spec.backends.plan import Plan
+from hf_hybrid_spec.backends.cpu.kernels import native
+from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.machine import memory
 from hf_hybrid_spec.policy.cost import Sparsity
 from hf_hybrid_spec.storage.state import COPY, Entry, name_of
@@ -39,7 +40,16 @@ class CopyKeeper:
 
     @property
     def nbytes(self) -> int:
-        return copy.nbytes if (copy := self.copy) else 0
+        copy = self.copy
+        return 0 if copy is None else copy.nbytes
+
+    def export(self) -> float:
+        return self.steps
+
+    def restore(self, exported: float) -> None:
+        """Go on with an earlier process's count of steps, unless this one has begun its own."""
+        if self.copy is None and not self.steps:
+            self.steps = exported
 
     def shrink(self, nbytes: float) -> None:
         if nbytes < self.nbytes:
@@ -58,32 +68,38 @@ class CopyKeeper:
         self.steps += 1 / sparsity.reads(math.inf)
         return self.steps >= (MIN_STEPS if tokens_ahead >= MIN_TOKENS_AHEAD else ENOUGH_STEPS)
 
-    def finds_stored(self, plan: Plan) -> bool:
+    def finds_stored(self, use: ModelUse) -> bool:
         """Whether a `state_dir` has the copy. It looks once, so one that is dropped stays so."""
-        if (folder := plan.needs.state_dir) is None or self._has_looked:
+        folder = use.needs.state_dir
+        if folder is None or self._has_looked:
             return False
         self._has_looked = True
-        return folder.has(name_of(COPY, plan.lasting_identity))
+        return folder.has(_stored_name(use))
 
-    def make(self, plan: Plan, text: Sequence[int]) -> list[str]:
-        """Returns advice, if there is no room for it."""
-        decoder, folder = plan.decoder, plan.needs.state_dir
-        assert decoder is not None
-        name = name_of(COPY, plan.lasting_identity) if folder and plan.checksum else None
+    def make(self, use: ModelUse, decoder: FusedDecoder, text: Sequence[int]) -> list[str]:
+        """Make the copy, or read it from a `state_dir`. Returns advice if there is no room."""
+        folder = use.needs.state_dir if use.needs.state_dir and use.checksum else None
         with self._lock:
-            self.steps, needed = 0, HEADROOM * quantized.bytes_of_copy(decoder)
+            self.steps = 0
             if self.copy is not None:
                 return []
-            if memory.free_bytes(torch.device("cpu")) - memory.mapped_bytes() < needed:
+            free = memory.free_bytes(torch.device("cpu")) - memory.mapped_bytes()
+            if free < HEADROOM * quantized.bytes_of_copy(decoder):
                 return [NO_MEMORY]
             try:
-                stored = folder.read(name) if folder and name else None
+                stored = folder.read(_stored_name(use)) if folder else None
                 blocks = stored.tensors["blocks"] if stored else None
-                self.copy = copy = quantized.QuantizedCopy(decoder, text, blocks)
+                copy = self.copy = quantized.QuantizedCopy(decoder, text, blocks)
             except (MemoryError, RuntimeError) as error:
                 if not memory.is_out_of_memory(error):
                     raise
                 return [NO_MEMORY]
-            if folder and name and stored is None:
+            if folder and stored is None:
+                name = _stored_name(use)
                 folder.later(name, partial(folder.write, name, Entry({"blocks": copy.blocks})))
             return []
+
+
+def _stored_name(use: ModelUse) -> str:
+    """The copy's layout depends on the processor's instructions."""
+    return name_of(COPY, use.lasting_identity, native.host_cpu())

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.backends.cpu.kernels import gemm, native
-from hf_hybrid_spec.backends.eager.autotune import Autotuner, Matmul
+from hf_hybrid_spec.backends.autotune import Autotuner, Matmul
 
 MIN_TOKENS, MIN_WIDTH = 64, 512  # a smaller matmul cannot keep matrix units busy
 # How many times as fast as ours PyTorch's bfloat16 matmul is, by PyTorch's name for the feature.

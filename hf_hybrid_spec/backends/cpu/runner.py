@@ -3,43 +3,42 @@
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.contract import HandBack
 from hf_hybrid_spec.backends.cpu.cache import SequenceKV
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.backends.cpu.feed import Feed, chunks
-from hf_hybrid_spec.backends.cpu.program import Program
-from hf_hybrid_spec.backends.ragged import RaggedRunner, joined
+from hf_hybrid_spec.backends.passes import joined
+from hf_hybrid_spec.backends.ragged import RaggedHandBack, RaggedRunner
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.policy.draft import Draft, Id
-from hf_hybrid_spec.target.caches import KV
-from hf_hybrid_spec.target.model import CausalLM
+from hf_hybrid_spec.target.kv import KV
+from hf_hybrid_spec.target.model import CausalLM, Prefilled
 
 
 class FusedRunner(RaggedRunner):
-    name = "fused"
-
-    def __init__(self, model: CausalLM, decoder: FusedDecoder, keeps_all: bool = False) -> None:
-        """With `keeps_all`, a sliding window drops nothing."""
-        self._model, self._decoder, self._keeps_all = model, decoder, keeps_all
+    def __init__(
+        self, model: CausalLM, decoder: FusedDecoder, keeps_all: bool = False, forgets: bool = True
+    ) -> None:
+        """With `keeps_all`, a sliding window drops nothing. `forgets` is as in `ModelUse`."""
+        self._model, self._decoder = model, decoder
+        self._keeps_all, self._forgets = keeps_all, forgets
         self._caches: dict[Id, SequenceKV] = {}
-        self._positions: dict[Id, int] = {}
+        self._positions: dict[Id, int] = {}  # of each row's next token
 
     def room(self, id: Id) -> int:
         return self._model.position_limit - self._positions[id]
 
     def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, KV] | None = None) -> Forward:
-        """A chunk at a time, so that windows and recurrent layers never hold a whole prompt."""
-        new = (id for id in prompts if id not in self._caches)
-        self.load({id: (past or {}).get(id) or KV(0, [], 0) for id in new})
-        spans = [(id, self._positions[id], len(prompt)) for id, prompt in prompts.items()]
+        """It runs a chunk at a time, so windows and recurrent layers never hold a whole prompt."""
+        past = past or {}
+        self.load({id: past.get(id, KV(0, [], 0)) for id in prompts if id not in self._caches})
         for id, prompt in prompts.items():
             self._caches[id].expect(len(prompt))
-        passes, hidden = [], {id: list[Tensor]() for id in prompts}
+        spans = [(id, self._positions[id], len(prompt)) for id, prompt in prompts.items()]
+        passes = []
+        hidden = {id: list[Tensor]() for id in prompts}
         for chunk in chunks(spans):
-            feeds = {}
-            for id, first, stop in chunk:
-                chain, length = Draft.chain(prompts[id][first:stop]), len(prompts[id])
-                skip = len(chain) - (stop == length)
-                feeds[id] = self._feed(id, chain, skip)._replace(reach=length - 1)
+            feeds = {id: self._prompt_feed(id, prompts[id], first, stop) for id, first, stop in chunk}
             forward = self._run(feeds)
             self.commit({id: list(range(stop - first)) for id, first, stop in chunk})
             for id, states in forward.hidden.items():
@@ -53,12 +52,49 @@ class FusedRunner(RaggedRunner):
 
     def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
         self._model.passes += 1
-        return self._run(
-            {id: self._feed(id, own, min(skip, len(own))) for id, own in feeds.items()}
-        )
+        trees = {id: self.feed(id, tree, min(skip, len(tree))) for id, tree in feeds.items()}
+        return self._run(trees)
 
-    def _feed(self, id: Id, tree: Draft, skip: int, done: int = 0) -> Feed:
+    def feed(self, id: Id, tree: Draft, skip: int, done: int = 0) -> Feed:
+        """A tree on top of a row's cache, as the decoder takes it."""
         return Feed(self._caches[id], tree.tokens, tree.parents, self._positions[id], skip, done)
+
+    def commit(self, paths: dict[Id, list[int]]) -> None:
+        for id, path in paths.items():
+            self._caches[id].keep(path)
+            self._positions[id] += len(path)
+
+    def release(self, id: Id) -> None:
+        del self._caches[id], self._positions[id]
+
+    def snapshot(self, id: Id) -> KV:
+        return self._caches[id].export(self._positions[id])
+
+    def load(self, rows: dict[Id, KV]) -> None:
+        for id, kv in rows.items():
+            self._caches[id] = self._decoder.new_cache(self._keeps_all)
+            self._positions[id] = kv.position
+            if kv.length:
+                self._caches[id].load(kv)
+                kv.tensors.clear()
+
+    def truncate(self, id: Id, count: int) -> None:
+        self._caches[id].truncate(self._caches[id].length - count)
+        self._positions[id] -= count
+
+    def clear(self) -> None:
+        self._caches.clear()
+
+    def hand_back(self, given: Prefilled) -> HandBack:
+        """Its windows drop old keys, so a row that runs ahead must start again from its prompt."""
+        rows = given.rows if self._forgets else []
+        checkpoints = {id: self.snapshot(id).checkpoint() for id in rows}
+        return RaggedHandBack(self, given, self._model.dtype, checkpoints)
+
+    def _prompt_feed(self, id: Id, prompt: list[int], first: int, stop: int) -> Feed:
+        """Only the prompt's last token needs logits."""
+        skip = stop - first - 1 if stop == len(prompt) else stop - first
+        return self.feed(id, Draft.chain(prompt[first:stop]), skip)._replace(reach=len(prompt) - 1)
 
     def _run(self, feeds: dict[Id, Feed]) -> Forward:
         tap = self._model.tap
@@ -71,37 +107,3 @@ class FusedRunner(RaggedRunner):
             sizes = [len(feed.tokens) for feed in feeds.values()]
             forward.hidden = dict(zip(feeds, hidden.split(sizes), strict=True))
         return forward
-
-    def run_copy(self, program: Program, trees: dict[Id, tuple[Draft, int]]) -> Tensor:
-        """The logits of the 4-bit copy's `program`, for each tree's nodes from the given one on.
-
-        The nodes before that one are those of the row's last such pass.
-        """
-        feeds = [self._feed(id, tree, done, done) for id, (tree, done) in trees.items()]
-        return self._decoder.run(program, feeds)[0]
-
-    def commit(self, paths: dict[Id, list[int]]) -> None:
-        for id, path in paths.items():
-            self._caches[id].keep(path)
-            self._positions[id] += len(path)
-
-    def release(self, id: Id) -> None:
-        del self._caches[id], self._positions[id]
-
-    def load(self, rows: dict[Id, KV]) -> None:
-        for id, kv in rows.items():
-            self._caches[id] = self._decoder.new_cache(self._keeps_all)
-            self._positions[id] = kv.position
-            if kv.length:
-                self._caches[id].load(kv)
-                kv.tensors.clear()
-
-    def export(self, id: Id) -> KV:
-        return self._caches[id].export(self._positions[id])
-
-    def truncate(self, id: Id, count: int) -> None:
-        self._caches[id].truncate(self._caches[id].length - count)
-        self._positions[id] -= count
-
-    def clear(self) -> None:
-        self._caches.clear()

@@ -7,23 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.contract import HandBack, Runner
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.engine.transfer import Upload
 from hf_hybrid_spec.policy.draft import Draft, Id
 from hf_hybrid_spec.target.caches import PLAIN_LAYERS, holds_state, self_attention
 from hf_hybrid_spec.target.model import CausalLM, Prefilled
 
-_MAX_OWED = 24
+_MAX_OWED = 24  # tokens, beyond which they get a pass of their own
 
 
-class ChainRunner:
-    """For convolutions, recurrences, ALiBi, cross-attention, and kernels that take no 4D mask.
+class ChainRunner(Runner):
+    """It serves convolutions, recurrences, ALiBi, cross-attention, and kernels without 4D masks.
 
     A layer that cannot be cropped is restored from a copy after a rejection. The accepted tokens
     are then owed to the cache, and lead the next pass.
     """
 
-    name, lockstep = "chains", True
+    lockstep = True
 
     def __init__(self, model: CausalLM) -> None:
         self._model = model
@@ -59,13 +60,17 @@ class ChainRunner:
         self._keep(self._owed.shape[1] + max(map(len, paths.values()), default=0))
 
     def release(self, id: Id) -> None:
-        pass  # it goes along
+        """The row goes along until other rows are adopted."""
 
-    def restore(self, *_: Any) -> None:
-        self.settle()  # the cache is the caller's own
+    def hand_back(self, given: Prefilled) -> HandBack:
+        """It runs on the call's own cache, so it is its own `HandBack`."""
+        return self
 
-    def settle(self) -> Prefilled:
-        """Leave the cache as plain decoding would have."""
+    def set_aside(self, id: Id) -> None:
+        """The row stays in the cache anyway."""
+
+    def finish(self, fed: list[list[int]], wanted: list[list[int]]) -> None:
+        """In lockstep no row runs ahead, so it is enough to run the tokens that are owed."""
         try:
             if self._ids is not None and self._ran:  # the call failed after a pass
                 self._keep(self._owed.shape[1])
@@ -75,9 +80,9 @@ class ChainRunner:
             for layer in self._growing.layers:
                 if hasattr(layer, "record_past"):
                     layer.record_past = False
-        return Prefilled(self._rows, self._cache, self._mask, self._positions[:, 0].tolist())
 
     def _pay(self) -> None:
+        """Run the tokens that are owed to the cache."""
         self._model(*self._begin(self._owed), 1)
         self._keep(self._owed.shape[1])
 
@@ -91,13 +96,15 @@ class ChainRunner:
             for index, layer in enumerate(cache.layers)
             if holds_state(layer) and not layer.is_croppable
         }
-        self._ids, self._ran, self._lengths = ids, False, list(map(_length, cache.layers))
+        self._ids, self._ran = ids, False
+        self._lengths = list(map(_length, cache.layers))
         positions = None if self._model.numbers_by_column else self._positions + torch.arange(width)
         if positions is not None and self._model.device.type != "cpu":
             ids, positions = Upload(torch.stack([ids, positions]), self._model.device).get()
         return self._rows, ids, self._longer_mask(width), positions, self._cache
 
     def _keep(self, count: int) -> None:
+        """Keep the first `count` tokens of the last pass: in the cache, or else as owed to it."""
         assert self._ids is not None
         width, layers = self._ids.shape[1], self._growing.layers
         restored = self._copies if count < width else {}

@@ -17,9 +17,9 @@ from hf_hybrid_spec.machine.memory import free_bytes
 from hf_hybrid_spec.policy.cost import Cost, PaddedCost
 from hf_hybrid_spec.policy.draft import Draft, Id
 from hf_hybrid_spec.target import compat
-from hf_hybrid_spec.target.caches import KV
 from hf_hybrid_spec.target.compiling import CompiledCall
 from hf_hybrid_spec.target.knowledge import knowledge_of
+from hf_hybrid_spec.target.kv import KV
 from hf_hybrid_spec.target.model import CausalLM
 
 _AHEAD = 256  # tokens that a cache has room for when it is made, or grows
@@ -64,8 +64,6 @@ class _StaticLayer(compat.DynamicLayer):
 class StaticRunner(TreeRunner):
     """Prefills run eagerly. The cache's memory stays with the model once `stack` closes."""
 
-    name = "static"
-
     def __init__(
         self,
         model: CausalLM,
@@ -91,7 +89,7 @@ class StaticRunner(TreeRunner):
     def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, KV] | None = None) -> Forward:
         eager = TreeRunner(self._model, self._windows, self._pads)
         forward = eager.prefill(prompts, (past or {}) | self._take_out(prompts))
-        self.load({id: eager.export(id) for id in prompts})
+        self.load({id: eager.snapshot(id) for id in prompts})
         return forward
 
     def _new_store(self, window: int | None) -> StaticKVCache:
@@ -125,7 +123,7 @@ class StaticRunner(TreeRunner):
             model.tap, model.call = tap, model.module
 
     def _result(self, logits: Tensor, lengths: dict[Id, int], skip: int) -> Forward:
-        """Copied, since the next replay of a CUDA graph overwrites its outputs."""
+        """The logits are copied, since the next replay of a CUDA graph overwrites its outputs."""
         logits = logits[: len(self._rows), : max(lengths.values()) - skip].clone()
         forward = super()._result(logits, lengths, skip)
         if self._call.hidden is not None:
@@ -137,7 +135,10 @@ class StaticRunner(TreeRunner):
     def _show_cache(self) -> None:
         call, nodes = self._call, torch.arange(self._width, device=self._model.device)
         call.slots = tuple(map(len, self._visible.values()))
-        slots = {w: call.vary(own.get()[:, None] + nodes, 0, 1) for w, own in self._starts.items()}
+        slots = {
+            window: call.vary(starts.get()[:, None] + nodes, 0, 1)
+            for window, starts in self._starts.items()
+        }
         whole = {window: store.tensors() for window, store in self._static.items()}
         for layer in self._layers:
             window, index = layer.place
@@ -152,6 +153,6 @@ class StaticRunner(TreeRunner):
 
 def _keep(model: CausalLM, memory: Memory) -> None:
     """At the same addresses, the next call replays the same graphs. But not at any price."""
-    held = sum(tensor.nbytes for own in memory.values() for tensor in own.values())
+    held = sum(tensor.nbytes for tensors in memory.values() for tensor in tensors.values())
     if held < free_bytes(model.device):
         knowledge_of(model.module).made[StaticRunner] = memory

@@ -1,54 +1,29 @@
 """Running trees, with rows that advance independently, on a model that only has attention."""
 
+import math
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
 
+from hf_hybrid_spec.backends.contract import HandBack
 from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.backends.eager.attention import masks_through_sdpa
 from hf_hybrid_spec.backends.eager.kv_cache import RaggedKVCache, compacted
 from hf_hybrid_spec.backends.eager.masks import TreeMask, first_visible, visible_slots
-from hf_hybrid_spec.backends.ragged import FEED_TOKENS, RaggedRunner, feed, in_sequence, joined
+from hf_hybrid_spec.backends.passes import FEED_TOKENS, feed, in_sequence, joined
+from hf_hybrid_spec.backends.ragged import RaggedHandBack, RaggedRunner, copy_of_row
+from hf_hybrid_spec.backends.windows import CHUNKED, FULL, local_layer_type, uniform_columns
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.engine.transfer import Upload
 from hf_hybrid_spec.policy.draft import Draft, Id
 from hf_hybrid_spec.target import compat
-from hf_hybrid_spec.target.caches import KV, PLAIN_LAYERS, stored_layers
-from hf_hybrid_spec.target.model import CausalLM
+from hf_hybrid_spec.target.kv import KV
+from hf_hybrid_spec.target.model import CausalLM, Prefilled
 
-_FULL, _SLIDING, _CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 _MAX_MASK_ENTRIES = 2**26  # in a pass over the rest of a prompt
-
-
-def layer_windows(model: CausalLM) -> list[int | None] | None:
-    """The sliding window or chunk of each layer with a cache; None if we cannot write the masks."""
-    layers = stored_layers(model.new_cache())
-    windows = [getattr(layer, "sliding_window", None) for layer in layers]
-    known = (
-        model.takes_positions
-        and set(getattr(model.config, "layer_types", None) or ()) <= {_FULL, _local(model.config)}
-        and (compat.attention(model.config) in ("eager", "sdpa") or _is_flash(model))
-        and all(type(layer) in PLAIN_LAYERS for layer in layers)
-        and len(set(windows) - {None}) <= 1
-    )
-    return windows if known else None
-
-
-def uniform_columns(config: Any) -> float:
-    """From this many columns on, Llama 4 scales its queries by one count for a whole batch."""
-    tuned = getattr(config, "attn_temperature_tuning", False)
-    return config.floor_scale if tuned else float("inf")
-
-
-def _local(config: Any) -> str:
-    return _CHUNKED if getattr(config, "attention_chunk_size", None) else _SLIDING
-
-
-def _is_flash(model: CausalLM) -> bool:
-    """And the model is also written for sdpa, which then takes the passes that have a mask."""
-    return "flash" in compat.attention(model.config) and compat.supports_sdpa(model.module)
 
 
 class _StoredLayer(compat.DynamicLayer):
@@ -60,7 +35,7 @@ class _StoredLayer(compat.DynamicLayer):
         super().__init__()
         self.is_initialized, self.is_sliding = True, window is not None
         self._store, self._index, self._window, self._lengths = store, index, window, lengths
-        self.shift: Tensor | None = None  # see TreeRunner.forward
+        self.shift: Tensor | None = None  # see TreeRunner._shifts
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         store, index = self._store, 2 * self._index
@@ -78,8 +53,6 @@ class _StoredLayer(compat.DynamicLayer):
 class TreeRunner(RaggedRunner):
     """With `pads`, prompts of different lengths share a prefill, and otherwise none is padded."""
 
-    name = "trees"
-
     def __init__(self, model: CausalLM, windows: list[int | None], pads: bool = True) -> None:
         self._model, self._windows, self._pads = model, windows, pads
         self._rows: list[Id | None] = []  # None: released, and yet to be taken out of the stores
@@ -93,9 +66,9 @@ class TreeRunner(RaggedRunner):
             for index, window in enumerate(windows)
         ]
         self._cache.layers[: len(windows)] = self._layers
-        self._local = _local(model.config)
-        self._scales_by_column = uniform_columns(model.config) < float("inf")
-        self._packs = model.fast and model.device.type == "cpu"
+        self._local = local_layer_type(model.config)
+        self._scales_by_column = uniform_columns(model.config) < math.inf
+        self._packs = model.tuning is not None and model.device.type == "cpu"
         self._width = 0  # of the pass
         self._visible: dict[int | None, range] = {}  # by window, in a pass that needs masks
 
@@ -105,8 +78,9 @@ class TreeRunner(RaggedRunner):
     def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, KV] | None = None) -> Forward:
         past = dict(past or {})
         if prompts.keys() == self._lengths.keys():
-            return self._go_on({id: own[self._lengths[id] :] for id, own in prompts.items()})
+            return self._go_on({id: text[self._lengths[id] :] for id, text in prompts.items()})
         past |= self._take_out(prompts)
+        # A group shares a pass. Its key says whether its rows resume, and their length if unpadded.
         groups: dict[tuple[bool, int], dict[Id, list[int]]] = defaultdict(dict)
         for id, prompt in prompts.items():
             new = prompt[past[id].length :] if id in past else prompt
@@ -122,16 +96,23 @@ class TreeRunner(RaggedRunner):
         return joined(passes)
 
     def _resume(self, tokens: dict[Id, list[int]], past: dict[Id, KV]) -> Forward:
-        """Apart from the rows that are running, which would go along as padding."""
-        own = TreeRunner(self._model, self._windows) if self._lengths else self
-        own.load({id: past[id] for id in tokens})
-        forward = own._go_on(tokens)
-        if own is not self:
-            self.load({id: own.export(id) for id in tokens})
+        """The new rows run apart from any others, which would go along as padding."""
+        side = TreeRunner(self._model, self._windows) if self._lengths else self
+        side.load({id: past[id] for id in tokens})
+        forward = side._go_on(tokens)
+        if side is not self:
+            self.load({id: side.snapshot(id) for id in tokens})
         return forward
 
+    @contextmanager
+    def aside(self, id: Id) -> Iterator["TreeRunner"]:
+        """The running rows would go along as padding, so the prompt gets a runner of its own."""
+        side = TreeRunner(self._model, self._windows)
+        yield side
+        self.load({id: side.snapshot(id)})
+
     def _go_on(self, tokens: dict[Id, list[int]]) -> Forward:
-        """In as few passes as the mask's memory allows. The last one ends all rows at once."""
+        """Run `tokens` in as few passes as the mask's memory allows. The last ends all rows."""
         slots = max(self._lengths.values()) + max(map(len, tokens.values()))
         size = max(_MAX_MASK_ENTRIES // (len(tokens) * slots), FEED_TOKENS)
         width = min(*map(len, tokens.values()), size)
@@ -140,10 +121,9 @@ class TreeRunner(RaggedRunner):
         return in_sequence(passes)
 
     def _take_out(self, prompts: dict[Id, list[int]]) -> dict[Id, KV]:
-        """Copies of those of these rows that it has, which it releases."""
-        rows = {id: self.export(id) for id in prompts if id in self._lengths}
-        for id, kv in rows.items():
-            kv.tensors = [tensor.clone() for tensor in kv.tensors]
+        """Release those of these rows that it has, and return copies of them."""
+        rows = {id: copy_of_row(self, id) for id in prompts if id in self._lengths}
+        for id in rows:
             self.release(id)
         return rows
 
@@ -152,38 +132,50 @@ class TreeRunner(RaggedRunner):
         model, blank = self._model, Draft()
         trees = [blank if id is None else feeds.get(id, blank) for id in self._rows]
         width = self._begin(trees)
-        some, ids, positions = max(trees, key=len).tokens[:1], [], []
-        for tree, start in zip(trees, self._each(self._positions, len(trees)), strict=True):
-            # Padding repeats a token that is run anyway, since no mask would stop another's NaN.
-            padding = width - len(tree)
-            ids.append(tree.tokens + (tree.tokens[:1] or some) * padding)
-            positions.append([start + d for d in tree.depths()] + [start if tree else 0] * padding)
-        inputs = Upload([ids, positions], model.device)
-        if self._scales_by_column:
-            # The model adds the node's index, to get its column. All rows scale as the first does.
-            depths = trees[0].depths() + [0] * (width - len(trees[0]))
-            length = self._each(self._lengths, 1)[0]
-            shift = Upload([length + d - node for node, d in enumerate(depths)], model.device)
-        masks, sent = self.masks(trees), inputs.get()
-        for layer in self._layers if self._scales_by_column else ():
-            layer.shift = shift.get()
+        # Whatever is made before the first `get` shares one upload.
+        inputs = Upload(self._ids_and_positions(trees, width), model.device)
+        shift = Upload(self._shifts(trees[0], width), model.device) if self._scales_by_column else None
+        masks = self.masks(trees)
+        sent = inputs.get()
+        if shift is not None:
+            for layer in self._layers:
+                layer.shift = shift.get()
         rows = self._rows + self._rows[:1] * (len(trees) - len(self._rows))
         with masks_through_sdpa(compat.attention(model.config)), self._around_pass(trees, masks):
             logits = model(rows, sent[0], masks, sent[1], self._cache, width - skip)
             return self._result(logits, {id: len(tree) for id, tree in feeds.items()}, skip)
 
+    def _ids_and_positions(self, trees: list[Draft], width: int) -> list[list[list[int]]]:
+        """Padding repeats a token that is run anyway, since no mask would stop another's NaN."""
+        any_token = max(trees, key=len).tokens[0]
+        ids, positions = [], []
+        for tree, start in zip(trees, self._each(self._positions, len(trees)), strict=True):
+            padding = width - len(tree)
+            pad_token, pad_position = (tree.tokens[0], start) if tree else (any_token, 0)
+            ids.append(tree.tokens + [pad_token] * padding)
+            positions.append([start + depth for depth in tree.depths()] + [pad_position] * padding)
+        return [ids, positions]
+
+    def _shifts(self, first_tree: Draft, width: int) -> list[int]:
+        """What Llama 4 must add to each node's index to get its column, as in the first row."""
+        depths = first_tree.depths() + [0] * (width - len(first_tree))
+        length = self._each(self._lengths, 1)[0]
+        return [length + depth - node for node, depth in enumerate(depths)]
+
     def masks(self, trees: list[Draft]) -> Tensor | dict[str, Tensor] | None:
+        """The pass's attention mask, or one for each type of layer, or None if it needs none."""
         if not self._visible:
             return None
         model, rows = self._model, len(trees)
-        columns = self._each(self._lengths, rows) if self._local == _CHUNKED else None
+        columns = self._each(self._lengths, rows) if self._local == CHUNKED else None
         planned = {}
         for window, store in self._stores.items():  # all go in one upload
             lengths = store.lengths + [0] * (rows - len(store.lengths))
             planned[window] = TreeMask(trees, self._width, lengths, window, model.device, columns)
-        built = [own.build(self._visible[window], model.dtype) for window, own in planned.items()]
-        kinds = (self._local if window else _FULL for window in self._stores)
-        masks = dict(zip(kinds, built, strict=True))
+        masks = {
+            self._local if window else FULL: mask.build(self._visible[window], model.dtype)
+            for window, mask in planned.items()
+        }
         return masks if len(masks) > 1 else next(iter(masks.values()))
 
     def commit(self, paths: dict[Id, list[int]]) -> None:
@@ -213,8 +205,9 @@ class TreeRunner(RaggedRunner):
         for window, store in self._stores.items():
             store.add(parts[window])
 
-    def export(self, id: Id) -> KV:
-        row, windows = self._rows.index(id), [window for window in self._windows for _ in "kv"]
+    def snapshot(self, id: Id) -> KV:
+        row = self._rows.index(id)
+        windows = [window for window in self._windows for _ in ("keys", "values")]
         held = {window: iter(store.read(row, 0)) for window, store in self._stores.items()}
         tensors = [next(held[window]) for window in windows]
         return KV(self._lengths[id], tensors, self._positions[id], windows=windows)
@@ -230,6 +223,9 @@ class TreeRunner(RaggedRunner):
         self._cache.layers.clear()
         self._layers.clear()
 
+    def hand_back(self, given: Prefilled) -> HandBack:
+        return RaggedHandBack(self, given, self._model.dtype, checkpoints={})
+
     def _new_store(self, window: int | None) -> RaggedKVCache:
         return RaggedKVCache()
 
@@ -243,7 +239,7 @@ class TreeRunner(RaggedRunner):
         # Attention has quicker paths for a step without a mask, but those count by slots.
         if (
             width > 1
-            or self._local == _CHUNKED
+            or self._local == CHUNKED
             or self._scales_by_column
             or any(min(store.lengths) < max(store.lengths) for store in stores.values())
         ):
@@ -263,10 +259,11 @@ class TreeRunner(RaggedRunner):
         return self._model.result(logits, self._rows, lengths, skip)
 
     def _each(self, values: dict[Id, int], rows: int) -> list[int]:
-        """Of each row of the pass, of which the last may be spare."""
+        """The value of each of a pass's `rows`, with 0 for the spare ones at its end."""
         return [values[id] for id in self._rows if id is not None] + [0] * (rows - len(self._rows))
 
     def _compact(self) -> None:
+        """Take the released rows out of the stores."""
         if len(self._lengths) < len(self._rows):
             kept = compacted([id is not None for id in self._rows])
             self._rows = [self._rows[row] for row in kept]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hf_hybrid_spec.backends.cpu.kernels import gemm as kernel
-from hf_hybrid_spec.backends.eager import autotune
+from hf_hybrid_spec.backends import autotune
 from hf_hybrid_spec.backends.eager import linear as fast_linear
 from tests import tiny
 

@@ -1,0 +1,118 @@
+"""The backend "fused": a whole pass in our compiled code, on a CPU, in float32."""
+
+from functools import cached_property
+
+from hf_hybrid_spec.backends.contract import NO_ADVICE, Backend, Lasting, SmallCopy
+from hf_hybrid_spec.backends.cpu import prefill, routes
+from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
+from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
+from hf_hybrid_spec.backends.cpu.runner import FusedRunner
+from hf_hybrid_spec.backends.cpu.small_copy import FusedCopy
+from hf_hybrid_spec.backends.obstacles import obstacle_to_trees
+from hf_hybrid_spec.backends.use import ModelUse
+from hf_hybrid_spec.policy.cost import CostByContext, knee_of
+
+# The fused decoder reads a prompt as fast in small chunks, and a short request waits less for one.
+_CHUNK_TOKENS = 64
+
+
+class FusedBackend(Backend):
+    name = "fused"
+
+    def __init__(self, use: ModelUse, decoder: FusedDecoder) -> None:
+        super().__init__(use)
+        self._decoder = decoder
+        decoder.picks_routes = use.needs.measured and routes.has_matrix_units()
+        if self._prefill_would_lose:
+            use.advice.append(prefill.ADVICE)
+
+    @classmethod
+    def accept(cls, use: ModelUse) -> Backend | str:
+        if use.model.device.type != "cpu":
+            use.knowledge.made.pop(CopyKeeper, None)  # the model may have been moved from a CPU
+            return NO_ADVICE
+        if obstacle_to_trees(use):
+            return NO_ADVICE
+        decoder = _checked_decoder(use)
+        if isinstance(decoder, str):
+            return f"The fused CPU decoder did not run: {decoder}."
+        return cls(use, decoder)
+
+    def new_runner(self) -> FusedRunner:
+        use = self.use
+        self._runner = FusedRunner(use.model, self._decoder, use.owes_whole_text, use.forgets)
+        return self._runner
+
+    @property
+    def reads_prompts(self) -> bool:
+        return self.use.is_text and not self._prefill_would_lose
+
+    @property
+    def is_full_precision(self) -> bool:
+        return True
+
+    @property
+    def chunk_tokens(self) -> int:
+        return min(super().chunk_tokens, _CHUNK_TOKENS)
+
+    def measured_cost(self) -> CostByContext:
+        """Its arithmetic is float32, however few bytes it reads."""
+        weight_bytes = 1 if self._decoder.weights.is_quantized else self.use.model.dtype.itemsize
+        return self.cost_curves(self.name, knee_of("cpu") * weight_bytes / 4)
+
+    def lasting(self) -> dict[str, Lasting]:
+        copy_cost = self._cost_of_copy()
+        keeper = self.use.knowledge.once(CopyKeeper, CopyKeeper)
+        return super().lasting() | {copy_cost.name: copy_cost, "steps without a copy": keeper}
+
+    def small_copy(self) -> SmallCopy | str:
+        if self._decoder.weights.is_quantized:
+            return "the model is quantized"
+        return FusedCopy(self.use, self._decoder, self._cost_of_copy(), lambda: self._runner)
+
+    def precision_notice(self) -> str | None:
+        model = self.use.model
+        if model.is_full_precision or model.extra.has_media or self._prefill_would_lose:
+            return super().precision_notice()
+        if self._decoder.weights.is_quantized:
+            return (
+                "this quantized model is computed in float32 on the CPU, so it gives the tokens of "
+                "its dequantized weights. Plain decoding rounds more, and often writes another text."
+            )
+        return (
+            "this 16-bit model is computed in float32 on the CPU, so it gives the tokens of "
+            "`model.float()`. Plain decoding in 16 bits rounds more, and often writes another text."
+        )
+
+    def _cost_of_copy(self) -> CostByContext:
+        """The 4-bit copy's bytes and its arithmetic both take a third of a 16-bit model's."""
+        return self.cost_curves("copy", knee_of("cpu") / 2)
+
+    @cached_property
+    def _prefill_would_lose(self) -> bool:
+        """Whether the model's own forward should run prompts that the fused decoder could."""
+        use = self.use
+        if use.prompts is None or not use.is_text:
+            return False
+        tokens = int(use.prompts.mask.sum())
+        return prefill.would_lose(self._decoder, use.model.width, tokens, use.needs.budget)
+
+
+def _checked_decoder(use: ModelUse) -> FusedDecoder | str:
+    """A decoder that gives the model's own logits, or the reason why there is none."""
+    model = use.model
+    if use.compiler is not None:
+        return "the model is compiled; on a CPU it is usually faster uncompiled"
+    if not use.needs.fast:
+        return "`fast_linear` is off; leave it at its default"
+    decoder = FusedDecoder.of(model.module, use.structure.code)
+    if isinstance(decoder, str):
+        return decoder
+    # The first of four axes only tells texts apart, and new text is alike on the others.
+    offsets, takes_axes = model.extra.offsets, decoder.weights.family.has_position_axes
+    has_known_axes = offsets is None or (takes_axes and not offsets[-3:].any())
+    if model.first_position or not has_known_axes:
+        return "the model numbers its positions in its own way"
+    if not use.verdicts.remembered(FusedDecoder, lambda: decoder.matches(model.module) or None):
+        return "its logits are not those of the model's own forward"
+    return decoder

@@ -1,0 +1,29 @@
+"""What a caller asks of a backend."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hf_hybrid_spec.policy.draft import Id
+from hf_hybrid_spec.storage.state import StateDir
+from hf_hybrid_spec.target.inputs import NO_EXTRA, ExtraInputs
+from hf_hybrid_spec.target.prompts import Prompts
+
+
+@dataclass(frozen=True)
+class Needs:
+    """How a model is to be used."""
+
+    fast: bool = False  # whether our CPU code may run
+    measured: bool = True  # whether choices may depend on a clock
+    exact: bool = True  # False for a drafter, whose logits cannot affect the output
+    batch: bool = False  # whether there may be several rows; `prompts` say that for themselves
+    pads: bool = True  # whether prompts of different lengths may share a padded prefill
+    budget: int = 256  # the most new tokens of a row
+    prompts: Prompts | None = None  # None: each row is only its tokens, and rows come and go
+    extra: ExtraInputs = NO_EXTRA  # for such rows, the inputs beside their tokens
+    reads_outputs: bool = False  # whether someone reads the model's outputs, and so its own cache
+    trusts_custom_code: bool = False  # whether the user vouches for hooks and forward functions
+    may_change: bool = False  # whether the user's code runs between passes, and may change it
+    compiled: Any = None  # what plain decoding would call the model through, if compiled
+    salts: dict[Id, str] = field(default_factory=dict)  # as in `Job`, of the rows that have one
+    state_dir: StateDir | None = None

@@ -1,0 +1,69 @@
+"""What a runner gives the prefix cache, which never looks inside it.
+
+On a CPU these are tensors of keys and values. A runner with a pool of slots could hand out slots.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+from torch import Tensor
+
+
+class Span(Protocol):
+    """What a runner holds for consecutive tokens of one text."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def cut(self, start: int, stop: int) -> Self:
+        """A view of some of its tokens, counted from its first."""
+
+    def join(self, later: Sequence[Self]) -> Self:
+        """One span of this one's tokens, followed by those of the `later` ones."""
+
+    def copy(self) -> Self:
+        """The same span, in a form that the runner's later passes leave alone."""
+
+    def as_prefix(self, checkpoint: Any) -> "Prefix":
+        """The prefix of a span that starts its text.
+
+        Where the model forgets, `checkpoint` was made at the span's end. Otherwise it is None.
+        """
+
+
+class Prefix(Protocol):
+    """All that a runner needs to go on with a text. It may be a view, good until the next pass."""
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def forgets(self) -> bool:
+        """Whether a sliding window or a recurrent layer keeps it from resuming at earlier tokens."""
+
+    def span(self, start: int, forgets: bool) -> Span:
+        """Its tokens from `start` on. With `forgets`, this leaves out what a checkpoint holds."""
+
+    def checkpoint(self) -> "Prefix":
+        """A copy of what later tokens will overwrite. It is asked only of a model that forgets."""
+
+    def distance(self, start: int, stored: Any) -> float:
+        """The relative error between a `stored` span and its own tokens from `start` on."""
+
+
+class Snapshot(NamedTuple):
+    """A prefix, with the hidden states [tokens, features] that a drafter reads, if one does."""
+
+    prefix: Prefix
+    hidden: Tensor | None = None
+
+
+def common_length(left: list[int], right: list[int]) -> int:
+    """How many first tokens two texts share."""
+    if left[: len(right)] == right[: len(left)]:
+        return min(len(left), len(right))
+    pairs = enumerate(zip(left, right, strict=False))
+    return next(index for index, (a, b) in pairs if a != b)
