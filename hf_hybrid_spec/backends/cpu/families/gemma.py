@@ -13,7 +13,9 @@ from hf_hybrid_spec.target import taps
 
 
 class Gemma3(Llama):
-    layer_types, head_norms, gain_offset = (FULL, SLIDING), ("q_norm", "k_norm"), 1.0
+    layer_types = FULL, SLIDING
+    head_norms = "q_norm", "k_norm"
+    gain_offset = 1.0
     is_capped_when_wrapped = False
 
     def finish(self, logits: Tensor) -> None:
@@ -37,16 +39,17 @@ class Gemma3(Llama):
         self.add(state, self.norm(layer, "post_feedforward_layernorm", output))
 
     def add_experts(self, layer: Any, state: Buffer, output: Buffer) -> None:
-        """To the MLP's `output`."""
+        """Adds the experts' result to the MLP's `output`, in a family that has both."""
 
 
 class Gemma4Unified(Gemma3):
     """Its last layers may attend to the keys and values of earlier ones."""
 
-    gain_offset, is_capped_when_wrapped = 0.0, True
+    gain_offset = 0.0
+    is_capped_when_wrapped = True
 
     def __init__(self, build: Builder, model: Any, decoder: Any) -> None:
-        self._lent: dict[str, Cached] = {}  # by type of layer
+        self._shared_kv: dict[str, Cached] = {}  # by type of layer
         super().__init__(build, model, decoder)
         if self.is_wrapped:  # a placeholder without its image
             names = (f"{media}_token_id" for media in ("image", "video", "audio"))
@@ -55,17 +58,18 @@ class Gemma4Unified(Gemma3):
 
     def layer(self, layer: Any, index: int, state: Buffer) -> None:
         super().layer(layer, index, state)
-        self.add_own_input(layer, index, state)
+        self.add_per_layer_input(layer, index, state)
         self.build.scale(state, float(layer.layer_scalar))
 
-    def add_own_input(self, layer: Any, index: int, state: Buffer) -> None:
+    def add_per_layer_input(self, layer: Any, index: int, state: Buffer) -> None:
         pass
 
     def mix_tokens(self, layer: Any, index: int, source: Buffer) -> Buffer:
-        build, attention = self.build, self.part(layer, "self_attn", "Attention")
+        build = self.build
+        attention = self.part(layer, "self_attn", "Attention")
         queries = build.linear(attention, "q_proj", source)
         if attention.is_kv_shared_layer:
-            cached = self._lent[attention.layer_type]
+            cached = self._shared_kv[attention.layer_type]
         else:
             keys = values = build.linear(attention, "k_proj", source)
             if attention.v_proj is not None:
@@ -75,7 +79,7 @@ class Gemma4Unified(Gemma3):
             build.offer((taps.KEYS, index), keys)
             build.offer((taps.VALUES, index), values)
         if attention.store_full_length_kv:
-            self._lent[attention.layer_type] = cached
+            self._shared_kv[attention.layer_type] = cached
         attended = self.attend(attention, index, queries, cached)
         return build.linear(attention, "o_proj", attended, "output")
 
@@ -84,7 +88,8 @@ class Gemma4(Gemma4Unified):
     """The small ones embed a token for each layer, and one size has experts beside each MLP."""
 
     def embed(self, name: str = "embed_tokens") -> Buffer:
-        build, decoder, state = self.build, self.decoder, super().embed(name)
+        build, decoder = self.build, self.decoder
+        state = super().embed(name)
         if size := decoder.hidden_size_per_layer_input:
             embedded = super().embed("embed_tokens_per_layer")
             require(build.ops[-1].matrix.rows >= build.ops[0].matrix.rows, "embeddings")
@@ -94,19 +99,20 @@ class Gemma4(Gemma4Unified):
             self._inputs = build.scale(build.add(inputs, embedded), decoder.per_layer_input_scale)
         return state
 
-    def add_own_input(self, layer: Any, index: int, state: Buffer) -> None:
+    def add_per_layer_input(self, layer: Any, index: int, state: Buffer) -> None:
         if size := layer.hidden_size_per_layer_input:
             build, inputs = self.build, self._inputs
             gates = build.linear(layer, "per_layer_input_gate", state)
-            own = build.gather("own input", (inputs, index * size, size, inputs.width))
-            build.gate(own, gates, self.activation(layer))
-            output = build.linear(layer, "per_layer_projection", own, "output")
+            layer_input = build.gather("layer input", (inputs, index * size, size, inputs.width))
+            build.gate(layer_input, gates, self.activation(layer))
+            output = build.linear(layer, "per_layer_projection", layer_input, "output")
             self.add(state, self.norm(layer, "post_per_layer_input_norm", output))
 
     def add_experts(self, layer: Any, state: Buffer, output: Buffer) -> None:
         if not layer.enable_moe_block:
             return
-        build, router = self.build, self.part(layer, "router", "Router")
+        build = self.build
+        router = self.part(layer, "router", "Router")
         self.norm(layer, "post_feedforward_layernorm_1", output, output.name)
         epsilon = self.epsilon(self.part(router, "norm", "RMSNorm"))  # which has no gains
         normed = build.norm(router.scale, "normed", state, state.width, epsilon)

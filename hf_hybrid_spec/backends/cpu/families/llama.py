@@ -14,8 +14,12 @@ from hf_hybrid_spec.backends.cpu.rotary import Rotary
 from hf_hybrid_spec.target import compat, taps
 
 FULL, SLIDING = "full_attention", "sliding_attention"
-_ACTIVATIONS = {nn.SiLU: structs.SILU, compat.activation("silu"): structs.SILU}
-_ACTIVATIONS |= {compat.activation(own): structs.GELU for own in ("gelu_pytorch_tanh", "gelu_new")}
+_ACTIVATIONS = {
+    nn.SiLU: structs.SILU,
+    compat.activation("silu"): structs.SILU,
+    compat.activation("gelu_pytorch_tanh"): structs.GELU,
+    compat.activation("gelu_new"): structs.GELU,
+}
 
 
 class Llama:
@@ -25,11 +29,15 @@ class Llama:
     layer_types: ClassVar[tuple[str, ...]] = (FULL,)
     gain_offset = 0.0  # what its norms add to their gains
     head_norms: ClassVar[tuple[str, ...]] = ()  # of the queries and the keys, if it has them
-    output_norm, attention_output = "norm", "o_proj"
+    output_norm = "norm"
+    attention_output = "o_proj"
     has_position_axes = False  # whether it takes three positions a token, which for text are equal
 
     def __init__(self, build: Builder, model: Any, decoder: Any) -> None:
-        self.build, self.model, self.decoder, self.config = build, model, decoder, decoder.config
+        self.build = build
+        self.model = model
+        self.decoder = decoder
+        self.config = decoder.config
         self.is_wrapped = model._modules.get("model") is not decoder  # as by a vision model
         self.aliases: dict[int, int] = {}  # tokens that are embedded as another is
         count = self.config.num_hidden_layers
@@ -46,17 +54,17 @@ class Llama:
         self.logits = build.linear(model, "lm_head", normed, LOGITS)
 
     def finish(self, logits: Tensor) -> None:
-        """What it does to the output layer's result, in place."""
+        """Changes the output layer's result in place, in a family that caps or scales it."""
 
     def read_rotaries(self, module: Any) -> dict[Any, Rotary]:
-        """By type of layer."""
+        """The rotary table for each type of layer."""
         return dict.fromkeys(self.kinds, Rotary.of(module))
 
     def embed(self) -> Buffer:
         return self.build.embed(child(self.decoder, "embed_tokens", nn.Embedding), "state")
 
     def layer(self, layer: Any, index: int, state: Buffer) -> None:
-        """It adds to `state`, the residual stream."""
+        """Writes one decoder layer, which adds to `state`, the residual stream."""
         self.add(state, self.mix_tokens(layer, index, self.norm(layer, "input_layernorm", state)))
         normed = self.norm(layer, "post_attention_layernorm", state)
         self.add(state, self.feed_forward(layer, normed))
@@ -67,9 +75,8 @@ class Llama:
     def mix_tokens(self, layer: Any, index: int, source: Buffer) -> Buffer:
         attention = self.part(layer, "self_attn", "Attention")
         queries, keys, values = self.project(attention, source)
-        attended = self.attend(
-            attention, index, queries, self.cache(attention, index, keys, values)
-        )
+        cached = self.cache(attention, index, keys, values)
+        attended = self.attend(attention, index, queries, cached)
         return self.build.linear(attention, self.attention_output, attended, "output")
 
     def project(self, attention: Any, source: Buffer) -> list[Buffer]:
@@ -99,16 +106,15 @@ class Llama:
         return self.mlp(self.part(layer, "mlp", "MLP"), source)
 
     def mlp(self, mlp: Any, source: Buffer) -> Buffer:
-        gates, hidden = (self.build.linear(mlp, name, source) for name in ("gate_proj", "up_proj"))
+        gates = self.build.linear(mlp, "gate_proj", source)
+        hidden = self.build.linear(mlp, "up_proj", source)
         self.build.gate(hidden, gates, self.activation(mlp))
         return self.build.linear(mlp, "down_proj", hidden, "output")
 
     def experts(self, block: Any, source: Buffer) -> Buffer:
-        """A sparse block's routed experts."""
-        router, experts = (
-            self.part(block, "gate", "TopKRouter"),
-            self.part(block, "experts", "Experts"),
-        )
+        """Writes the router of a sparse block, and the experts that it picks from."""
+        router = self.part(block, "gate", "TopKRouter")
+        experts = self.part(block, "experts", "Experts")
         matrix = self.build.matrix(router.weight, None, source.width)
         scores = self.build.multiply(matrix, "scores", source, sensitive=True)
         mixture = Mixture(self.build, scores, router.top_k, getattr(router, "norm_topk_prob", True))
@@ -117,7 +123,7 @@ class Llama:
     def norm(
         self, parent: Any, name: str, source: Buffer, out: str = "normed", size: int = 0
     ) -> Buffer:
-        """Over whole rows, or over each `size` floats of them."""
+        """Applies the norm `name` of `parent` to whole rows, or to each `size` floats of them."""
         norm = self.part(parent, name, "RMSNorm")
         epsilon = self.epsilon(norm)
         gains = norm._parameters["weight"] if vars(norm).get("with_scale", True) else None
@@ -131,17 +137,22 @@ class Llama:
 
     def part(self, parent: Any, name: str, suffix: str) -> Any:
         """The checked submodule, which must be of the family's class with this suffix."""
-        source, prefix = sys.modules[type(self.decoder).__module__], type(self).__name__
+        source = sys.modules[type(self.decoder).__module__]
+        prefix = type(self).__name__
         kind = vars(source).get(f"{prefix}Text{suffix}") or getattr(source, prefix + suffix)
         if kind.__module__ != source.__name__:
             raise Unsupported(f"class {prefix}{suffix} is replaced")
         return child(parent, name, kind)
 
     def _windows(self) -> list[int]:
-        """Each layer's, or 0. Its cache follows the config, so that must agree with its mask."""
+        """Each layer's sliding window, or 0 if it has none.
+
+        A layer's cache follows the config, so the config must agree with the layer's mask.
+        """
         window = getattr(self.config, "sliding_window", None) or 0
-        kinds = [kind or (SLIDING if window else FULL) for kind in self.kinds]
-        if window < 0 or not set(kinds) <= set(self.layer_types or [SLIDING if window else FULL]):
+        default = SLIDING if window else FULL
+        kinds = [kind or default for kind in self.kinds]
+        if window < 0 or not set(kinds) <= set(self.layer_types or [default]):
             raise Unsupported("the model has unknown layer types")
         return [window if kind == SLIDING else 0 for kind in kinds]
 

@@ -12,13 +12,17 @@ LINEAR = "linear_attention"
 
 
 class Qwen3_5(Qwen3Moe):
-    layer_types, gain_offset, has_position_axes = (FULL, LINEAR), 1.0, True
+    layer_types = FULL, LINEAR
+    gain_offset = 1.0
+    has_position_axes = True
 
     def mix_tokens(self, layer: Any, index: int, source: Buffer) -> Buffer:
         if self.kinds[index] == LINEAR:
             return self.delta_net(self.part(layer, "linear_attn", "GatedDeltaNet"), index, source)
-        build, attention = self.build, self.part(layer, "self_attn", "Attention")
-        (pairs, keys, values), size = self.project(attention, source), attention.head_dim
+        build = self.build
+        attention = self.part(layer, "self_attn", "Attention")
+        pairs, keys, values = self.project(attention, source)
+        size = attention.head_dim
         cached = self.cache(attention, index, keys, values)
         queries = build.gather("queries", (pairs, 0, size, 2 * size))
         gates = build.gather("gates", (pairs, size, size, 2 * size))
@@ -26,26 +30,29 @@ class Qwen3_5(Qwen3Moe):
         return build.linear(attention, "o_proj", attended, "output")
 
     def delta_net(self, net: Any, index: int, source: Buffer) -> Buffer:
-        build, norm = self.build, self.part(net, "norm", "RMSNormGated")
+        build = self.build
+        norm = self.part(net, "norm", "RMSNormGated")
         if not {net.activation, getattr(norm, "activation", "silu")} <= {"silu", "swish"}:
             raise Unsupported("a delta net has an unknown activation")
         projections, output_gates, gates = self.project_for_delta_net(net, source)
-        out = build.recur(
-            net, index, build.convolve(net, "conv1d", index, projections, SILU), gates
-        )
+        convolved = build.convolve(net, "conv1d", index, projections, SILU)
+        out = build.recur(net, index, convolved, gates)
         build.norm(norm.weight, out.name, out, net.head_v_dim, norm.variance_epsilon)
         return build.linear(net, "out_proj", build.gate(out, output_gates, SILU), "output")
 
     def project_for_delta_net(self, net: Any, source: Buffer) -> tuple[Buffer, Buffer, Buffer]:
-        """All queries, keys and values; the output's gates; and the inputs of beta and decay."""
-        names = "qkv", "z", "b", "a"
-        projections, gates, *small = (self.build.linear(net, f"in_proj_{n}", source) for n in names)
-        pieces = ((own, 0, own.width, own.width) for own in small)
+        """Returns the joined queries, keys and values, the output's gates, and beta and decay."""
+        projections = self.build.linear(net, "in_proj_qkv", source)
+        gates = self.build.linear(net, "in_proj_z", source)
+        beta = self.build.linear(net, "in_proj_b", source)
+        decay = self.build.linear(net, "in_proj_a", source)
+        pieces = ((buffer, 0, buffer.width, buffer.width) for buffer in (beta, decay))
         return projections, gates, self.build.gather("beta and decay", *pieces)
 
     def experts(self, block: Any, source: Buffer) -> Buffer:
         """One more expert takes every token, behind a gate of its own."""
-        build, routed = self.build, super().experts(block, source)
+        build = self.build
+        routed = super().experts(block, source)
         gate = build.linear(block, "shared_expert_gate", source)
         shared = self.mlp(self.part(block, "shared_expert", "MLP"), source)
         return build.add(routed, build.gate(shared, gate, SIGMOID))
@@ -60,8 +67,10 @@ class Qwen3Next(Qwen3_5):
 
     def project_for_delta_net(self, net: Any, source: Buffer) -> tuple[Buffer, Buffer, Buffer]:
         """Its projections are joined, and ordered by key head."""
-        large, small = (self.build.linear(net, f"in_proj_{n}", source) for n in ("qkvz", "ba"))
-        group, gather = net.num_v_heads // net.num_k_heads, self.build.gather
+        large = self.build.linear(net, "in_proj_qkvz", source)
+        small = self.build.linear(net, "in_proj_ba", source)
+        gather = self.build.gather
+        group = net.num_v_heads // net.num_k_heads
         key, values = net.head_k_dim, group * net.head_v_dim
         spans = (0, key), (key, key), (2 * key, values), (2 * key + values, values)
         *projections, gates = ((large, start, size, 2 * (key + values)) for start, size in spans)
