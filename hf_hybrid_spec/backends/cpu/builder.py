@@ -46,7 +46,7 @@ class Builder(Pins):
         self.taps: dict[Hashable, tuple[int, Op]] = {}  # each with the operation that it precedes
 
     def offer(self, name: Hashable, buffer: Buffer, is_lasting: bool = True) -> None:
-        """A drafter may ask for what the buffer holds now."""
+        """Lets a drafter ask, by `name`, for what the buffer holds at this point of the pass."""
         self.taps[name] = len(self.ops), Op(Kind.TAP, source=buffer, is_lasting=is_lasting)
 
     def constants(self, values: Tensor | None, *shape: int) -> Matrix:
@@ -63,7 +63,7 @@ class Builder(Pins):
     def rows_of(self, matrix: Matrix, first: int, stop: int) -> Matrix:
         require(0 <= first < stop <= matrix.rows, "a joined projection")
         data = matrix.data + first * matrix.columns * self.dtype.itemsize
-        bias = matrix.bias and matrix.bias + first * self.dtype.itemsize
+        bias = matrix.bias + first * self.dtype.itemsize if matrix.bias else 0
         return matrix._replace(data=data, bias=bias, rows=stop - first)
 
     def embed(self, module: Any, name: str, scale: float = 1.0) -> Buffer:
@@ -83,9 +83,9 @@ class Builder(Pins):
     def linear(
         self, parent: nn.Module, name: str, source: Buffer, out: str = "", sensitive: bool = False
     ) -> Buffer:
-        """The layer may be quantized, and have LoRA adapters.
+        """Applies the linear layer `name` of `parent`, which may be quantized or have LoRA.
 
-        The buffer has the name of the module, unless it is given one.
+        The new buffer has the name of the layer, unless `out` gives it another.
         """
         base, updates = lora.split(active_child(parent, name))
         matrix = formats.matrix_of(self, base, source.width)
@@ -93,15 +93,15 @@ class Builder(Pins):
             self.quantized_layers.add(base)
         result = self.multiply(matrix, out or name, source, sensitive)
         for down, up, scale in updates:
-            change = source
-            for weight, step in (down, "low rank"), (up, "update"):
-                matrix = formats.adapter_matrix(self, weight, change.width)
-                change = self.multiply(matrix, step, change, sensitive=True)
+            matrix = formats.adapter_matrix(self, down, source.width)
+            low_rank = self.multiply(matrix, "low rank", source, sensitive=True)
+            matrix = formats.adapter_matrix(self, up, low_rank.width)
+            change = self.multiply(matrix, "update", low_rank, sensitive=True)
             self.add(result, change, scale)
         return result
 
     def split(self, joined: Buffer, *cuts: int) -> list[Buffer]:
-        """The columns before, between and after the cuts."""
+        """Copies the columns before, between and after the cuts into separate buffers."""
         spans = pairwise((0, *cuts, joined.width))
         return [
             self.gather(f"part {index}", (joined, start, stop - start, joined.width))
@@ -111,7 +111,7 @@ class Builder(Pins):
     def norm(
         self, gains: Any, name: str, source: Buffer, size: int, epsilon: float, offset: float = 0.0
     ) -> Buffer:
-        """Over each `size` floats of a row. `gains` may be None."""
+        """Applies an RMS norm to each `size` floats of a row. `gains` may be None."""
         require(size > 0 and source.width % size == 0, "a norm")
         matrix = Matrix(0 if gains is None else self.address(gains, size), rows=1, columns=size)
         self.ops.append(
@@ -135,7 +135,11 @@ class Builder(Pins):
         return out
 
     def gather(self, name: str, *pieces: tuple[Buffer, int, int, int]) -> Buffer:
-        """Pieces side by side. Each is (source, start, size, stride), for a view of that source."""
+        """Copies pieces of other buffers side by side into a new one.
+
+        A piece (source, start, size, stride) has `size` floats from `start` on, out of every
+        `stride` floats of its source.
+        """
         widths = [source.width // stride * size for source, _, size, stride in pieces]
         out = Buffer(name, sum(widths))
         for index, (source, start, size, stride) in enumerate(pieces):
@@ -147,21 +151,23 @@ class Builder(Pins):
     def rope(self, heads: Buffer, size: int, table: Rotary) -> None:
         require(0 < table.width <= size and heads.width % size == 0, "rotary positions")
         if table not in self.rotaries:
-            self.rotaries[table] = sum(own.width for own in self.rotaries)
+            self.rotaries[table] = sum(earlier.width for earlier in self.rotaries)
         self.ops.append(Op(Kind.ROPE, heads, settings=(self.rotaries[table], table.width, size)))
 
     def store(self, keys: Buffer, values: Buffer, size: int, window: int) -> Cached:
         heads = keys.width // size
-        require(size % structs.KEY_TILE == 0 < heads * size == keys.width == values.width, "heads")
-        for own in keys, values:
+        require(size % structs.KEY_TILE == 0 and heads > 0, "heads")
+        require(keys.width == values.width == heads * size, "heads")
+        for source in keys, values:
             place = self.layout.allot(Shape(size, window - 1 if window else None), heads)
             self.layout.tensors.append(place)
-            self.ops.append(Op(Kind.STORE, source=own, settings=place, is_lasting=True))
+            self.ops.append(Op(Kind.STORE, source=source, settings=place, is_lasting=True))
         return Cached(*self.layout.tensors[-2], size, window)
 
     def attend(self, queries: Buffer, cached: Cached, scale: float, sinks: Any = None) -> Buffer:
         require(queries.width % (cached.kv_heads * cached.head_size) == 0, "heads")
-        heads, out = queries.width // cached.head_size, queries._replace(name="attended")
+        heads = queries.width // cached.head_size
+        out = queries._replace(name="attended")
         settings = *cached[:2], heads, *cached[2:], scale
         self.ops.append(Op(Kind.ATTEND, out, queries, self.constants(sinks, heads), settings))
         return out
@@ -169,11 +175,12 @@ class Builder(Pins):
     def convolve(
         self, parent: nn.Module, name: str, layer: int, source: Buffer, activation: int
     ) -> Buffer:
-        """Each channel by itself, over the last few tokens."""
+        """Convolves each channel by itself over the last few tokens."""
         module = child(parent, name, nn.Conv1d)
         if module.bias is not None:
             raise Unsupported("a convolution has a bias, which lets padding change the text")
-        taps, out = module.weight.shape[2], source._replace(name="convolved")
+        taps = module.weight.shape[2]
+        out = source._replace(name="convolved")
         require(taps <= structs.MAX_TAPS and module.dilation == (1,), "a convolution")
         self.address(module.weight, source.width, 1, taps)
         weights = self.constants(module.weight.data[:, 0].flip(1).T, taps, source.width)
@@ -184,7 +191,7 @@ class Builder(Pins):
         return out
 
     def recur(self, net: Any, layer: int, projections: Buffer, gates: Buffer) -> Buffer:
-        """The gated delta rule of this module, after the convolution of the same layer."""
+        """Applies the gated delta rule of `net`. It must follow the same layer's convolution."""
         sizes = net.num_v_heads, net.num_k_heads, net.head_k_dim, net.head_v_dim
         heads, key_heads, key_size, value_size = sizes
         out = Buffer("recalled", heads * value_size)
@@ -195,6 +202,9 @@ class Builder(Pins):
         shape = Shape(structs.UPDATE_FLOATS + key_size + value_size, 0, (key_size, value_size))
         place = self.layout.allot(shape, heads)
         self.layout.recurrences[layer].append(place)
-        constants, settings = self.constants(decays, 2, heads), (*place[:2], *sizes)
-        self.ops.append(Op(Kind.RECUR, out, projections, constants, settings, gates, True))
+        constants = self.constants(decays, 2, heads)
+        settings = place.store, place.part, *sizes
+        self.ops.append(
+            Op(Kind.RECUR, out, projections, constants, settings, side=gates, is_lasting=True)
+        )
         return out

@@ -20,8 +20,9 @@ class SequenceKV:
 
     def __init__(self, layout: Layout, library: ctypes.CDLL, keeps_all: bool = False) -> None:
         """With `keeps_all`, a sliding window drops nothing."""
-        self.layout, self._library = layout, library
-        whole = {place.store for place in layout.tensors if keeps_all}
+        self.layout = layout
+        self._library = library
+        whole = {place.store for place in layout.tensors} if keeps_all else set()
         self._stores = [
             Store(shape._replace(history=None) if index in whole else shape, parts)
             for index, (shape, parts) in enumerate(layout.parts.items())
@@ -31,12 +32,12 @@ class SequenceKV:
 
     @property
     def length(self) -> int:
-        """Tokens of cached text. A forward leaves it alone; `keep` adds to it."""
+        """The number of cached tokens. A forward leaves it alone; `keep` adds to it."""
         return self._length
 
     @property
     def nbytes(self) -> int:
-        return sum(own.slots.nbytes + own.states.nbytes for own in self._stores)
+        return sum(store.slots.nbytes + store.states.nbytes for store in self._stores)
 
     def keep(self, path: Sequence[int]) -> None:
         """Add these nodes of the last forward to the text, and forget the others."""
@@ -53,21 +54,24 @@ class SequenceKV:
                 threads = native.openmp(), torch.get_num_threads()
                 operands = fields.ctypes.data, *store.states.shape, start, len(path)
                 self._library.keep_updates(*threads, *operands)
-        self._length, self._parents = end, []
+        self._length = end
+        self._parents = []
 
     def truncate(self, length: int) -> None:
         """Forget all but the first `length` tokens, if there are more."""
         if length < 0:
             raise ValueError(f"length must not be negative, but is {length}")
         if length < self._length and any(
-            own.shape.state or own.oldest(length) < own.first for own in self._stores
+            store.shape.state or store.oldest(length) < store.first for store in self._stores
         ):
             raise ValueError("a recurrent state, or a window that has moved on, cannot be cut back")
-        self._length, self._parents = min(length, self._length), []
+        self._length = min(length, self._length)
+        self._parents = []
 
     def export(self, position: int) -> KV:
-        """As views, which are good until the next forward or `keep`."""
-        tensors, states = list(map(self._view, self.layout.tensors)), {}
+        """Views of the cached text, which are good until the next forward or `keep`."""
+        tensors = [self._view(place) for place in self.layout.tensors]
+        states = {}
         for layer, (inputs, *rest) in self.layout.recurrences.items():
             last = widened(self._view(inputs), self._stores[inputs.store].shape.history or 0)
             states[layer] = Recurrence(last, *map(self._states, rest))
@@ -76,7 +80,7 @@ class SequenceKV:
         return KV(self._length, tensors, position, states, windows)
 
     def load(self, kv: KV) -> None:
-        """Into an empty cache, from any float dtype. Columns that `kv` lacks count as zeros."""
+        """Fills an empty cache from `kv`, of any float dtype. Missing columns count as zeros."""
         layout = self.layout
         if self._length or kv.states.keys() != layout.recurrences.keys():
             raise ValueError("only an empty cache can load a text, and only of its own model")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hf_hybrid_spec.backends.cpu import routes
 from hf_hybrid_spec.backends.cpu.cache import SequenceKV
-from hf_hybrid_spec.backends.cpu.feed import Feed, Tree, chunks
+from hf_hybrid_spec.backends.cpu.feed import Feed, FeedTree, chunks
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
 from hf_hybrid_spec.backends.cpu.modules import Unsupported
 from hf_hybrid_spec.backends.cpu.program import Program, assemble
@@ -38,7 +38,8 @@ class FusedDecoder:
     """Runs a model's weights, as they were when `of` read them. Threads may share one."""
 
     def __init__(self, weights: Weights, library: ctypes.CDLL) -> None:
-        self.weights, self.library = weights, library
+        self.weights = weights
+        self.library = library
         self.picks_routes = False  # whether wide matmuls may leave our kernel, if that is faster
         self._workspace = _Workspace()
         self._programs: dict[tuple[Hashable, ...], Program] = {}  # by what they tap
@@ -82,7 +83,9 @@ class FusedDecoder:
     def forward(
         self, feeds: Sequence[Feed], hidden_layers: tuple[Hashable, ...] = ()
     ) -> tuple[Tensor, Tensor | None]:
-        """Logits [wanted nodes, vocab], and these states of every node, side by side.
+        """Runs one pass, and returns its logits [wanted nodes, vocab] and hidden states.
+
+        The states that `hidden_layers` names lie side by side, in a row for every node.
 
         State 0 is the first layer's input, and state i the output of the i-th layer, before any
         final norm; target/taps.py names others. The nodes wait in each cache until its `keep`.
@@ -95,13 +98,13 @@ class FusedDecoder:
         return logits, hidden if hidden_layers else None
 
     def run(self, program: Program, feeds: Sequence[Feed]) -> tuple[Tensor, Tensor]:
-        """As `forward`, for any program of this model's shape: its logits, and what it taps."""
+        """Runs any program of this model's shape, and returns its logits and what it taps."""
         weights = self.weights
         if any(feed.cache.layout is not weights.layout for feed in feeds):
             raise ValueError("each feed's cache must come from this decoder's new_cache()")
         if len({id(feed.cache) for feed in feeds}) < len(feeds):
             raise ValueError("each feed must have a cache of its own")
-        trees = [Tree(feed, weights.input_vocab_size, weights.family.aliases) for feed in feeds]
+        trees = [FeedTree(feed, weights.input_vocab_size, weights.family.aliases) for feed in feeds]
         logits = native.floats(sum(tree.size - tree.skip for tree in trees), weights.vocab_size)
         nodes = sum(tree.size - tree.done for tree in trees)
         hidden = native.floats(nodes, program.tap_floats).zero_()  # some taps skip some nodes
@@ -112,7 +115,8 @@ class FusedDecoder:
                 run_routed(self.library, call, program, weights.dtype)
             else:
                 self.library.forward(ctypes.byref(call))
-            done, answered = done + call.all.tokens, answered + call.wanted.tokens
+            done += call.all.tokens
+            answered += call.wanted.tokens
         for feed, tree in zip(feeds, trees, strict=True):
             feed.cache.hold(tree.parents)
         weights.family.finish(logits)
@@ -120,13 +124,16 @@ class FusedDecoder:
 
     def _describe(
         self,
-        chunk: list[tuple[Tree, int, int]],
+        chunk: list[tuple[FeedTree, int, int]],
         program: Program,
         logits: Tensor,
         hidden: Tensor,
     ) -> tuple[structs.Pass, object]:
         """The argument of one native call, and the arrays that must be kept alive for it."""
-        whole, tails, positions, reaches, wanted = [], [], list[int](), list[int](), 0
+        whole, tails = [], []  # segments: of all nodes, and of those whose logits are wanted
+        positions: list[int] = []
+        reaches: list[int] = []
+        wanted = 0
         for tree, first, stop in chunk:
             tail = min(max(first, tree.skip), stop)
             whole.append(tree.segment(first, stop, len(positions)))
@@ -153,7 +160,7 @@ class FusedDecoder:
         return call, (segments, angles)
 
     def _angles(self, positions: list[int], reaches: list[int]) -> Tensor:
-        """[tokens, all the tables side by side]."""
+        """The rotary angles of each token: [tokens, all the tables side by side]."""
         column = torch.tensor(positions, dtype=torch.float32, device="cpu")[:, None]
         tables = [table.angles(column, reaches) for table in self.weights.rotaries]
         return tables[0] if len(tables) == 1 else torch.cat([column[:, :0], *tables], 1)

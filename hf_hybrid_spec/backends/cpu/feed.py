@@ -1,5 +1,6 @@
 """The rows of a pass: checked, numbered for the attention mask, and cut into chunks."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -25,26 +26,31 @@ class Feed(NamedTuple):
     reach: int = 0  # the last position of the prompt, if this is only a chunk of one
 
 
-class Tree:
+class FeedTree:
     """A feed as the kernel reads it. It keeps alive the memory that its segments point at."""
 
     def __init__(self, feed: Feed, vocab_size: int, aliases: dict[int, int]) -> None:
-        tokens, self.parents = list(map(operator.index, feed.tokens)), list(feed.parents)
-        self.size, self.skip, self.done = len(tokens), operator.index(feed.skip), feed.done
+        tokens = list(map(operator.index, feed.tokens))
+        self.parents = list(feed.parents)
+        self.size = len(tokens)
+        self.skip = operator.index(feed.skip)
+        self.done = feed.done
         if len(self.parents) != self.size:
             raise ValueError(f"parents must have {self.size} entries, one for each token")
         if not 0 <= feed.skip <= self.size:
             raise ValueError(f"skip must lie in 0..{self.size}, but is {feed.skip}")
         if not 0 <= feed.done <= feed.skip:
             raise ValueError(f"done must lie in 0..{feed.skip}, but is {feed.done}")
-        tokens = [aliases.get(token, token) for token in tokens] if aliases else tokens
+        if aliases:
+            tokens = [aliases.get(token, token) for token in tokens]
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
             raise IndexError(f"tokens must lie in 0..{vocab_size - 1}, the model's vocabulary")
         for node, parent in enumerate(self.parents):
             if not ROOT <= parent < node:
                 raise ValueError(f"parents[{node}] must be -1 or an earlier index, not {parent}")
         tree = Draft(tokens, self.parents)
-        depths, (enters, leaves) = tree.depths(), tree.ranges()
+        depths = tree.depths()
+        enters, leaves = tree.ranges()
         self.positions = [feed.position + depth for depth in depths]
         self.reach = max([feed.reach, *self.positions])
         self._fork = min((d for node, d in enumerate(depths) if d != node), default=self.size)
@@ -66,13 +72,15 @@ def chunks(rows: list[tuple[Row, int, int]]) -> Iterator[list[tuple[Row, int, in
     total = sum(stop - first for _, first, stop in rows)
     if not total:
         return
-    size = -(-total // -(-total // MAX_CHUNK_TOKENS))
+    chunk_count = math.ceil(total / MAX_CHUNK_TOKENS)
+    size = math.ceil(total / chunk_count)
     chunk, room = [], size
     for row, first, stop in rows:
         while first < stop:
             count = min(room, stop - first)
             chunk.append((row, first, first + count))
-            first, room = first + count, room - count
+            first += count
+            room -= count
             if not room:
                 yield chunk
                 chunk, room = [], size

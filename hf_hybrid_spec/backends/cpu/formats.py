@@ -16,7 +16,10 @@ from hf_hybrid_spec.backends.cpu.modules import Unsupported, check_unobserved, c
 from hf_hybrid_spec.backends.cpu.pins import Pins
 
 _PRECISIONS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/matrix.h
-_LEVELS, _NESTED_LEVELS, _NESTED_BLOCK, _BNB_CPU_ROWS = 16, 256, 256, 32
+_LEVELS = 16  # values that a 4-bit code can stand for
+_NESTED_LEVELS = 256  # and that a quantized scale can
+_NESTED_BLOCK = 256  # quantized scales that share a scale
+_BNB_CPU_ROWS = 32  # that bitsandbytes interleaves when it repacks a weight for the CPU
 _KNOWN = "it reads bitsandbytes' NF4, FP4 and 8-bit, and optimum-quanto's int8 and int4"
 
 
@@ -76,7 +79,8 @@ def _bnb_4bit(pins: Pins, layer: Any, rows: int, columns: int) -> tuple[int, int
     state = getattr(layer.weight, "quant_state", None) or layer.quant_state
     if state is None or tuple(state.shape) != (rows, columns) or state.blocksize.bit_count() != 1:
         raise Unsupported("a 4-bit layer is not quantized yet, or is sharded")
-    size, block = rows * columns, state.blocksize
+    size = rows * columns
+    block = state.blocksize
     codes = layer.weight.data  # FSDP's users store them under another dtype
     data = pins.flat_address(codes, size // 2 // codes.itemsize, codes.dtype)
     levels = pins.address(state.code, _LEVELS, dtype=torch.float32)
@@ -91,7 +95,8 @@ def _bnb_4bit(pins: Pins, layer: Any, rows: int, columns: int) -> tuple[int, int
     )
     scheme = Scheme(scales, 0, math.gcd(columns, block), block, _PRECISIONS[state.dtype], levels)
     if state.nested:
-        inner, inner_blocks = state.state2, -(-blocks // _NESTED_BLOCK)
+        inner = state.state2
+        inner_blocks = -(-blocks // _NESTED_BLOCK)
         if inner.blocksize != _NESTED_BLOCK or inner.dtype is not torch.float32:
             raise Unsupported("the scales are quantized in an unknown way")
         scheme = scheme._replace(
@@ -115,7 +120,8 @@ def _bnb_8bit(pins: Pins, layer: Any, rows: int, columns: int) -> tuple[int, int
 def _quanto(pins: Pins, layer: Any, rows: int, columns: int) -> tuple[int, int, Scheme]:
     if not layer.frozen:
         raise Unsupported("the weights are quantized anew in every pass; call quanto's `freeze`")
-    weight, size = layer.weight, rows * columns
+    weight = layer.weight
+    size = rows * columns
     kind = type(weight).__name__, weight.qtype.name, weight.axis
     if kind == ("WeightQBytesTensor", "qint8", 0):
         data = pins.address(weight._data, rows, columns, dtype=torch.int8)

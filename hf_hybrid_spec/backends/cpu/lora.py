@@ -9,7 +9,7 @@ from hf_hybrid_spec.backends.cpu.modules import Unsupported, check, check_unobse
 _LAYERS = {f"peft.tuners.lora.{n}" for n in ("layer.Linear", "bnb.Linear4bit", "bnb.Linear8bitLt")}
 
 
-class Update(NamedTuple):
+class LowRankUpdate(NamedTuple):
     """A layer adds `scale * x @ down.T @ up.T` to the result of its base."""
 
     down: Tensor
@@ -17,7 +17,7 @@ class Update(NamedTuple):
     scale: float
 
 
-def split(layer: Any) -> tuple[Any, list[Update]]:
+def split(layer: Any) -> tuple[Any, list[LowRankUpdate]]:
     """The base of a LoRA layer, and its updates in order. Any other layer is its own base."""
     if class_of(layer) not in _LAYERS:
         return layer, []
@@ -29,7 +29,7 @@ def split(layer: Any) -> tuple[Any, list[Update]]:
     return layer.base_layer, [_update(layer, name) for name in names]
 
 
-def _update(layer: Any, name: str) -> Update:
+def _update(layer: Any, name: str) -> LowRankUpdate:
     down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
     is_plain = type(down) is type(up) is nn.Linear and down.bias is None and up.bias is None
     if name in layer.lora_variant or not is_plain or type(dropout) not in (nn.Identity, nn.Dropout):
@@ -42,4 +42,4 @@ def _update(layer: Any, name: str) -> Update:
         check(dropout)
     for part in down, up, dropout:
         check_unobserved(part)
-    return Update(down.weight, up.weight, float(layer.scaling[name]))
+    return LowRankUpdate(down.weight, up.weight, float(layer.scaling[name]))

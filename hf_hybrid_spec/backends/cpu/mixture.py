@@ -23,7 +23,9 @@ class Mixture:
         then times each expert's factor.
         """
         require(0 < chosen <= scores.width <= structs.MAX_EXPERTS, "experts")
-        self._build, self._experts, self._chosen = build, scores.width, chosen
+        self._build = build
+        self._experts = scores.width
+        self._chosen = chosen
         self._routes = Buffer("routes", chosen * structs.CHOICE_FLOATS)
         constants = build.constants(factors, scores.width)
         build.ops.append(Op(Kind.ROUTE, self._routes, scores, constants, (normalizes,)))
@@ -32,14 +34,15 @@ class Mixture:
     def gated(self, experts: Any, source: Buffer, activation: int) -> Buffer:
         """Each expert is a gated MLP, whose first matrix has the gate's rows above the others."""
         both = self._matrix(experts, "gate_up_proj", source.width)
-        size, rows_of = both.rows // 2, self._build.rows_of
+        size = both.rows // 2
+        rows_of = self._build.rows_of
         gates = self._multiply(rows_of(both, 0, size), "experts' gates", source)
         hidden = self._multiply(rows_of(both, size, both.rows), "experts' hidden", source)
         self._build.gate(hidden, gates, activation)
         return self._finish(self._matrix(experts, "down_proj", size), hidden)
 
     def clamped(self, experts: Any, source: Buffer) -> Buffer:
-        """The experts of gpt-oss."""
+        """Each expert is gpt-oss's clamped SwiGLU, with transposed weights and a bias."""
         both = self._matrix(experts, "gate_up_proj", source.width, structs.TRANSPOSED)
         require(both.rows % 2 == 0, "experts")
         pairs = self._multiply(both, "experts' gates", source)
@@ -58,14 +61,21 @@ class Mixture:
     def _matrix(
         self, experts: Any, name: str, columns: int, layout: int = structs.FLOATS
     ) -> Matrix:
-        if (function := compat.experts_function(experts.config)) and is_foreign(function):
+        function = compat.experts_function(experts.config)
+        if function and is_foreign(function):
             raise Unsupported("the experts' implementation is custom or replaced")
-        is_transposed, build, count = layout == structs.TRANSPOSED, self._build, self._experts
+        build, count = self._build, self._experts
+        is_transposed = layout == structs.TRANSPOSED
         require(experts.is_transposed == experts.has_bias == is_transposed, "experts")
         weight = experts._parameters[name]
-        rows = weight.shape[1 + is_transposed]
-        data = build.address(weight, count, *(columns, rows) if is_transposed else (rows, columns))
-        bias = is_transposed and build.address(experts._parameters[f"{name}_bias"], count, rows)
+        if is_transposed:
+            rows = weight.shape[2]
+            data = build.address(weight, count, columns, rows)
+            bias = build.address(experts._parameters[f"{name}_bias"], count, rows)
+        else:
+            rows = weight.shape[1]
+            data = build.address(weight, count, rows, columns)
+            bias = 0
         return Matrix(data, bias, layout, rows, columns, count, weight.nbytes // count)
 
     def _multiply(

@@ -58,7 +58,7 @@ def active_child(parent: nn.Module, name: str) -> Any:
         return module
     check_unobserved(module)
     names = [] if module.disable_adapters else module.active_adapters
-    if names and all(own in module.modules_to_save for own in names):
+    if names and all(adapter in module.modules_to_save for adapter in names):
         return module.modules_to_save[names[0]]
     return module.original_module
 

@@ -17,7 +17,7 @@ class Pins:
         self.tensors: list[Tensor] = []
 
     def address(self, tensor: Any, *shape: int, dtype: torch.dtype | None = None) -> int:
-        """Of a weight, which is read in place. It has the model's dtype, unless one is given."""
+        """The address of a weight, which must have this shape, and `dtype` or else the model's."""
         alias = pin(tensor)
         if alias is None:
             if not tensor.is_cpu:
@@ -33,7 +33,7 @@ class Pins:
         return alias.data_ptr()
 
     def flat_address(self, tensor: Tensor, count: int, dtype: torch.dtype) -> int:
-        """Of a contiguous tensor of `count` numbers, whatever its shape."""
+        """The address of a contiguous tensor of `count` numbers, whatever its shape."""
         if tensor.numel() != count:
             raise Unsupported(f"a quantized weight has {tensor.numel()} numbers, and not {count}")
         return self.address(tensor, *tensor.shape, dtype=dtype)

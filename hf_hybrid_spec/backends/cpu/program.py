@@ -48,46 +48,71 @@ class Program(structs.Program):
 
 
 def _steps(ops: Sequence[Op]) -> Iterator[list[Op]]:
-    """Each operation by itself, except that consecutive matmuls of one input stay together."""
-    for key, group in groupby(
-        ops, lambda op: op.kind is Kind.MATMUL and (op.source, op.matrix.type)
-    ):
-        members = list(group)
-        yield from [members] if key else ([op] for op in members)
+    """Yields each operation alone, except that consecutive matmuls of one input stay together."""
+    for matmul_input, group in groupby(ops, _matmul_input):
+        if matmul_input is None:
+            yield from ([op] for op in group)
+        else:
+            yield list(group)
+
+
+def _matmul_input(op: Op) -> tuple[Buffer, int] | None:
+    """A matmul's input and its type of matrix, which decides the packing. None for other ops."""
+    return (op.source, op.matrix.type) if op.kind is Kind.MATMUL else None
 
 
 @functools.lru_cache(maxsize=16)  # every call reads the model again, and mostly finds it unchanged
 def assemble(ops: tuple[Op, ...], itemsize: int) -> Program:
     """Lays out the buffers, and marks where threads must meet. A weight has `itemsize` bytes."""
     ops = tuple(_with_packing(_with_selection(ops), itemsize))
-    places, used = dict[Buffer, tuple[int, int]](), 0
-    for buffer in dict.fromkeys(own for op in ops for own in (op.out, op.source, op.side)):
-        places[buffer] = -1 if buffer.name == LOGITS else used, buffer.width
-        used += 0 if buffer.name == LOGITS else _padded(buffer.width)
+    places, buffer_floats = _lay_out(ops)
     matmuls = [index for index, op in enumerate(ops) if op.kind is Kind.MATMUL]
     following = dict(zip(matmuls, [*matmuls[1:], matmuls[0]], strict=True))  # it is prefetched
-    table, cut, tapped = [], _after_last_lasting(ops), 0
-    products, unpacked = [], NOTHING
+    cut = _after_last_lasting(ops)
+    table = []
+    tap_floats = 0
     for index, op in enumerate(ops):
         settings = op.settings
-        if op.kind is Kind.PACK:
-            unpacked = op.source
-        elif op.kind is Kind.MATMUL:
-            if op.matrix.type == structs.FLOATS and index < cut and unpacked != NOTHING:
-                products.append(Product(index, op.matrix, places[unpacked], places[op.out]))
-            unpacked = NOTHING if op.out == unpacked else unpacked  # then only its packing is left
         if op.kind in (Kind.PACK, Kind.MATMUL):
             settings += (following.get(index, 0),)
         elif op.kind is Kind.EXPERTS:
             settings += (structs.shift_of([op.matrix], itemsize),)
         elif op.kind is Kind.TAP:
-            tapped += op.source.width
+            tap_floats += op.source.width
         waits = index > 0 and (index == cut or _must_wait(ops[index - 1], op))
         operands = *places[op.out], *places[op.source], *places[op.side], *op.matrix.fields
         table.append(structs.OPS[op.kind].pack(op.kind, waits, index >= cut, *operands, *settings))
-    program = Program(b"".join(table), len(ops), used, tapped)
-    program.products = products
+    program = Program(b"".join(table), len(ops), buffer_floats, tap_floats)
+    program.products = _products(ops[:cut], places)
     return program
+
+
+def _lay_out(ops: Sequence[Op]) -> tuple[dict[Buffer, tuple[int, int]], int]:
+    """Each buffer's offset and width in the workspace, and the floats that a token takes there."""
+    places = {}
+    used = 0
+    for buffer in dict.fromkeys(buffer for op in ops for buffer in (op.out, op.source, op.side)):
+        if buffer.name == LOGITS:
+            places[buffer] = -1, buffer.width
+        else:
+            places[buffer] = used, buffer.width
+            used += _padded(buffer.width)
+    return places, used
+
+
+def _products(ops: Sequence[Op], places: dict[Buffer, tuple[int, int]]) -> list[Product]:
+    """The matmuls by plain weights whose input can still be read as it was before its packing."""
+    products = []
+    unpacked = NOTHING
+    for index, op in enumerate(ops):
+        if op.kind is Kind.PACK:
+            unpacked = op.source
+        elif op.kind is Kind.MATMUL and unpacked != NOTHING:
+            if op.matrix.type == structs.FLOATS:
+                products.append(Product(index, op.matrix, places[unpacked], places[op.out]))
+            if op.out == unpacked:  # it is overwritten, so only its packing is left
+                unpacked = NOTHING
+    return products
 
 
 def _after_last_lasting(ops: Sequence[Op]) -> int:
@@ -99,10 +124,12 @@ def _with_selection(ops: Sequence[Op]) -> list[Op]:
 
     Their rows of the buffers that are still to be read are first selected into new buffers.
     """
-    cut, names = _after_last_lasting(ops), {NOTHING: NOTHING}
+    cut = _after_last_lasting(ops)
+    names = {NOTHING: NOTHING}
     for op in ops[cut:]:
-        for own in op.source, op.side, op.out if op.kind in _IN_PLACE else NOTHING:
-            names.setdefault(own, own._replace(name=f"selected {own.name}"))
+        reads = (op.source, op.side, op.out) if op.kind in _IN_PLACE else (op.source, op.side)
+        for buffer in reads:
+            names.setdefault(buffer, buffer._replace(name=f"selected {buffer.name}"))
         names.setdefault(op.out, op.out)
     selection = [Op(Kind.SELECT, new, old) for old, new in names.items() if new != old]
     tail = (
@@ -117,7 +144,8 @@ def _with_packing(ops: Sequence[Op], itemsize: int) -> Iterator[Op]:
     widest = max(op.source.width for op in ops if op.kind is Kind.MATMUL)
     packed = Buffer("packed", _padded(widest))
     for step in _steps(ops):
-        if (first := step[0]).kind is not Kind.MATMUL:
+        first = step[0]
+        if first.kind is not Kind.MATMUL:
             yield first
             continue
         shift = (structs.shift_of([op.matrix for op in step], itemsize),)
@@ -126,7 +154,10 @@ def _with_packing(ops: Sequence[Op], itemsize: int) -> Iterator[Op]:
 
 
 def _must_wait(before: Op, op: Op) -> bool:
-    """Row by row, each thread keeps its own tokens. Matmuls of one input are independent."""
+    """Whether the threads must meet between these two operations.
+
+    Row by row, each thread keeps its own tokens. Matmuls of one input are independent.
+    """
     if op.kind < Kind.MATMUL:
         return before.kind >= Kind.MATMUL or op.kind is Kind.CONVOLVE  # it reads the ancestors
     return not (before.kind is op.kind is Kind.MATMUL)

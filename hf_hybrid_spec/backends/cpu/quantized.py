@@ -21,7 +21,10 @@ _numbers = count()
 
 
 class QuantizedCopy:
-    """It owns its blocks and nothing of the model, so it may outlive a call and its decoder."""
+    """A decoder's matrices, rounded to 4 bits.
+
+    It owns its blocks and nothing of the model, so it may outlive a call and its decoder.
+    """
 
     def __init__(
         self, decoder: FusedDecoder, text: Sequence[int], blocks: Tensor | None = None
@@ -30,18 +33,23 @@ class QuantizedCopy:
 
         `blocks` are those of an earlier copy of the same weights, which saves rounding them again.
         """
-        self.number, sizes = next(_numbers), list(_sizes(decoder))  # no other copy has that number
-        self.nbytes, self._sample = sum(sizes), _sample_of(decoder)
+        self.number = next(_numbers)  # no other copy has it
+        sizes = list(_sizes(decoder))
+        self.nbytes = sum(sizes)
+        self._sample = _sample_of(decoder)
         # NumPy asks for huge pages, which halve the time to fill so much memory.
         memory = np.zeros(self.nbytes + structs.LINE, np.uint8)
-        self.blocks = torch.from_numpy(memory[-memory.ctypes.data % structs.LINE :][: self.nbytes])
+        aligned = -memory.ctypes.data % structs.LINE
+        self.blocks = torch.from_numpy(memory[aligned : aligned + self.nbytes])
         self._addresses = list(accumulate(sizes[:-1], initial=self.blocks.data_ptr()))
         if blocks is not None:
             self.blocks.copy_(blocks)
             return
-        threads, stretches = (native.openmp(), torch.get_num_threads()), _stretches(decoder, text)
-        for own, stretch, at in zip(_matrices(decoder), stretches, self._addresses, strict=True):
-            decoder.library.round_to_int4(*threads, own.packed(), stretch.data_ptr(), at)
+        threads = native.openmp(), torch.get_num_threads()
+        matrices = _matrices(decoder)
+        stretches = _stretches(decoder, text)
+        for matrix, stretch, address in zip(matrices, stretches, self._addresses, strict=True):
+            decoder.library.round_to_int4(*threads, matrix.packed(), stretch.data_ptr(), address)
 
     def is_of(self, decoder: FusedDecoder) -> bool:
         """Whether the weights look as they did. A change that this misses can only cost speed."""
@@ -53,7 +61,8 @@ class QuantizedCopy:
         The likeliest logits are then computed again from the exact output layer, which is cheap
         and removes about a third of the copy's divergence from the target.
         """
-        ops, addresses = list(decoder.weights.ops()), iter(self._addresses)
+        ops = list(decoder.weights.ops())
+        addresses = iter(self._addresses)
         head = _head_of(ops)
         rescore = ops[head]._replace(kind=Kind.RESCORE)
         for index, op in enumerate(ops):
@@ -70,8 +79,8 @@ def bytes_of_copy(decoder: FusedDecoder) -> int:
 
 
 def bytes_of_original(decoder: FusedDecoder) -> int:
-    """Of the matrices that the copy stands in for."""
-    return sum(own.size for own in _matrices(decoder)) * decoder.weights.dtype.itemsize
+    """The size of the matrices that the copy stands in for."""
+    return sum(matrix.size for matrix in _matrices(decoder)) * decoder.weights.dtype.itemsize
 
 
 def _head_of(ops: Sequence[Op]) -> int:
@@ -89,24 +98,26 @@ def _matrices(decoder: FusedDecoder) -> list[Matrix]:
 
 def _sizes(decoder: FusedDecoder) -> Iterator[int]:
     size = decoder.library.int4_bytes
-    return (own.experts * size(own.rows, own.columns) for own in _matrices(decoder))
+    return (matrix.experts * size(matrix.rows, matrix.columns) for matrix in _matrices(decoder))
 
 
 def _sample_of(decoder: FusedDecoder) -> list[object]:
     """Each matrix's shape, and a few of its bytes."""
     decoder.weights.check_in_place()
     sample: list[object] = [decoder.library]  # whose vector width decides the layout
-    for own in _matrices(decoder):
-        part = own.rows * own.columns * decoder.weights.dtype.itemsize // _SAMPLED_PLACES
-        starts = (own.data + place * part for place in range(_SAMPLED_PLACES))
-        sample += own.experts, own.rows, own.columns
+    for matrix in _matrices(decoder):
+        part = matrix.rows * matrix.columns * decoder.weights.dtype.itemsize // _SAMPLED_PLACES
+        starts = (matrix.data + place * part for place in range(_SAMPLED_PLACES))
+        sample += matrix.experts, matrix.rows, matrix.columns
         sample += (ctypes.string_at(start, min(part, _SAMPLED_BYTES)) for start in starts)
     return sample
 
 
 def _stretches(decoder: FusedDecoder, text: Sequence[int]) -> list[Tensor]:
     """For each matrix, a factor for each column: the fourth root of its input's mean square."""
-    ops, places, column = list[Op](), list[tuple[int, int, int]](), 0
+    ops = []
+    places = []
+    column = 0
     for op in decoder.weights.ops():
         if _is_rounded(op):
             ops.append(Op(Kind.TAP, source=op.source, settings=(column,), is_lasting=True))
@@ -124,7 +135,10 @@ def _stretches(decoder: FusedDecoder, text: Sequence[int]) -> list[Tensor]:
     stretches = []
     for start, columns, width in places:
         # Each expert has hidden units of its own, of which so short a sample says nothing.
-        own = squares[start : start + columns] if width == columns else squares.new_ones(columns)
-        own, padding = own / own.mean().clamp(min=1e-30), (0, -columns % structs.STEP)
-        stretches.append(torch.nn.functional.pad((own + _FLOOR) ** 0.25, padding))
+        mean_squares = (
+            squares[start : start + columns] if width == columns else squares.new_ones(columns)
+        )
+        relative = mean_squares / mean_squares.mean().clamp(min=1e-30)
+        padding = 0, -columns % structs.STEP
+        stretches.append(torch.nn.functional.pad((relative + _FLOOR) ** 0.25, padding))
     return stretches

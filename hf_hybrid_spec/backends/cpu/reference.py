@@ -32,7 +32,8 @@ def float32_logits(
     `quantized` are the quantized layers that a text runs. A vision tower's may be of any shape.
     """
     widened = nullcontext() if dtype is torch.float32 else _Widened(dtype)
-    ids, twin = torch.tensor([tokens], device="cpu"), _with_stand_ins(model, dtype, quantized)
+    ids = torch.tensor([tokens], device="cpu")
+    twin = _with_stand_ins(model, dtype, quantized)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), widened:
         return twin(input_ids=ids, use_cache=False, return_dict=True).logits[0]
 
@@ -44,10 +45,11 @@ def reads_quantized_layers(layers: Collection[nn.Module], dtype: torch.dtype) ->
     """
     smallest: dict[object, _StandIn] = {}
     stand_ins = (_StandIn(layer, dtype) for layer in layers)
-    for own in sorted(stand_ins, key=lambda own: -own.matrix.size):
-        scheme = own.matrix.scheme
-        smallest[own.matrix.type, scheme.block, scheme.precision, bool(scheme.scale_levels)] = own
-    return all(own.agrees() for own in smallest.values())
+    for stand_in in sorted(stand_ins, key=lambda stand_in: -stand_in.matrix.size):
+        scheme = stand_in.matrix.scheme
+        key = stand_in.matrix.type, scheme.block, scheme.precision, bool(scheme.scale_levels)
+        smallest[key] = stand_in
+    return all(stand_in.agrees() for stand_in in smallest.values())
 
 
 class _StandIn(nn.Module):
@@ -68,14 +70,16 @@ class _StandIn(nn.Module):
 
     @torch.no_grad()
     def agrees(self) -> bool:
-        generator, shape = torch.Generator("cpu").manual_seed(0), (2, self.matrix.columns)
-        x = native.floats(*shape).uniform_(-1, 1, generator=generator).to(self._pins.dtype)
-        ours, theirs = self.forward(x), _own_forward(vars(self)["layer"], x)
+        generator = torch.Generator("cpu").manual_seed(0)
+        x = native.floats(2, self.matrix.columns).uniform_(-1, 1, generator=generator)
+        x = x.to(self._pins.dtype)
+        ours = self.forward(x)
+        theirs = _library_forward(vars(self)["layer"], x)
         return bool((ours - theirs).norm() <= MAX_LAYER_ERROR * ours.norm())
 
 
-def _own_forward(layer: Any, x: Tensor) -> Tensor:
-    """bitsandbytes' layers change themselves as they run, so a copy of those does."""
+def _library_forward(layer: Any, x: Tensor) -> Tensor:
+    """Runs the layer, or a copy if it is one of bitsandbytes', which change as they run."""
     return (copy.deepcopy(layer) if library_of(layer) == "bitsandbytes" else layer)(x)
 
 
@@ -84,8 +88,8 @@ def _with_stand_ins(module: Any, dtype: torch.dtype, quantized: Collection[nn.Mo
     if module in quantized:
         return _StandIn(module, dtype)
     children = {
-        name: None if own is None else _with_stand_ins(own, dtype, quantized)
-        for name, own in module._modules.items()
+        name: None if child is None else _with_stand_ins(child, dtype, quantized)
+        for name, child in module._modules.items()
     }
     if children == module._modules:
         return module
@@ -130,6 +134,9 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def _grouped(input: Tensor, weights: Tensor, offs: Tensor, **_: Any) -> Tensor:
-    """Rows that are sorted by expert, times [experts, columns, rows]. It reads only those woken."""
+    """Multiplies rows that are sorted by expert by `weights` [experts, columns, rows].
+
+    It does not read the weights of an expert that has no rows.
+    """
     groups = zip(input.tensor_split(offs[:-1].tolist()), weights, strict=True)
     return torch.cat([_linear(rows, weight.T) for rows, weight in groups if len(rows)])

@@ -23,8 +23,9 @@ class Rotary:
 
     @classmethod
     def of(cls, module: Any, kind: str | None = None) -> "Rotary":
-        """From a rotary embedding, which may have a table for each `kind` of layer."""
-        rope, prefix = (module.rope_type[kind], f"{kind}_") if kind else (module.rope_type, "")
+        """Reads a rotary embedding, which may have a table for each `kind` of layer."""
+        rope = module.rope_type[kind] if kind else module.rope_type
+        prefix = f"{kind}_" if kind else ""
         frequencies = getattr(module, f"{prefix}inv_freq")
         if not frequencies.is_cpu:
             raise Unsupported("the model is not on the CPU")
@@ -45,16 +46,18 @@ class Rotary:
         return 2 * len(self.frequencies)
 
     def angles(self, positions: Tensor, reaches: list[int]) -> Tensor:
-        """[tokens, width]: cosines, then sines, rounded as Transformers rounds them.
+        """The cosines and then the sines, [tokens, width], rounded as Transformers rounds them.
 
         `positions` is [tokens, 1], and `reaches` has the last position of each token's pass.
         """
         frequencies = self.frequencies
         if self.long is not None:
-            is_long = positions.new_tensor(reaches)[:, None] >= self.long[0]
-            frequencies = self.long[1].where(is_long, frequencies)
+            switch, long_frequencies = self.long
+            is_long = positions.new_tensor(reaches)[:, None] >= switch
+            frequencies = long_frequencies.where(is_long, frequencies)
         radians = positions * frequencies
         angles = torch.cat([radians.cos(), radians.sin()], 1).mul_(self.scale)
         if self.growth is not None:
-            angles *= 1 + self.growth[0] * (1 + (positions / self.growth[1]).floor()).log()
+            beta, period = self.growth
+            angles *= 1 + beta * (1 + (positions / period).floor()).log()
         return angles

@@ -43,16 +43,17 @@ class Layout:
 
 
 class Store:
-    """The token at place p of the text has the slot p - `first`."""
+    """The cache of all layers of one shape. The token at place p has the slot p - `first`."""
 
     def __init__(self, shape: Shape, parts: int) -> None:
-        self.shape, self.first = shape, 0
+        self.shape = shape
+        self.first = 0
         with torch.inference_mode(False):  # so that they can be written in either mode
             self.slots = native.floats(parts, 0, shape.size)
             self.states = native.floats(parts, *shape.state or (0, 0)).zero_()
 
     def fields(self) -> tuple[int, int, int, int]:
-        """Those of sequence.h's `Store`."""
+        """The fields of sequence.h's `Store`."""
         return self.slots.data_ptr(), self.slots.shape[1], self.first, self.states.data_ptr()
 
     def oldest(self, length: int) -> int:
@@ -84,5 +85,6 @@ class Store:
 
     def move(self, places: list[int], end: int) -> None:
         """Put the slots of these places just before `end`."""
-        slots, end = self.slots.numpy(), end - self.first
+        slots = self.slots.numpy()
+        end -= self.first
         slots[:, end - len(places) : end] = slots[:, [place - self.first for place in places]]

@@ -32,8 +32,10 @@ class Weights:
         self.dtype: torch.dtype = decoder.embed_tokens.weight.dtype
         self._build = build = Builder(self.dtype)
         self.family = FAMILIES[type(decoder).__name__](build, model, decoder)
-        self.layout, self.rotaries = build.layout, list(build.rotaries)
-        self.input_vocab_size, self.vocab_size = build.ops[0].matrix.rows, build.ops[-1].out.width
+        self.layout = build.layout
+        self.rotaries = list(build.rotaries)
+        self.input_vocab_size = build.ops[0].matrix.rows
+        self.vocab_size = build.ops[-1].out.width
         self.quantized_layers = build.quantized_layers
         self.is_quantized = any(op.matrix.type in structs.QUANTIZED for op in build.ops)
         self._storages = [tensor.untyped_storage() for tensor in build.tensors]
@@ -41,7 +43,9 @@ class Weights:
 
     def ops(self, taps: tuple[Hashable, ...] = ()) -> tuple[Op, ...]:
         """A pass that also returns these states, side by side. target/taps.py names them."""
-        ops, added, column = list(self._build.ops), [], 0
+        ops = list(self._build.ops)
+        added = []
+        column = 0
         for name in taps:
             if name not in self._build.taps:
                 raise ValueError(f"hidden_layers names {name!r}, which this model does not have")

@@ -13,23 +13,25 @@ from hf_hybrid_spec.backends.cpu import reference
 
 
 def bnb_4bit(layer, kind="nf4", nested=False, block=64, storage=torch.uint8, repacked=False):
-    own = bnb.nn.Linear4bit(layer.in_features, layer.out_features, bias=False, device="meta")
+    quantized = bnb.nn.Linear4bit(layer.in_features, layer.out_features, bias=False, device="meta")
     options = {"quant_type": kind, "compress_statistics": nested, "quant_storage": storage}
-    weight = bnb.nn.Params4bit(layer.weight.data, False, blocksize=block, module=own, **options)
-    own.weight, own.bias = weight.to("cpu"), layer.bias
+    weight = bnb.nn.Params4bit(
+        layer.weight.data, False, blocksize=block, module=quantized, **options
+    )
+    quantized.weight, quantized.bias = weight.to("cpu"), layer.bias
     if repacked:  # as its first pass does on a processor with AVX512-BF16
-        own.weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(
-            own.weight.data, own.weight.quant_state
+        quantized.weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(
+            quantized.weight.data, quantized.weight.quant_state
         )
-    return own.eval()
+    return quantized.eval()
 
 
 def bnb_8bit(layer):
     sizes = layer.in_features, layer.out_features
-    own = bnb.nn.Linear8bitLt(*sizes, bias=False, has_fp16_weights=False, threshold=6.0)
-    own.weight = bnb.nn.Int8Params(layer.weight.data, False, has_fp16_weights=False).to("cpu")
-    own.bias = layer.bias
-    return own.eval()
+    quantized = bnb.nn.Linear8bitLt(*sizes, bias=False, has_fp16_weights=False, threshold=6.0)
+    quantized.weight = bnb.nn.Int8Params(layer.weight.data, False, has_fp16_weights=False).to("cpu")
+    quantized.bias = layer.bias
+    return quantized.eval()
 
 
 def by_quanto(layer, weights):
@@ -56,7 +58,7 @@ SCHEMES = {
 @pytest.fixture
 def repacked_forward(monkeypatch):
     """bitsandbytes itself can only run its repacked weights on a processor with AVX512-BF16."""
-    stock = reference._own_forward
+    stock = reference._library_forward
 
     def forward(layer, x):
         state = getattr(layer.weight, "quant_state", None)
@@ -65,7 +67,7 @@ def repacked_forward(monkeypatch):
         return nn.functional.linear(x, dequantized(layer).to(x.dtype), layer.bias)
 
     if not bnb.functional.has_avx512bf16():
-        monkeypatch.setattr(reference, "_own_forward", forward)
+        monkeypatch.setattr(reference, "_library_forward", forward)
 
 
 @torch.no_grad()
@@ -90,6 +92,7 @@ def quantize(model, scheme):
     for name, layer in list(model.named_modules()):
         fits = type(layer) is nn.Linear and not (layer.in_features % 64 or layer.out_features % 64)
         if fits and name != "lm_head":
-            model.set_submodule(name, own := SCHEMES[scheme](layer))
-            oracle.get_submodule(name).weight.data = dequantized(own).detach()
+            quantized = SCHEMES[scheme](layer)
+            model.set_submodule(name, quantized)
+            oracle.get_submodule(name).weight.data = dequantized(quantized).detach()
     return oracle

@@ -43,8 +43,8 @@ def assert_follows(model, oracle, generator=None):
 @pytest.mark.parametrize("is_widened", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_adapters_in_float32_or_in_the_models_dtype(dtype, is_widened):
-    own = config(use_rslora=True, rank_pattern={"q_proj": 3}, lora_dropout=0.1)
-    model = peft.get_peft_model(tiny.build().to(dtype), own, autocast_adapter_dtype=is_widened)
+    lora = config(use_rslora=True, rank_pattern={"q_proj": 3}, lora_dropout=0.1)
+    model = peft.get_peft_model(tiny.build().to(dtype), lora, autocast_adapter_dtype=is_widened)
     assert_follows(model.eval(), copy.deepcopy(model).float())
 
 
@@ -55,7 +55,7 @@ def test_on_a_quantized_base(scheme):
     oracle = adapted(quantize(base, scheme))
     base.is_loaded_in_4bit, base.is_loaded_in_8bit = "nf4" in scheme, "8-bit" in scheme
     model = adapted(base)
-    weights = {name: own for name, own in model.named_parameters() if "lora_" in name}
+    weights = {name: weight for name, weight in model.named_parameters() if "lora_" in name}
     assert not oracle.load_state_dict(weights, strict=False).unexpected_keys
     assert_follows(model, oracle)
 
@@ -63,7 +63,7 @@ def test_on_a_quantized_base(scheme):
 @pytest.mark.parametrize("family", ["phi3", "lfm2", "qwen3_next", "gemma4_text"])
 def test_on_joined_and_unusual_projections(family):
     base = families.build(family)
-    names = [name for name, own in base.named_modules() if type(own) is torch.nn.Linear]
+    names = [name for name, module in base.named_modules() if type(module) is torch.nn.Linear]
     model = adapted(base, target_modules=names)
     decoder = fuse(base)
     assert decoder.matches(base)
@@ -88,7 +88,9 @@ def test_nothing_is_stale_after_any_change():
         check()
     with model.disable_adapter():
         check()
-    optimizer = torch.optim.SGD([own for own in model.parameters() if own.requires_grad], lr=1.0)
+    optimizer = torch.optim.SGD(
+        [weight for weight in model.parameters() if weight.requires_grad], lr=1.0
+    )
     model.train()(INPUTS["input_ids"], labels=INPUTS["input_ids"]).loss.backward()
     optimizer.step()
     model.eval()

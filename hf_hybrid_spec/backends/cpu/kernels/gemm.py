@@ -31,8 +31,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def multiply(matrix: structs.Matrix, dtype: torch.dtype, inputs: Tensor) -> Tensor:
-    """Contiguous float32 inputs times a matrix of any type, in a model of this dtype."""
-    library, rows, columns = native.library(dtype), matrix.rows, matrix.columns
+    """Multiplies contiguous float32 inputs by a matrix of any type, in a model of this dtype."""
+    library = native.library(dtype)
+    rows, columns = matrix.rows, matrix.columns
     assert library is not None and inputs.shape[-1] == columns and inputs.dtype is torch.float32
     tokens = inputs.numel() // columns
     packed = native.floats(tokens, columns + -columns % structs.STEP)

@@ -28,7 +28,10 @@ logger = logging.getLogger(__name__)
 
 
 def cpu_features() -> dict[str, bool]:
-    """Older releases of PyTorch do not tell, and get no instruction that depends on this."""
+    """The processor's features, by PyTorch's names.
+
+    Older releases of PyTorch do not tell, and get no instruction that depends on this.
+    """
     return getattr(torch.cpu, "get_capabilities", dict)()
 
 
@@ -47,7 +50,7 @@ def openmp() -> "ctypes.Array[structs.OpenMP] | None":
     except OSError:
         return None
     functions = (getattr(runtime, name, None) for name in structs.OPENMP.values())
-    found = structs.OpenMP(*(ctypes.cast(own or 0, c_void_p) for own in functions))
+    found = structs.OpenMP(*(ctypes.cast(function or 0, c_void_p) for function in functions))
     return (structs.OpenMP * 1)(found) if found.parallel or found.kmp_fork else None
 
 
@@ -67,15 +70,18 @@ def _library(dtype: torch.dtype, cpu: str) -> ctypes.CDLL | None:
         logger.warning("Our CPU kernels cannot be loaded, so a slower path runs. %s", error)
         return None
     pointer, size = c_void_p, c_int64
-    for name, (result, *arguments) in {
+    signatures = {  # each the result's type, and then the arguments'
         "linear": (None, pointer, size, pointer, pointer, size, size, pointer, pointer),
         "forward": (None, pointer),
         "workspace_floats": (size, pointer),
         "round_to_int4": (None, pointer, size, pointer, pointer, pointer),
         "int4_bytes": (size, size, size),
         "keep_updates": (None, pointer, size, pointer, size, size, size, size, size),
-    }.items():
-        getattr(compiled, name).restype, getattr(compiled, name).argtypes = result, arguments
+    }
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(compiled, name)
+        function.restype = result
+        function.argtypes = arguments
     return compiled
 
 

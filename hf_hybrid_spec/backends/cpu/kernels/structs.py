@@ -19,7 +19,9 @@ QUANTIZED = range(4, 10)  # and those of other libraries
 BNB_4BIT, BNB_4BIT_CPU, BNB_8BIT, QUANTO_INT8, QUANTO_INT4, QUANTO_INT4_CPU = QUANTIZED
 IDENTITY, SILU, GELU, SIGMOID = range(4)  # the activations
 CHOICE_FLOATS, UPDATE_FLOATS = 5, 4  # the sizes of `Choice` and `Update`
-MAX_EXPERTS, MAX_TAPS, MAX_KEY_SIZE = 1024, 8, 256
+MAX_EXPERTS = 1024
+MAX_TAPS = 8
+MAX_KEY_SIZE = 256
 _MATRIX = "PP5q" + "PP3qPPPd"
 _OP_OFFSETS = {"waits": 8, "is_wanted": 16, "out": 24, "in": 40, "side": 56, "matrix": 72}
 
@@ -37,7 +39,7 @@ class Scheme(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """Whoever makes one must keep the memory at its addresses alive."""
+    """Where a matrix lies and how it is stored. Whoever makes one must keep that memory alive."""
 
     data: int = 0
     bias: int = 0
@@ -61,15 +63,14 @@ class Matrix(NamedTuple):
 
 
 class Kind(IntEnum):
-    """Of an operation. Those before MATMUL work on one token's row at a time."""
+    """What an operation does. Those before MATMUL work on one token's row at a time."""
 
     EMBED, SELECT, NORM, PACK, ROPE, STORE, CONVOLVE, GATHER, GATE, SWIGLU, ADD, SCALE = range(12)
     ROUTE, COMBINE, RESCORE, TAP, MATMUL, ATTEND, RECUR, SORT, EXPERTS = range(12, 21)
 
 
-_UNION: dict[
-    str, tuple[str, *tuple[Kind, ...]]
-] = {  # `Op`'s: each member's format, and the kinds that use it
+# The members of the union in `Op`: each one's format, and the kinds that use it.
+_UNION: dict[str, tuple[str, *tuple[Kind, ...]]] = {
     "scaled": ("d", Kind.EMBED, Kind.ADD, Kind.SCALE),
     "norm": ("dd", Kind.NORM),
     "matmul": ("qq", Kind.PACK, Kind.MATMUL),
@@ -85,12 +86,16 @@ _UNION: dict[
     "attend": ("qqqqqqd", Kind.ATTEND),
     "recur": ("qqqqqq", Kind.RECUR),
 }
-_SETTINGS = dict.fromkeys(Kind, "") | {k: own for own, *kinds in _UNION.values() for k in kinds}
-_WIDEST = max(map(len, _SETTINGS.values()))
-OPS = {
-    kind: struct.Struct(f"9q{_MATRIX}{own}{8 * (_WIDEST - len(own))}x")
-    for kind, own in _SETTINGS.items()
-}
+
+
+def _op_struct(kind: Kind) -> struct.Struct:
+    """Packs an `Op` of this kind, padded to the size of the union's widest member."""
+    settings = next((member for member, *kinds in _UNION.values() if kind in kinds), "")
+    widest = max(len(member) for member, *_ in _UNION.values())
+    return struct.Struct(f"9q{_MATRIX}{settings}{8 * (widest - len(settings))}x")
+
+
+OPS = {kind: _op_struct(kind) for kind in Kind}
 
 
 def _in_order(name: str, fields: Sequence[str], size: int = 8) -> dict[str, int]:
@@ -100,14 +105,14 @@ def _in_order(name: str, fields: Sequence[str], size: int = 8) -> dict[str, int]
 
 # For `libraries.load` to check: the constants, and the structures that are not filled by ctypes.
 LAYOUT = {
-    **{name: own for name, own in globals().items() if type(own) is int and name[0] != "_"},
+    **{name: value for name, value in globals().items() if type(value) is int and name[0] != "_"},
     **{kind.name: kind.value for kind in Kind},
-    **_in_order("Matrix", [*Matrix._fields[:-1], *(f"scheme.{own}" for own in Scheme._fields)]),
+    **_in_order("Matrix", [*Matrix._fields[:-1], *(f"scheme.{name}" for name in Scheme._fields)]),
     **_in_order("Segment", ["stores", "nodes", "cached", "fork", "first", "count", "row"]),
     **_in_order("Store", ["slots", "capacity", "first", "states"]),
     **_in_order("Node", ["token", "depth", "enter", "leave"], 4),
-    **{f"sizeof(((Op *)0)->{name})": 8 * len(own[0]) for name, own in _UNION.items()},
-    **{f"offsetof(Op, {name})": at for name, at in _OP_OFFSETS.items()},
+    **{f"sizeof(((Op *)0)->{name})": 8 * len(member) for name, (member, *_) in _UNION.items()},
+    **{f"offsetof(Op, {name})": offset for name, offset in _OP_OFFSETS.items()},
     "offsetof(Op, scaled)": struct.calcsize(f"9q{_MATRIX}"),
     "sizeof(Op)": OPS[Kind.MATMUL].size,
 }
@@ -160,7 +165,10 @@ class Pass(ctypes.Structure):
 
 
 def shift_of(matrices: list[Matrix], itemsize: int) -> int:
-    """The `shift` of an input that these share. Any but their own would read beyond their lines."""
+    """The `shift` with which to pack an input that these matrices share.
+
+    With any shift but their own, the kernel would read beyond the matrices' cache lines.
+    """
     offset, *others = {matrix.data % LINE for matrix in matrices}
     is_shifted = not (others or matrices[0].columns % STEP or offset % 4)
     return offset // itemsize if is_shifted and matrices[0].type == FLOATS else 0

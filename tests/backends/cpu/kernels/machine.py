@@ -9,7 +9,7 @@ from hf_hybrid_spec.backends.cpu.kernels import native
 
 _WIDEST_FIRST = ["x86_64_v4+avx512vnni", *native.CPUS.values(), "baseline+dotprod", "baseline"]
 _AS_WIDE = _WIDEST_FIRST[_WIDEST_FIRST.index(native.host_cpu()) :]
-RUNNABLE = [own for own in _AS_WIDE if "dotprod" not in own or own == native.host_cpu()]
+RUNNABLE = [cpu for cpu in _AS_WIDE if "dotprod" not in cpu or cpu == native.host_cpu()]
 
 
 @pytest.fixture(params=_WIDEST_FIRST)

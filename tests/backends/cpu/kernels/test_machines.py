@@ -34,7 +34,7 @@ def processor(monkeypatch):
 def race(monkeypatch, winner):
     """Every route but this one is slowed. Returns the routes' names, as they run."""
     ran = []
-    for home, name in (gemm, "linear"), *((routes, own) for own in ROUTES):
+    for home, name in (gemm, "linear"), *((routes, route) for route in ROUTES):
 
         def timed(*operands, name=name, route=getattr(home, name)):  # noqa: B008
             ran.append(name)
