@@ -22,11 +22,11 @@ _EXTRAS = ("softcap", "s_aux", "position_bias")  # what some models add to their
 _MAX_FOLDED_QUERIES = 256  # for more, repeating the mask would cost more than repeating the keys
 
 
-class _Thread(threading.local):
+class _FoldingSwitch(threading.local):
     folds = False
 
 
-_thread = _Thread()
+_thread = _FoldingSwitch()
 
 
 def grouped_attention(
@@ -58,11 +58,16 @@ def grouped_attention(
 
 @contextmanager
 def masks_through_sdpa(implementation: str) -> Iterator[None]:
-    """For the passes of this thread. Flash attention takes no 4D mask, so sdpa stands in for it."""
+    """Sends this thread's attention under a 4D mask through `grouped_attention`.
+
+    Flash attention takes no 4D mask, so sdpa stands in for it.
+    """
     functions = attention_functions()
     is_stock = unpatched(functions.get(implementation)) is sdpa_attention_forward
-    places = [((functions, implementation), _by_mask)] * (is_stock or "flash" in implementation)
-    before, _thread.folds = _thread.folds, True
+    is_patched = is_stock or "flash" in implementation
+    places = [((functions, implementation), _by_mask)] if is_patched else []
+    before = _thread.folds
+    _thread.folds = True
     try:
         with patched(places):
             yield
@@ -70,12 +75,12 @@ def masks_through_sdpa(implementation: str) -> Iterator[None]:
         _thread.folds = before
 
 
-def _by_mask(own: Any, module: Any, *states: Any, **options: Any) -> Any:
+def _by_mask(original: Any, module: Any, *states: Any, **options: Any) -> Any:
     mask = states[3] if len(states) > 3 else options.get("attention_mask")
     if mask is None or mask.ndim != 4 or not (is_dynamo_compiling() or _thread.folds):
-        return own(module, *states, **options)
+        return original(module, *states, **options)
     has_extras = any(options.get(name) is not None for name in _EXTRAS)
-    if has_extras and own is not sdpa_attention_forward:
+    if has_extras and original is not sdpa_attention_forward:
         raise ValueError("sdpa attention would compute something else.")
     is_wide = not is_dynamo_compiling() and mask.shape[2] > _MAX_FOLDED_QUERIES
     if has_extras or is_wide or len(states) not in (3, 4):

@@ -30,7 +30,7 @@ class Autotuner:
             if len(times) < TRIALS and sum(seconds for seconds, _ in times) < TRIAL_SECONDS
         ]
         if not waiting:
-            self.winner = min(self._times, key=self._pace)
+            self.winner = min(self._times, key=self._seconds_per_token)
             return self.winner(x, weight, bias)
         matmul = min(waiting, key=lambda matmul: len(self._times[matmul]))
         start = time.perf_counter()
@@ -38,6 +38,6 @@ class Autotuner:
         self._times[matmul].append((time.perf_counter() - start, x.numel() // x.shape[-1]))
         return out
 
-    def _pace(self, matmul: Matmul) -> float:
+    def _seconds_per_token(self, matmul: Matmul) -> float:
         # Trials may differ in width; reading the weights costs about as much as eight tokens.
         return min(seconds / (tokens + 8) for seconds, tokens in self._times[matmul])

@@ -51,9 +51,10 @@ class RaggedKVCache:
 
         The lists are emptied as they are copied, so that the memory is not held twice.
         """
-        first, lengths = len(self.lengths), [row[0].shape[1] for row in rows]
+        first = len(self.lengths)
+        lengths = [row[0].shape[1] for row in rows]
         if not self._buffers:
-            self._plan(rows[0], len(rows) * max(lengths))
+            self._plan_buffers(rows[0], len(rows) * max(lengths))
         self.lengths += lengths
         for buffer in self._buffers:
             self._fit(buffer, max(lengths))
@@ -69,7 +70,11 @@ class RaggedKVCache:
         """Keep these rows, in an order that `compacted` gave."""
         self._move()
         self.lengths = [self.lengths[row] for row in rows]
-        self._moves = [(rows.index(row), a, b) for row, a, b in self._moves if row in rows]
+        self._moves = [
+            (rows.index(row), source, destination)
+            for row, source, destination in self._moves
+            if row in rows
+        ]
         for buffer in self._buffers:
             for place, row in enumerate(rows):
                 if place != row:
@@ -78,8 +83,10 @@ class RaggedKVCache:
 
     def begin(self, width: int, stop: int = 0) -> None:
         """Make room for a pass of `width` nodes a row, which sees at least the slots to `stop`."""
-        self._width, self._end = width, max(self.lengths) + width
-        self._stop, self._slots = max(stop, self._end), {}
+        self._width = width
+        self._end = max(self.lengths) + width
+        self._stop = max(stop, self._end)
+        self._slots = {}
         for buffer in self._buffers:
             if self._stop > buffer.data.shape[3]:
                 self._fit(buffer, self._stop)
@@ -100,12 +107,11 @@ class RaggedKVCache:
 
     def keep(self, paths: list[list[int]]) -> None:
         """Keep these nodes of the pass. A pass of which nothing is kept may have left NaN."""
-        self._moves = [
-            (row, length + node, length + place)
-            for row, (length, path) in enumerate(zip(self.lengths, paths, strict=True))
-            for place, node in enumerate(path)
-            if node != place
-        ]
+        self._moves = []
+        for row, (length, path) in enumerate(zip(self.lengths, paths, strict=True)):
+            for place, node in enumerate(path):
+                if node != place:
+                    self._moves.append((row, length + node, length + place))
         if not any(paths):
             for buffer in self._buffers:
                 for row, length in enumerate(self.lengths):
@@ -130,34 +136,38 @@ class RaggedKVCache:
             self._moves = []
 
     def _move(self) -> None:
-        """No buffer is moved twice, even if memory runs out and the pass is repeated."""
+        """Moves the kept nodes down to their rows' ends.
+
+        No buffer is moved twice, even if memory runs out and the pass is repeated.
+        """
         while self._moving:
             buffer, table = self._moving[-1]
             rows, source, destination = table.get()
             buffer.data[:, rows, :, destination] = buffer.data[:, rows, :, source]
             self._moving.pop()
 
-    def _plan(self, tensors: list[Tensor], slots: int) -> None:
+    def _plan_buffers(self, tensors: list[Tensor], slots: int) -> None:
         alike = defaultdict(list)
         for index, tensor in enumerate(tensors):
             alike[tensor.shape, tensor.dtype, tensor.device].append(index)
         for ((heads, _, size), dtype, device), indices in alike.items():
-            count = self._share(heads * max(slots, 1) * size * dtype.itemsize, device)
+            count = self._tensors_per_buffer(heads * max(slots, 1) * size * dtype.itemsize, device)
             for start in range(0, len(indices), count):
                 members = indices[start : start + count]
                 data = torch.empty((len(members), 0, heads, 0, size), dtype=dtype, device=device)
                 self._buffers.append(_Buffer(data, members))
 
-    def _share(self, nbytes: int, device: torch.device) -> int:
+    def _tensors_per_buffer(self, nbytes: int, device: torch.device) -> int:
         """How many tensors of this size go in one buffer."""
         return min(max(_MAX_BUFFER_BYTES // nbytes, 1), _MAX_MEMBERS)
 
     def _fit(self, buffer: _Buffer, slots: int) -> None:
         """Give the buffer at least this many slots, and a row for each length."""
-        rows, held = len(self.lengths), buffer.data.shape
-        more_slots = slots + max(_SPARE, slots // 16) - held[3] if slots > held[3] else 0
-        if more_slots or rows > held[1]:
-            more = 0, 0, 0, more_slots, 0, 0, 0, max(rows - held[1], 0)
+        rows = len(self.lengths)
+        _, held_rows, _, held_slots, _ = buffer.data.shape
+        more_slots = slots + max(_SPARE, slots // 16) - held_slots if slots > held_slots else 0
+        if more_slots or rows > held_rows:
+            more = 0, 0, 0, more_slots, 0, 0, 0, max(rows - held_rows, 0)
             buffer.data = torch.nn.functional.pad(buffer.data, more)
         self._views.update(zip(buffer.members, buffer.data[:, :rows], strict=True))
 
@@ -172,19 +182,21 @@ class StaticKVCache(RaggedKVCache):
     def __init__(self, memory: dict[Any, Tensor], ahead: int) -> None:
         """At first there is room for `ahead` more tokens."""
         super().__init__()
-        self._memory, self._ahead = memory, ahead
+        self._memory = memory
+        self._ahead = ahead
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Rows and slots."""
-        return self._buffers[0].data.shape[1], min(each.data.shape[3] for each in self._buffers)
+        """The numbers of rows and of slots that every buffer has room for."""
+        rows = self._buffers[0].data.shape[1]
+        return rows, min(buffer.data.shape[3] for buffer in self._buffers)
 
     def tensors(self) -> dict[int, Tensor]:
-        """Each whole, for a pass that has begun, and that writes its states itself."""
+        """The whole tensors by index, for a pass that has begun and writes its states itself."""
         self._move()
         return self._views
 
-    def _share(self, nbytes: int, device: torch.device) -> int:
+    def _tensors_per_buffer(self, nbytes: int, device: torch.device) -> int:
         return _MAX_MEMBERS if device.type in ("cpu", "cuda") else 1  # see `_fit`
 
     @torch.inference_mode(False)  # a later call may be outside it
@@ -194,7 +206,8 @@ class StaticKVCache(RaggedKVCache):
             return
         capacity = _capacity(slots + self._ahead) if slots > held else held
         shape = torch.Size([count, max(rows, len(self.lengths)), heads, capacity, size])
-        old, key = buffer.data, (buffer.members[0], buffer.data.dtype, buffer.data.device)
+        old = buffer.data
+        key = buffer.members[0], old.dtype, old.device
         if key in self._memory and len(self._memory[key]) >= shape.numel():
             old = old.clone()
         else:
@@ -208,6 +221,7 @@ class StaticKVCache(RaggedKVCache):
 
 
 def _capacity(slots: int) -> int:
-    """The next of 128, 192, 256, 384, 512, 768..."""
-    step = max(1 << max(slots - 1, 1).bit_length() >> 2, 64)
+    """Rounds `slots` up to one of 128, 192, 256, 384, 512, 768..."""
+    power_of_two = 1 << max(slots - 1, 1).bit_length()
+    step = max(power_of_two // 4, 64)
     return max(-(-slots // step) * step, 128)

@@ -28,14 +28,14 @@ def swapped(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
-class _Thread(threading.local):
+class _MatmulSettings(threading.local):
     active = False
     measured = True
     # A pass's shape, its real slots, and the real slot that each slot copies.
     packing: tuple[tuple[int, int], Tensor, Tensor] | None = None
 
 
-_thread = _Thread()
+_thread = _MatmulSettings()
 _tuners: dict[tuple[Any, ...], Autotuner] = {}
 
 
@@ -43,7 +43,8 @@ def _call(layer: nn.Linear, _: None, *args: Any, **kwargs: Any) -> Tensor:
     if not (_thread.active and len(args) == 1 and not kwargs and _takes(layer, args[0])):
         return layer._call_impl(*args, **kwargs)
     # The alias holds the storage, even if another thread replaces the weight's `.data`.
-    x, weight = args[0], layer.weight.detach()
+    weight = layer.weight.detach()
+    x = args[0]
     if _thread.packing is None or x.shape[:-1] != _thread.packing[0]:
         return _matmul(x, weight, layer.bias)
     (rows, width), real, copied = _thread.packing
@@ -75,7 +76,10 @@ def _matmul(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _is_plain(layer: nn.Module) -> bool:
-    """A quantized layer has another type, another weight or none; an offloaded one, a forward."""
+    """Whether the layer is a stock `nn.Linear` on the CPU, and large enough to be worth routing.
+
+    A quantized layer has another type, another weight or none; an offloaded one, a forward.
+    """
     return (
         type(layer) is nn.Linear
         and type(getattr(layer, "weight", None)) is nn.Parameter
@@ -113,10 +117,12 @@ def packed(lengths: list[int]) -> Iterator[None]:
 
     A slot of padding gets the result of its row's first slot, since zeros can turn into NaN.
     """
-    before, rows, width = _thread.packing, len(lengths), max(lengths)
+    before = _thread.packing
+    rows, width = len(lengths), max(lengths)
     # In a square pass, a layer that puts the sequence first would look like any other.
-    if min(lengths) < width != rows:
-        real, copied = list[int](), list[int]()
+    if min(lengths) < width and width != rows:
+        real: list[int] = []
+        copied: list[int] = []
         for row, length in enumerate(max(length, 1) for length in lengths):
             copied += [len(real) + (slot if slot < length else 0) for slot in range(width)]
             real += range(row * width, row * width + length)

@@ -20,8 +20,9 @@ def first_visible(lengths: list[int], window: int | None) -> int:
 def visible_slots(
     lengths: list[int], width: int, window: int | None, device: torch.device
 ) -> range:
-    """What a masked pass attends over."""
-    start, stop = first_visible(lengths, window), max(lengths) + width
+    """The slots that a masked pass attends over. On an accelerator, their number is aligned."""
+    start = first_visible(lengths, window)
+    stop = max(lengths) + width
     return range(start, stop if device.type == "cpu" else stop + (start - stop) % _ALIGNMENT)
 
 
@@ -42,8 +43,9 @@ class TreeMask:
         device: torch.device,
         columns: list[int] | None = None,
     ) -> None:
-        table, ends = np.zeros((5, len(trees), width), np.int64), np.array(lengths)[:, None]
-        padded = (Draft([0] * width, own.parents + [ROOT] * (width - len(own))) for own in trees)
+        table = np.zeros((5, len(trees), width), np.int64)
+        ends = np.array(lengths)[:, None]
+        padded = (Draft([0] * width, tree.parents + [ROOT] * (width - len(tree))) for tree in trees)
         table[:3] = np.array([(*tree.ranges(), tree.depths()) for tree in padded]).swapaxes(0, 1)
         depths = table[2]
         if window is not None:
@@ -51,10 +53,11 @@ class TreeMask:
             table[3] = ends + depths - reach
         table[2] += ends
         table[4] = ends + np.arange(width)
-        self._table, self._is_local = Upload(table[:, :, None], device), window is not None
+        self._table = Upload(table[:, :, None], device)
+        self._is_local = window is not None
 
     def build(self, visible: range, dtype: torch.dtype, nodes: Tensor | None = None) -> Tensor:
-        """[rows, 1, nodes, visible slots], for all nodes or for these [rows, some] of them.
+        """The mask [rows, 1, nodes, visible slots], for all nodes or for `nodes` [rows, some].
 
         It is additive: a boolean one is silently wrong under eager attention.
         """
@@ -62,14 +65,17 @@ class TreeMask:
         # before `first`.
         number, beyond, kept, first, slots = self._table.get().unsqueeze(2)
         asking, first = (
-            (each if nodes is None else each.gather(3, nodes[:, None, None])).mT
-            for each in (number, first)
+            (field if nodes is None else field.gather(3, nodes[:, None, None])).mT
+            for field in (number, first)
         )
         cache = torch.arange(visible.start, visible.stop, device=slots.device)
-        unseen, unrelated = cache >= slots[..., :1], (asking < number) | (asking >= beyond)
+        unseen = cache >= slots[..., :1]
+        unrelated = (asking < number) | (asking >= beyond)
         if self._is_local:
-            unseen, unrelated = unseen | (cache < first), unrelated | (kept < first)
-        lowest, shape = torch.finfo(dtype).min, unrelated.shape
+            unseen = unseen | (cache < first)
+            unrelated = unrelated | (kept < first)
+        lowest = torch.finfo(dtype).min
+        shape = unrelated.shape
         mask = unseen.to(dtype).mul_(lowest).expand(*shape[:3], -1)
         places = (slots - visible.start).expand(shape)
         return mask.scatter(3, places, unrelated.to(dtype).mul_(lowest))

@@ -10,10 +10,11 @@ from tests import tiny
 
 @pytest.mark.parametrize("mask_shape", [None, (2, 1, 5, 9), (2, 6, 5, 9), (2, 1, 1, 9)])
 def test_folded_queries_give_what_repeated_keys_would(mask_shape):
-    query, mask = torch.randn(2, 6, 5, 4), mask_shape and torch.randn(mask_shape)
+    query = torch.randn(2, 6, 5, 4)
+    mask = torch.randn(mask_shape) if mask_shape else None
     states = torch.randn(2, 2, 2, 12, 4)[:, :, :, :9]
     attend = torch.nn.functional.scaled_dot_product_attention
-    expected = attend(query, *(repeat_kv(own, 3) for own in states), mask, scale=0.3)
+    expected = attend(query, *(repeat_kv(heads, 3) for heads in states), mask, scale=0.3)
     torch.testing.assert_close(grouped_attention(query, *states, mask, scale=0.3), expected)
 
 
@@ -36,7 +37,7 @@ class Copies(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        is_new = not any(own.alias_info for own in function._schema.returns)
+        is_new = not any(returned.alias_info for returned in function._schema.returns)
         if is_new and isinstance(result, torch.Tensor) and result.shape[-1:] == (8,):
             self.largest = max(self.largest, result.numel())
         return result

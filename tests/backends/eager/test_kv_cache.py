@@ -25,7 +25,7 @@ def test_rows_hold_what_was_kept_through_joins_leaves_and_growth(seed):
         width = rng.randint(1, 30)
         cache.begin(width)
         states = [torch.randn(len(rows), heads, width, size) for heads, size in SHAPES]
-        seen = [cache.write(index, own, 0) for index, own in enumerate(states)]
+        seen = [cache.write(index, tensor, 0) for index, tensor in enumerate(states)]
         paths = [sorted(rng.sample(range(width), rng.randrange(width + 1))) for _ in rows]
         for (row, path), index in itertools.product(enumerate(paths), range(len(SHAPES))):
             held, new = rows[row][index], states[index][row]
@@ -70,5 +70,5 @@ def test_a_node_sees_its_row_and_its_ancestors_within_the_window(seed, window):
             path = [node]
             while path[0] < len(tree) and tree.parents[path[0]] != ROOT:
                 path.insert(0, tree.parents[path[0]])
-            slots = [*range(length), *(length + each for each in path)][-(window or 99) :]
+            slots = [*range(length), *(length + node for node in path)][-(window or 99) :]
             assert ((mask[row, 0, node] == 0).nonzero()[:, 0] + start).tolist() == slots

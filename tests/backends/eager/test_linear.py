@@ -148,12 +148,12 @@ def test_it_steps_aside_for_layers_that_are_not_plain():
         pass
 
     hooked = nn.Linear(128, 128)
-    hooked.forward = own = lambda x: x
+    hooked.forward = users_forward = lambda x: x
     others = [Quantized(128, 128), nn.Linear(128, 128, device="meta"), nn.Linear(128, 128).double()]
     with fast_linear.attached(nn.Sequential(hooked, *others)):
-        assert hooked.forward is own
+        assert hooked.forward is users_forward
         tiny.assert_unpatched(nn.Sequential(*others))
-    assert hooked.forward is own
+    assert hooked.forward is users_forward
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text", "mixtral"])

@@ -47,7 +47,9 @@ def runner_of(model, inputs, **settings):
     torch.testing.assert_close(ours.logits, expected.logits, atol=5e-4, rtol=0)
     more = {"max_new_tokens": 4, "input_ids": plain}
     more["attention_mask"] = torch.nn.functional.pad(inputs["attention_mask"], (0, 30), value=1)
-    texts = [model.generate(**more, **{tiny.CACHE: own[tiny.CACHE]}) for own in (ours, expected)]
+    texts = [
+        model.generate(**more, **{tiny.CACHE: output[tiny.CACHE]}) for output in (ours, expected)
+    ]
     assert texts[0].equal(texts[1]), "the cache that comes back can be used"
     return generator.last_stats.runner
 
@@ -75,7 +77,7 @@ def test_flash_attention_leaves_trees_to_sdpa_where_that_computes_the_same(
 ):
     def flash(module, query, keys, values, mask, scaling, softcap=None, **_):
         assert mask is None or mask.ndim == 2
-        keys, values = (own.repeat_interleave(2, 1) for own in (keys, values))
+        keys, values = (heads.repeat_interleave(2, 1) for heads in (keys, values))
         scores = query @ keys.mT * scaling
         scores = softcap * (scores / softcap).tanh() if softcap else scores
         later = torch.ones_like(scores, dtype=torch.bool).triu(keys.shape[2] - query.shape[2] + 1)
