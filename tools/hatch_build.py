@@ -15,7 +15,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class CompileHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         toolchain = runpy.run_path(str(Path(self.root, "tools", "toolchain.py")))
-        targets, chosen = toolchain["TARGETS"], os.environ.get("HF_HYBRID_SPEC_TARGET")
+        targets = toolchain["TARGETS"]
+        chosen = os.environ.get("HF_HYBRID_SPEC_TARGET")
         if chosen and chosen not in targets:
             raise ValueError(f"HF_HYBRID_SPEC_TARGET must be one of {[*targets]}, not {chosen!r}.")
         target = targets[chosen] if chosen else toolchain["host"]()

@@ -21,7 +21,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGE, CACHE = ROOT / "hf_hybrid_spec", ROOT / "build" / "native"
+PACKAGE = ROOT / "hf_hybrid_spec"
+CACHE = ROOT / "build" / "native"
 FLAGS = (
     *("-std=gnu11", "-O2", "-shared", "-fPIC", "-ffreestanding", "-fno-math-errno"),
     *("-fno-stack-protector", "-fno-strict-aliasing"),
@@ -54,15 +55,17 @@ TARGETS = {
 
 
 def host() -> Target:
-    """A system that gets no wheel from us builds its own, with the narrowest vectors."""
+    """The target for this system. One that gets no wheel from us builds its own."""
     tag = sysconfig.get_platform().replace("-", "_").replace(".", "_")
     suffix = {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
-    cpus = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(machine := platform.machine().lower())
-    return TARGETS.get(f"{sys.platform}-{machine}", Target("native", tag, cpus or X86[:1], suffix))
+    machine = platform.machine().lower()
+    # An unknown processor gets the narrowest vectors.
+    cpus = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}.get(machine, ("baseline",))
+    return TARGETS.get(f"{sys.platform}-{machine}", Target("native", tag, cpus, suffix))
 
 
 def names(target: Target) -> list[str]:
-    """Of all the libraries in a wheel."""
+    """The names of all the libraries in a wheel."""
     return ["drafting", *(f"kernels-{dtype}-{cpu}" for dtype in DTYPES for cpu in target.cpus)]
 
 
@@ -76,19 +79,25 @@ def built(
 
     `compiler` is a command that stands in for Zig. It builds for the host, with `FLAGS` alone.
     """
-    target, (kind, *variant) = target or host(), name.split("-")
+    target = target or host()
+    kind, *variant = name.split("-")
     if kind == "drafting":
-        folder, flags = PACKAGE / "policy" / "native", ["-mcpu=baseline"]
+        folder = PACKAGE / "policy" / "native"
         structs = folder / "structs.py"
+        flags = ["-mcpu=baseline"]
     else:
-        folder, structs = KERNELS / "csrc", KERNELS / "structs.py"
+        folder = KERNELS / "csrc"
+        structs = KERNELS / "structs.py"
         flags = [f"-D{variant[0].upper()}", f"-mcpu={variant[1]}", *KERNEL_FLAGS]
+    flags += ["-target", target.triple, *options]
     # A DLL must be linked against all that it needs, such as the code that probes the stack.
-    flags += ["-target", target.triple, *options, *["-nostdlib"] * (target.suffix != ".dll")]
+    if target.suffix != ".dll":
+        flags.append("-nostdlib")
     unit = _translation_unit(structs)
     sources = [path.read_bytes() for path in sorted(folder.glob("*.[ch]"))]
     digest = hashlib.sha256(repr((unit, sources, FLAGS, flags)).encode()).hexdigest()[:16]
-    if (path := CACHE / digest / f"{name}{target.suffix}").exists():
+    path = CACHE / digest / f"{name}{target.suffix}"
+    if path.exists():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=CACHE, ignore_cleanup_errors=True) as scratch:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-_CGROUPS, _MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
 # By version of cgroups: the files of a group's limit and of its use, and the entry of memory.stat
 # for the part of that use which the kernel can take back.
 _MEMORY = {
@@ -42,10 +43,13 @@ def cpu_quota() -> float:
 
 @contextmanager
 def within_cpu_quota() -> Iterator[None]:
-    """PyTorch counts the host's cores. Threads beyond the quota would spend it waiting for each
+    """Gives PyTorch no more threads than the quota has cores.
+
+    PyTorch counts the host's cores. Threads beyond the quota would spend it waiting for each
     other, and the whole process would then be paused.
     """
-    before, quota = torch.get_num_threads(), cpu_quota()
+    before = torch.get_num_threads()
+    quota = cpu_quota()
     if before <= quota:
         yield
         return
@@ -58,8 +62,16 @@ def within_cpu_quota() -> Iterator[None]:
 
 def _groups(controller: str) -> Iterator[tuple[int, Path]]:
     """The version and the folder of each group that holds this process. They nest."""
-    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
+    if not _MEMBERSHIPS.exists():
+        return
+    for line in _MEMBERSHIPS.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            root, group = _CGROUPS / (controller if controllers else ""), Path(name.lstrip("/"))
-            yield from ((1 if controllers else 2, root / own) for own in (group, *group.parents))
+        if not controllers:
+            version, root = 2, _CGROUPS
+        elif controller in controllers.split(","):
+            version, root = 1, _CGROUPS / controller
+        else:
+            continue
+        innermost = Path(name.lstrip("/"))
+        for group in innermost, *innermost.parents:
+            yield version, root / group

@@ -15,11 +15,15 @@ _SUFFIX = {"darwin": ".dylib", "win32": ".dll"}.get(sys.platform, ".so")
 
 
 def load(name: str, structs: Mapping[str, Any]) -> ctypes.CDLL:
-    """`structs` are the globals of the module that declares the library's structures."""
+    """Opens a library, and raises OSError unless it lays out its structures as Python does.
+
+    `structs` are the globals of the module that declares those structures.
+    """
     library = open_library(name)
     library.layout.restype = ctypes.c_int64
     for index, (question, expected) in enumerate(layout_of(structs).items()):
-        if (found := library.layout(index)) != expected:
+        found = library.layout(index)
+        if found != expected:
             raise OSError(
                 f"In the compiled library {name}, {question} is {found}, but Python expects "
                 f"{expected}. Install hf-hybrid-spec again."
@@ -28,7 +32,7 @@ def load(name: str, structs: Mapping[str, Any]) -> ctypes.CDLL:
 
 
 def open_library(name: str) -> ctypes.CDLL:
-    """A wheel has the libraries. A clone has their sources, and compiles those that changed."""
+    """Opens a wheel's library. A clone has the sources instead, and compiles those that changed."""
     if (_HERE.parent / "policy" / "native" / "library.c").exists():
         toolchain = runpy.run_path(str(_HERE.parents[1] / "tools" / "toolchain.py"))
         return ctypes.CDLL(str(toolchain["built"](name)))

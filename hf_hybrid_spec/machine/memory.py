@@ -26,26 +26,33 @@ holders: WeakSet[Holder] = WeakSet()
 def give_back(nbytes: float = float("inf")) -> bool:
     """Free this much, from the smallest holder up. Returns whether any held some."""
     held = False
-    for holder in sorted(holders, key=lambda own: own.nbytes):
-        held, before = held or holder.nbytes > 0, holder.nbytes
+    for holder in sorted(holders, key=lambda holder: holder.nbytes):
+        before = holder.nbytes
+        held = held or before > 0
         holder.shrink(max(before - nbytes, 0))
         nbytes -= before - holder.nbytes
     return held
 
 
 def make_room(device: torch.device, nbytes: int) -> None:
-    """A process that runs out of host memory is killed, and gets no error to recover from."""
-    if any(own.nbytes for own in list(holders)) and (lack := nbytes - free_bytes(device)) > 0:
+    """Shrinks the holders until the device has `nbytes` free, as far as they can.
+
+    A process that runs out of host memory is killed, and gets no error to recover from.
+    """
+    if not any(holder.nbytes for holder in list(holders)):
+        return
+    lack = nbytes - free_bytes(device)
+    if lack > 0:
         give_back(lack)
 
 
 def mapped_bytes() -> int:
-    """Of the files that this process has mapped, such as weights. Linux counts them as free."""
+    """The memory of this process's mapped files, such as weights. Linux counts it as free."""
     return getattr(psutil.Process().memory_info(), "shared", 0)
 
 
 def free_bytes(device: torch.device) -> int:
-    """Counting what PyTorch has reserved and does not use, and within a container's limit."""
+    """The device's free memory, within a container's limit, with PyTorch's unused reserve."""
     backend = torch.get_device_module(device)
     if device.type != "cpu" and hasattr(backend, "mem_get_info"):
         unused = backend.memory_reserved(device) - backend.memory_allocated(device)
@@ -55,11 +62,11 @@ def free_bytes(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator, and that of MPS, raise a plain RuntimeError."""
-    words = ("can't allocate memory", "out of memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(each in str(error) for each in words)
-    )
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # The CPU's allocator, and that of MPS, raise a plain RuntimeError.
+    phrases = ("can't allocate memory", "out of memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
 
 
 def pin(tensor: Tensor) -> Tensor | None:

@@ -47,7 +47,7 @@ def output(clone, *arguments):
 
 
 def test_a_clone_compiles_what_has_changed_and_nothing_else(clone):
-    assert [own.communicate()[0] for own in [start(clone), start(clone)]] == ["42\n"] * 2
+    assert [process.communicate()[0] for process in [start(clone), start(clone)]] == ["42\n"] * 2
     assert output(clone, "no compiler") == "42\n"
     edit(clone, "library.c", "42", "43")
     assert "pip install ziglang" in output(clone, "no compiler")
@@ -76,6 +76,6 @@ def test_without_its_kernels_a_process_goes_on(monkeypatch, caplog):
 
 
 def test_a_wheel_has_every_library_that_may_be_asked_for():
-    extended = {own for _, own in native.DOT_PRODUCTS.values()}
+    extended = {cpu for _, cpu in native.DOT_PRODUCTS.values()}
     assert {*toolchain.X86, *toolchain.ARM} == {"baseline", *native.CPUS.values(), *extended}
     assert {*toolchain.DTYPES} == {*native.DTYPES.values()}
