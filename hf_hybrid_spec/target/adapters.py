@@ -12,7 +12,7 @@ _SECOND_COPIES = (".modules_to_save.", ".original_module.")  # PEFT may save an 
 
 
 def add_adapter(model: Any, name: str) -> None:
-    """Its layers are left inside the model, and unmerged."""
+    """Loads the adapter `name` into the model, where its layers stay unmerged."""
     peft = import_extra("peft", "peft")
     config = peft.PeftConfig.from_pretrained(name)
     if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
@@ -37,7 +37,10 @@ def add_adapter(model: Any, name: str) -> None:
 
 
 def check_keys(unexpected: Collection[str], missing: Collection[str]) -> None:
-    """PEFT would go on, and the answers would be the base model's, or those of random weights."""
+    """Raises if an adapter's weights do not match the layers that its config names.
+
+    PEFT would go on, and the answers would be the base model's, or those of random weights.
+    """
     unexpected = [key for key in unexpected if not any(part in key for part in _SECOND_COPIES)]
     if unexpected:
         raise ValueError(
@@ -51,7 +54,10 @@ def check_keys(unexpected: Collection[str], missing: Collection[str]) -> None:
 
 
 def _was_trained_on_text_part(model: Any, keys: Collection[str]) -> bool:
-    """A checkpoint with a vision tower also loads as a class without it, which has shorter keys."""
+    """Whether an adapter with these keys was trained on the model without its vision tower.
+
+    A checkpoint with a vision tower also loads as a class without it, which has shorter keys.
+    """
     decoder = model.get_decoder()
     if model.config.get_text_config(decoder=True) is model.config or decoder is model.base_model:
         return False

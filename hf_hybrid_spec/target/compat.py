@@ -47,8 +47,9 @@ def is_missing(found: Any) -> bool:
 
 
 def require(*found: Any) -> None:
-    for each in filter(is_missing, found):
-        raise Incompatible(each.__name__)
+    for definition in found:
+        if is_missing(definition):
+            raise Incompatible(definition.__name__)
 
 
 def llama(name: str) -> Any:
@@ -68,7 +69,7 @@ def is_speech_model(model_type: Any) -> bool:
 
 
 def response_template(model_type: str) -> Any:
-    """The one that Transformers' server has for a family whose tokenizers bring none, or None."""
+    """The template that Transformers' server uses where a family's tokenizers have none, if any."""
     known = _find("cli.serving.utils", "_RESPONSE_TEMPLATE_FALLBACKS")
     families = known.items() if isinstance(known, Mapping) else ()
     return next((template for types, template in families if model_type in types), None)
@@ -128,7 +129,10 @@ def _takes(name: str, function: Any) -> bool:
 
 
 def _call(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-    """An error from deep inside the method is about the user's arguments, not about ours."""
+    """Calls a private method, and raises `Incompatible` if it is gone or takes other arguments.
+
+    An error from deep inside the method is about the user's arguments, not about ours.
+    """
     try:
         return getattr(owner, name)(*args, **kwargs)
     except (TypeError, AttributeError) as error:
@@ -152,7 +156,7 @@ def default_setting(config: Any, name: str) -> Any:
 
 
 def pad_token(config: Any) -> int | None:
-    """Of a config that generate() has prepared."""
+    """The padding token of a config that generate() has prepared, or None if it has none."""
     if not hasattr(config, "_pad_token_tensor"):
         raise Incompatible("_pad_token_tensor")
     return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
@@ -183,7 +187,7 @@ def prefill(model: Any, ids: Any, config: Any, inputs: dict[str, Any]) -> Any:
 
 
 def decode_plainly(model: Any, ids: Any, *arguments: Any, **inputs: Any) -> Any:
-    """Transformers' own loop, on the processors, criteria, config and streamer, in that order."""
+    """Runs Transformers' loop. `arguments` are the processors, criteria, config and streamer."""
     return model._sample(ids, **dict(zip(_SAMPLE_ARGUMENTS, arguments, strict=True)), **inputs)
 
 
@@ -217,7 +221,7 @@ def supports_sdpa(model: Any) -> bool:
 
 
 def attention_functions() -> dict[str, Any]:
-    """By implementation, for all models."""
+    """The table of attention functions that all models share, by the implementation's name."""
     return getattr(transformers.AttentionInterface, "_global_mapping", {})
 
 
@@ -238,7 +242,7 @@ def experts_function(config: Any) -> Any:
 
 
 def rope_frequencies(config: Any, kind: str, length: int) -> Any:
-    """For a text of this length."""
+    """The inverse frequencies that this `kind` of RoPE has for a text of this length."""
     return _find("modeling_rope_utils", "ROPE_INIT_FUNCTIONS")[kind](config, seq_len=length)[0]
 
 

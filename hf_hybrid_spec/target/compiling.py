@@ -22,7 +22,9 @@ from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.patches import CALL, is_compiled, unpatched
 
 _WARM_UP = 2  # passes of a new shape: one compiles or warms up, and one records a CUDA graph
-_lock, _stance, _eager = threading.Lock(), ExitStack(), set[object]()
+_lock = threading.Lock()
+_stance = ExitStack()
+_eager_users: set[object] = set()
 
 
 def compiled_part(model: Any) -> Any:
@@ -35,18 +37,21 @@ def compiled_part(model: Any) -> Any:
 
 @contextmanager
 def eagerly() -> Iterator[None]:
-    """PyTorch's switch is for the whole process, so the last thread to leave turns it back."""
+    """Makes compiled functions run eagerly.
+
+    PyTorch's switch is for the whole process, so the last thread to leave turns it back.
+    """
     user = object()
     try:
         with _lock:
-            if not _eager:
+            if not _eager_users:
                 _stance.enter_context(torch.compiler.set_stance("force_eager"))
-            _eager.add(user)
+            _eager_users.add(user)
         yield
     finally:
         with _lock:
-            _eager.discard(user)
-            if not _eager:
+            _eager_users.discard(user)
+            if not _eager_users:
                 _stance.close()
 
 
@@ -84,7 +89,9 @@ class CompiledCall:
 
     def __init__(self, module: Any, compiler: Any, states: tuple[int, ...]) -> None:
         """`states` are the indices of the hidden states that are wanted too."""
-        self._module, self._compiler, self._states = module, compiler, states
+        self._module = module
+        self._compiler = compiler
+        self._states = states
         if states:  # the model would do this in its next pass, under a lock that cannot be traced
             compat.install_capturing_hooks(module.get_decoder())
         text = module.config.get_text_config(decoder=True)
@@ -107,9 +114,12 @@ class CompiledCall:
                 value = inputs[name] = value.clone(memory_format=torch.contiguous_format)
                 self.vary(value, value.ndim - 2, value.ndim - 1)
                 rows, width = value.shape[-2:]
-        inputs |= {"logits_to_keep": 0} if "logits_to_keep" in inputs else {}
-        inputs |= {"output_hidden_states": True} if self._states else {}
-        inputs |= {"tie_last_hidden_states": False} if self._wants_last else {}  # before its norm
+        if "logits_to_keep" in inputs:
+            inputs["logits_to_keep"] = 0
+        if self._states:
+            inputs["output_hidden_states"] = True
+        if self._wants_last:
+            inputs["tie_last_hidden_states"] = False  # the last state before its norm
         shape = rows, width, self.slots, self._states
         key = (rows > 1, width > 1, self._states) if self._is_dynamic else shape
         if key not in self._compiled:

@@ -11,13 +11,15 @@ from contextlib import contextmanager
 import torch
 from torch.backends import cuda
 
-_lock, _users = threading.Lock(), set[object]()
+_lock = threading.Lock()
+_users: set[object] = set()
 
 
 @contextmanager
 def avoided(device: torch.device) -> Iterator[None]:
-    """PyTorch's switch is for the whole process, so the last thread to leave turns it on again.
+    """Turns cuDNN's attention off, unless `device` is the CPU.
 
+    PyTorch's switch is for the whole process, so the last thread to leave turns it on again.
     It is left alone if the user has turned it off, or the kernel that would take its place.
     """
     user = object()

@@ -1,4 +1,4 @@
-"""What a belief about a model rests on. When this changes, the belief is dropped."""
+"""Fingerprints of a model, to tell when a cached result no longer holds."""
 
 import ctypes
 import enum
@@ -48,7 +48,8 @@ class Structure:
 
 
 def structure_of(model: Any) -> Structure:
-    code, unreadable = provenance_of(model), None
+    code = provenance_of(model)
+    unreadable = None
     reader = _SettingsReader(by_version=code.foreign is not None)
     key: list[Any] = [handle for table in global_hook_tables() for handle in table]
     kind = model.device.type
@@ -58,7 +59,8 @@ def structure_of(model: Any) -> Structure:
         key += type(module).__qualname__, len(module._modules)
         key += [handle for table in hook_tables(module) for handle in table]
         for name in sorted(vars(module).keys() - _BOOKKEEPING - _SCRATCH):
-            if type(value := vars(module)[name]) in _BUILT_IN:
+            value = vars(module)[name]
+            if type(value) in _BUILT_IN:
                 key += name, value
             # An object that the code never mentions, such as a tokenizer, is not a setting.
             elif name in code.names or code.foreign or isinstance(value, (Tensor, *_SCALARS)):
@@ -68,7 +70,7 @@ def structure_of(model: Any) -> Structure:
         # bitsandbytes keeps the scales of a quantized weight among that weight's attributes.
         for weight in module._parameters.values():
             if isinstance(weight, nn.Parameter) and not hasattr(weight, "__tensor_flatten__"):
-                key += [reader.read(own) for own in vars(weight).values() if _holds_scales(own)]
+                key += map(reader.read, filter(_holds_scales, vars(weight).values()))
         if code.foreign:
             key.append(reader.read(type(module).forward))
     if code.foreign:
@@ -87,7 +89,8 @@ class _SettingsReader:
     def __init__(self, by_version: bool) -> None:
         """With `by_version`, a write to a tensor changes the result, for want of a checksum."""
         self.tensors: list[Tensor] = []
-        self.has_failed, self._by_version = False, by_version
+        self.has_failed = False
+        self._by_version = by_version
         self._seen: dict[int, tuple[int, Any]] = {}  # by id: its number, and itself
 
     def read(self, value: Any, depth: int = _MAX_DEPTH) -> Any:
@@ -124,11 +127,14 @@ class _SettingsReader:
         is_known = not is_foreign(type(value)) or hasattr(value, "get_text_config")
         if not (is_known and hasattr(value, "__dict__")):
             return None
-        return [item for item in vars(value).items() if item[0] not in _SCRATCH]
+        return [(name, part) for name, part in vars(value).items() if name not in _SCRATCH]
 
 
 def checksum(model: Any, others: Iterable[Tensor] = ()) -> bytes | None:
-    """Of all the weights, as writing to `.data` leaves no other trace. None if unreadable."""
+    """A hash of the model's weights and buffers and of `others`, or None if one cannot be read.
+
+    It reads every byte, since writing to `.data` leaves no other trace.
+    """
     try:
         return _checksum(model, others)
     except (RuntimeError, TypeError, AttributeError):  # a kind of tensor that hides its bytes
@@ -136,7 +142,8 @@ def checksum(model: Any, others: Iterable[Tensor] = ()) -> bytes | None:
 
 
 def _checksum(model: Any, others: Iterable[Tensor]) -> bytes | None:
-    tensors, pinned = [*model.parameters(), *model.buffers(), *others], {}
+    tensors = [*model.parameters(), *model.buffers(), *others]
+    pinned = {}
     elsewhere = defaultdict[torch.device, list[Tensor]](list)
     for tensor in tensors:
         if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight is made of plain tensors
@@ -149,26 +156,30 @@ def _checksum(model: Any, others: Iterable[Tensor]) -> bytes | None:
             elsewhere[tensor.device].append(tensor)
     digest = xxh3_128(repr([(t.dtype, t.shape, t.device) for t in tensors]).encode())
     digest.update(_hash_of_memory([*pinned]))
-    for device, own in elsewhere.items():
+    for device, on_device in elsewhere.items():
         with torch._C.DisableTorchFunctionSubclass():
-            own = [tensor.detach().contiguous() for tensor in own]
-            runs, order = adjacent_runs(own) if device.type == "cuda" else (own, [])
+            contiguous = [tensor.detach().contiguous() for tensor in on_device]
+            runs, order = adjacent_runs(contiguous) if device.type == "cuda" else (contiguous, [])
             sums = torch.cat([part for run in runs for part in _row_and_column_sums(run)])
         digest.update(repr(order).encode() + sums.cpu().numpy().tobytes())
     return digest.digest()
 
 
 def _hash_of_memory(spans: list[tuple[int, int]]) -> bytes:
-    """Each span is an address and a size. One thread hashes slower than memory can be read."""
+    """Hashes each span of memory, which is an address and a size.
 
-    def hashed(own: list[tuple[int, int]]) -> list[bytes]:
-        return [xxh3_128((ctypes.c_char * size).from_address(at)).digest() for at, size in own]
+    Threads share the work, since one hashes slower than memory can be read.
+    """
+
+    def hashed(share: list[tuple[int, int]]) -> bytes:
+        arrays = ((ctypes.c_char * size).from_address(address) for address, size in share)
+        return b"".join(xxh3_128(array).digest() for array in arrays)
 
     if sum(size for _, size in spans) < _MIN_SHARED_BYTES:
-        return b"".join(hashed(spans))
+        return hashed(spans)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        shares = pool.map(hashed, (spans[first : first + 8] for first in range(0, len(spans), 8)))
-        return b"".join(own for share in shares for own in share)
+        shares = (spans[first : first + 8] for first in range(0, len(spans), 8))
+        return b"".join(pool.map(hashed, shares))
 
 
 def adjacent_runs(tensors: list[Tensor]) -> tuple[list[Tensor], list[int]]:
@@ -178,18 +189,22 @@ def adjacent_runs(tensors: list[Tensor]) -> tuple[list[Tensor], list[int]]:
     borrow the tensors' memory.
     """
     order = sorted(range(len(tensors)), key=lambda index: tensors[index].data_ptr())
-    spans, device = list[list[int]](), tensors[0].device
+    device = tensors[0].device
+    spans: list[list[int]] = []  # each an address and a size
     for tensor in (tensors[index] for index in order):
         if spans and sum(spans[-1]) == tensor.data_ptr():
             spans[-1][1] += tensor.nbytes
         else:
             spans.append([tensor.data_ptr(), tensor.nbytes])
-    storages = (torch._C._construct_storage_from_data_pointer(at, device, n) for at, n in spans)
-    return [torch.empty(0, dtype=torch.uint8, device=device).set_(own) for own in storages], order
+    runs = []
+    for address, size in spans:
+        storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+        runs.append(torch.empty(0, dtype=torch.uint8, device=device).set_(storage))
+    return runs, order
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """Of a subclass of Parameter, such as those of bitsandbytes, the tensor that it wraps."""
+    """Unwraps a Parameter, which may be of a subclass such as those of bitsandbytes."""
     return tensor.data if isinstance(tensor, nn.Parameter) else tensor
 
 

@@ -22,7 +22,7 @@ _DATA = Tensor | bool | int | float | str | None
 
 
 class Names(NamedTuple):
-    """Of the arguments that describe the text being written."""
+    """The names of the arguments that describe the text being written."""
 
     ids: str = "input_ids"
     mask: str = "attention_mask"
@@ -30,7 +30,8 @@ class Names(NamedTuple):
 
     @classmethod
     def of(cls, module: Any) -> "Names":
-        return cls(*("decoder_" * module.config.is_encoder_decoder + name for name in cls()))
+        prefix = "decoder_" if module.config.is_encoder_decoder else ""
+        return cls(*(prefix + name for name in cls()))
 
     def others(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The inputs that hold something, and are none of these, the cache or its settings."""
@@ -43,7 +44,10 @@ class Names(NamedTuple):
 
 @dataclass(frozen=True)
 class ExtraInputs:
-    """A row's id is its index in the call. The probe's rows wrap around."""
+    """A call's inputs beside its tokens, as its prefill and its steps get them.
+
+    A row's id is its index in the call. The probe's rows wrap around.
+    """
 
     rows: int = 1
     prompt: dict[str, Any] = field(default_factory=dict)  # as the prefill gets them
@@ -61,9 +65,11 @@ class ExtraInputs:
     def of(
         cls, module: Any, ids: Tensor, inputs: dict[str, Any], source: Tensor | None = None
     ) -> "ExtraInputs":
-        """From what generate() has prepared."""
-        names, offsets = Names.of(module), None
-        prompt, positions = names.others(inputs), inputs.get(names.positions)
+        """Sorts the inputs that generate() has prepared."""
+        names = Names.of(module)
+        prompt = names.others(inputs)
+        positions = inputs.get(names.positions)
+        offsets = None
         if positions is not None and positions.ndim == 3:
             offsets = (positions - positions[-1])[..., -1:].expand(-1, len(ids), -1)
         types = {
@@ -80,7 +86,7 @@ class ExtraInputs:
 
     @cached_property
     def signature(self) -> Hashable:
-        """What a probe's verdict depends on."""
+        """A key that holds all about these inputs that a probe's verdict depends on."""
         values = {name: self.steps[name] for name in self.token_axes}
         values |= {f"last {name}": value[:, -1] for name, value in self.types.items()}
         return (
@@ -93,15 +99,16 @@ class ExtraInputs:
     def for_pass(self, rows: Sequence[Id], width: int) -> dict[str, Any]:
         steps = self.select(self.steps, rows)
         return steps | {
-            name: _widened(steps[name], n, width) for name, n in self.token_axes.items()
+            name: _widened(steps[name], axis, width) for name, axis in self.token_axes.items()
         }
 
     def constant(self, rows: Sequence[Id]) -> dict[str, Any]:
-        """Those that every pass gets unchanged."""
-        return self.select({n: v for n, v in self.steps.items() if n not in self.token_axes}, rows)
+        """The inputs that every pass gets unchanged."""
+        steps = {name: value for name, value in self.steps.items() if name not in self.token_axes}
+        return self.select(steps, rows)
 
     def laid_out(self, positions: Tensor, rows: Sequence[Id]) -> Tensor:
-        """Positions [rows, width] with all the axes that the model counts."""
+        """Gives positions [rows, width] all the axes that the model counts."""
         if self.offsets is None:
             return positions
         offsets = self.offsets if self._are_all(rows) else self.offsets[:, self._indices(rows)]
@@ -111,9 +118,11 @@ class ExtraInputs:
         if not inputs or self._are_all(rows):
             return inputs
         indices = self._indices(rows)
-        return tree_map_only(
-            Tensor, lambda own: own[indices] if own.shape[:1] == (self.rows,) else own, inputs
-        )
+
+        def rows_of(tensor: Tensor) -> Tensor:
+            return tensor[indices] if tensor.shape[:1] == (self.rows,) else tensor
+
+        return tree_map_only(Tensor, rows_of, inputs)
 
     def _are_all(self, rows: Sequence[Id]) -> bool:
         return list(rows) == list(range(self.rows))
@@ -128,11 +137,13 @@ NO_EXTRA = ExtraInputs()
 def _foresee(
     module: Any, ids: Tensor, inputs: dict[str, Any], extra: dict[str, Any]
 ) -> dict[str, Any]:
-    """The fields about steps, from the arguments of a pass of one token and of a pass of two."""
+    """The fields of `ExtraInputs` about steps, found by preparing passes of one token and two."""
     for name, value in extra.items():  # an iterator, say, would be used up here
         if not all(isinstance(part, _DATA) for part in tree_leaves(value)):
             return {"unforeseeable": name}
-    names, inputs, found = Names.of(module), dict(inputs), []
+    names = Names.of(module)
+    inputs = dict(inputs)
+    found = []
     try:
         for width in (1, 2):
             inputs = compat.inputs_after(module, compat.CausalLMOutput(), inputs)
@@ -145,17 +156,18 @@ def _foresee(
             found.append((names.others(inputs), names.others(step)))
     except Exception:  # they need the outputs of a real pass
         return {"unforeseeable": next(iter(extra))}
-    (held, one), (_, two) = found
+    (held, one_token), (_, two_tokens) = found
     token_axes = {}
-    for name in one | two:
-        first, second = one.get(name), two.get(name)
+    for name in one_token | two_tokens:
+        first, second = one_token.get(name), two_tokens.get(name)
         if isinstance(first, Tensor) and isinstance(second, Tensor):
             for axis, sizes in enumerate(zip(first.shape, second.shape, strict=False)):
                 if sizes == (1, 2):
-                    first, token_axes[name] = _widened(first, axis, 2), axis
+                    first = _widened(first, axis, 2)
+                    token_axes[name] = axis
         if not is_same(first, second):
             return {"unforeseeable": name}
-    return {"held": held, "steps": one, "token_axes": token_axes}
+    return {"held": held, "steps": one_token, "token_axes": token_axes}
 
 
 def _widened(tensor: Tensor, axis: int, width: int) -> Tensor:

@@ -51,7 +51,7 @@ def loading(argument: str, name: str) -> Iterator[None]:
 
 def load_tokenizer(name: str, argument: str = "--model") -> Any:
     with loading(argument, name):
-        home = name if stored_config(name, _TOKENIZER) else base_of(name) or name
+        home = name if stored_config(name, _TOKENIZER) else (base_of(name) or name)
         tokenizer = AutoTokenizer.from_pretrained(home, trust_remote_code=False)
         if not has_vocabulary(tokenizer):
             raise ValueError("it has no tokenizer")
@@ -65,7 +65,7 @@ def load_config(name: str) -> Any:
 
 
 def stored_config(name: str, file: str = hub.CONFIG) -> dict[str, Any]:
-    """One of its JSON files. If that cannot be read, whatever loads the name next says why."""
+    """One of a checkpoint's JSON files. It is empty if unreadable, and loading then says why."""
     try:
         return dict(json.loads((hub.download(name, [file]) / file).read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -78,9 +78,13 @@ def base_of(name: str) -> str | None:
     A folder that holds both an adapter and a model's weights is one that Transformers loads whole.
     """
     has_weights = any(any(Path(name).glob(pattern)) for pattern in _WEIGHTS)
-    if has_weights or not (adapter := stored_config(name, _ADAPTER)):
+    if has_weights:
         return None
-    if not (base := adapter.get("base_model_name_or_path")):
+    adapter = stored_config(name, _ADAPTER)
+    if not adapter:
+        return None
+    base = adapter.get("base_model_name_or_path")
+    if not base:
         raise ValueError(f"its {_ADAPTER} has no `base_model_name_or_path`; add it")
     if not stored_config(base):
         raise ValueError(f"it adapts {base!r}, which cannot be found; correct its {_ADAPTER}")
@@ -90,14 +94,14 @@ def base_of(name: str) -> str | None:
 def load_model(
     name: str, argument: str, dtype: str | None, device: str | None, auto: Any = None
 ) -> Any:
-    """`auto` is the class that loads it, if that is not the checkpoint's own."""
+    """Loads a model or an adapter, by the class `auto` or else by the checkpoint's own."""
     place = pick_device(device)
     with loading(argument, name):
         base = base_of(name)
         model = _checkpoint(base or name, pick_dtype(dtype, str(place)), place, auto)
         if base is not None:
             add_adapter(model, name)
-            _with_own_settings(model, name)
+            _with_generation_config(model, name)
         return model
 
 
@@ -113,7 +117,7 @@ def weights_digest(name: str) -> str:
 
 
 def _weight_files(name: str) -> list[Path]:
-    """Transformers reads the older format only where there is no other."""
+    """The files that Transformers reads, which are `.bin` only where there are no safetensors."""
     for patterns in _WEIGHT_FILES:
         folder = hub.download(name, list(patterns))
         if paths := sorted(path for pattern in patterns for path in folder.glob(pattern)):
@@ -133,7 +137,7 @@ def _checkpoint(name: str, dtype: str, place: torch.device, auto: Any) -> Any:
     if stored_config(name, _QUANTO_MAP):  # Transformers cannot read these; they keep their dtype
         quanto = import_extra("optimum.quanto", "quanto")
         model = quanto.QuantizedModelForCausalLM.from_pretrained(name, trust_remote_code=False)
-        return _with_own_settings(model._wrapped, name).to(place)
+        return _with_generation_config(model._wrapped, name).to(place)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
     is_quantized = bool(stored_config(name).get("quantization_config"))
     if is_quantized:  # such a model may refuse to be moved
@@ -145,7 +149,7 @@ def _checkpoint(name: str, dtype: str, place: torch.device, auto: Any) -> Any:
     return model if is_quantized else model.to(place)
 
 
-def _with_own_settings(model: Any, name: str) -> Any:
+def _with_generation_config(model: Any, name: str) -> Any:
     if stored_config(name, _GENERATION):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model
@@ -157,8 +161,9 @@ def pick_dtype(name: str | None, device: str) -> str:
 
 def pick_device(name: str | None) -> torch.device:
     if name is None:
-        accelerated = torch.accelerator.is_available()
-        return (accelerated and torch.accelerator.current_accelerator()) or torch.device("cpu")
+        if not torch.accelerator.is_available():
+            return torch.device("cpu")
+        return torch.accelerator.current_accelerator() or torch.device("cpu")
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

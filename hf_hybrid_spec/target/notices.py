@@ -21,16 +21,19 @@ class Refusal(Exception):
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """The warning points at the user's own line, however many libraries lie between."""
+    """Gives a warning that points at the user's own line, however many libraries lie between."""
     if (given := given_warnings.get()) is not None:
         if message in given:
             return
         given.add(message)
-    frame, level = inspect.currentframe(), 1
-    while (
-        frame and frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES
-    ):
-        frame, level = frame.f_back, level + 1
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_back:
+        package = frame.f_globals.get("__name__", "").split(".")[0]
+        if package not in _LIBRARIES:
+            break
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, category, level)
 
 

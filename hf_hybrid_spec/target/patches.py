@@ -19,7 +19,8 @@ class Patch:
     """Calls `function` with what it replaced, or None, and then the arguments."""
 
     def __init__(self, function: Callable[..., Any], original: Any) -> None:
-        self.function, self.original = function, original
+        self.function = function
+        self.original = original
         self.users: set[object] = set()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -35,18 +36,22 @@ def unpatched(value: Any) -> Any:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    own = unpatched(vars(module).get(CALL))
-    return own is not None or hasattr(module.forward, "get_compiler_config")
+    compiled_call = unpatched(vars(module).get(CALL))
+    return compiled_call is not None or hasattr(module.forward, "get_compiler_config")
 
 
 @contextmanager
 def patched(patches: Iterable[tuple[Place, Callable[..., Any]]]) -> Iterator[None]:
-    """Threads share a place's patch, so its function must look at the thread that it runs in."""
-    user, mine = object(), list[tuple[Place, Patch]]()
+    """Puts a `Patch` of each function in its place, until the last user of that place leaves.
+
+    Threads share a place's patch, so its function must look at the thread that it runs in.
+    """
+    user = object()
+    applied: list[tuple[Place, Patch]] = []
 
     def undo() -> None:
         with _lock:
-            for (holder, key), patch in mine:
+            for (holder, key), patch in applied:
                 patch.users.discard(user)
                 if not patch.users and holder.get(key) is patch:
                     if patch.original is None:
@@ -59,7 +64,7 @@ def patched(patches: Iterable[tuple[Place, Callable[..., Any]]]) -> Iterator[Non
             for (holder, key), function in patches:
                 held = holder.get(key)
                 patch = held if type(held) is Patch else Patch(function, held)
-                mine.append(((holder, key), patch))
+                applied.append(((holder, key), patch))
                 patch.users.add(user)
                 holder[key] = patch
         yield

@@ -37,7 +37,7 @@ class Prompts:
 
     @cached_property
     def mask(self) -> Tensor:
-        """Boolean, on the CPU. It is wider than the ids if they leave out text that is cached."""
+        """The boolean mask, on the CPU. It is wider than the ids if they leave out cached text."""
         mask = self.inputs.get(self.names.mask)
         return (torch.ones_like(self.ids) if mask is None else mask).cpu() != 0
 
@@ -76,14 +76,16 @@ class Prompts:
 
     def source_texts(self, vocab_size: int) -> list[list[int]]:
         """For each row, the tokens that an encoder has read. They are none if it read no text."""
-        source, mask, rows = self.source, self.inputs.get("attention_mask"), len(self.ids)
+        source = self.source
+        mask = self.inputs.get("attention_mask")
+        rows = len(self.ids)
         if source is None or source.is_floating_point() or source.ndim > 2:
             return [[]] * rows
         source = source.repeat_interleave(rows // len(source), 0).cpu()
         known = (source >= 0) & (source < vocab_size)
         if mask is not None and mask.shape == known.shape:
             known &= mask.cpu() != 0
-        return [ids[own].tolist() for ids, own in zip(source, known, strict=True)]
+        return [ids[is_known].tolist() for ids, is_known in zip(source, known, strict=True)]
 
     def encode_images(self, module: Any) -> None:
         """Do to the inputs what generate() would have done, had it seen the images."""
@@ -95,22 +97,26 @@ class Prompts:
 
     def cut(self, first: int, stop: int, extra: ExtraInputs, has_media: bool) -> "Prompts":
         """These columns of one row as a prompt of their own, on the same cache."""
-        inputs = {n: own for n, own in self.inputs.items() if has_media or n not in extra.prompt}
+        left_out = () if has_media else extra.prompt
+        inputs = {name: value for name, value in self.inputs.items() if name not in left_out}
         # Encoding the images fills a dictionary that is already there.
-        inputs |= {name: dict(own) for name, own in inputs.items() if type(own) is dict}
+        inputs |= {name: dict(value) for name, value in inputs.items() if type(value) is dict}
         if inputs.get(self.names.mask) is None and stop - first < self.ids.shape[1]:
             # A prefill tells by the mask whether the ids include those that are cached.
             inputs[self.names.mask] = torch.ones_like(self.ids)
         for name in self.names.mask, self.names.positions, *extra.types:
             if inputs.get(name) is not None:
-                shift = first if name == self.names.positions else 0
                 inputs[name] = inputs[name][..., first:stop]
-                inputs[name] = inputs[name] - shift if shift else inputs[name]
+                if first and name == self.names.positions:
+                    inputs[name] = inputs[name] - first
         is_raw = self.has_raw_images and has_media
         return replace(self, ids=self.ids[:, first:stop], inputs=inputs, has_raw_images=is_raw)
 
     def media_key(self, marks: set[int], extra: ExtraInputs) -> MediaKey | None:
-        """For one row, if only text follows the last of the placeholders `marks`."""
+        """The key of one row's media, or None unless only text follows the last placeholder.
+
+        `marks` are the placeholders' tokens.
+        """
         tokens = self.ids[0].tolist()
         end = max((index + 1 for index, token in enumerate(tokens) if token in marks), default=0)
         if not 0 < end < len(tokens) or "inputs_embeds" in self.media:
@@ -129,17 +135,21 @@ class Prompts:
                 digest.update(data.numpy().data)
                 part = part.dtype, part.shape
             digest.update(repr(part).encode())
-        others = tree_leaves([own for name, own in self.media.items() if name not in extra.types])
-        can_be_cut = all(getattr(own, "shape", ())[:2] != self.ids.shape for own in others)
+        media = [value for name, value in self.media.items() if name not in extra.types]
+        shapes = (getattr(leaf, "shape", ()) for leaf in tree_leaves(media))
+        can_be_cut = all(shape[:2] != self.ids.shape for shape in shapes)
         start = next(index for index, token in enumerate(tokens) if token in marks)
-        is_text = all((own[:, :start] == own[:, -1:]).all() for own in extra.types.values()) and (
-            self.positions is None or (self.positions[..., :start] == torch.arange(start)).all()
-        )
+        is_text = all((types[:, :start] == types[:, -1:]).all() for types in extra.types.values())
+        if is_text and self.positions is not None:
+            is_text = bool((self.positions[..., :start] == torch.arange(start)).all())
         return MediaKey(digest.digest(), start if is_text and can_be_cut else 0, end, can_be_cut)
 
 
 def images_to_withhold(module: Any, config: Any, media: dict[str, Any]) -> dict[str, Any]:
-    """Newer Transformers encodes images before it decodes, but a known prefix needs no encoding."""
+    """The images to keep from generate(), so that they are encoded only if they are needed.
+
+    Newer Transformers encodes images before it decodes, but a known prefix needs no encoding.
+    """
     can_wait = (
         not module.config.is_encoder_decoder
         and config.num_return_sequences == 1

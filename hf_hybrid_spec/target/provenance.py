@@ -65,18 +65,22 @@ class Provenance:
 def provenance_of(model: Any) -> Provenance:
     modules = list(model.modules())
     configs = (vars(module).get("config") for module in modules)
-    kinds, attention = tuple(dict.fromkeys(map(type, modules))), set(map(compat.attention, configs))
+    kinds = tuple(dict.fromkeys(map(type, modules)))
+    attention = set(map(compat.attention, configs))
     subject = kinds, tuple(sorted(filter(None, attention)))
-    if not (walk := _walk(*subject)).is_current():
+    walk = _walk(*subject)
+    if not walk.is_current():
         _walk.cache_clear()
         walk = _walk(*subject)
     # An instance's own attributes hide the methods of its class.
     key: list[Hashable] = [walk.key]
-    foreign, in_loop = [*walk.foreign], set(walk.foreign_loop)
+    foreign = list(walk.foreign)
+    in_loop = set(walk.foreign_loop)
     mentioned = walk.names | walk.loop_names
     for module in modules:
         for name in sorted(vars(module).keys() & mentioned):
-            if callable(value := vars(module)[name]) and not isinstance(value, nn.Module | type):
+            value = vars(module)[name]
+            if callable(value) and not isinstance(value, nn.Module | type):
                 key.append((name, *map(_identity, _layers(value))))
                 if is_foreign(value) and name in walk.names:
                     foreign.append(f"{type(module).__name__}.{name}")
@@ -91,7 +95,8 @@ def provenance_of(model: Any) -> Provenance:
 def _foreign_hook(model: Any) -> str | None:
     for place, hook in forward_hooks(model):
         for layer in _layers(hook):
-            name, library = getattr(layer, "__name__", type(layer).__name__), library_of(layer)
+            name = getattr(layer, "__name__", type(layer).__name__)
+            library = library_of(layer)
             if not (library in _HOOK_LIBRARIES or (library == "peft" and name in _PEFT_HOOKS)):
                 return f"the hook `{name}` on {place}"
     return None
@@ -103,8 +108,9 @@ def is_foreign(value: Any) -> bool:
 
 
 def library_of(value: Any) -> str:
-    """`functools.wraps` copies a function's `__module__`, but not its globals."""
+    """The top-level package that defines a function, a class or an object's class."""
     if isinstance(value, FunctionType):
+        # `functools.wraps` copies a function's `__module__`, but not its globals.
         home = value.__globals__.get("__name__")
     else:
         home = (value if isinstance(value, type) else type(value)).__module__
@@ -120,15 +126,17 @@ def _layers(value: Any) -> Iterator[Any]:
         inner = [value.fget]
     elif isinstance(value, functools.partial):
         given = *value.args, *value.keywords.values(), vars(value).get("__wrapped__")
-        inner = [value.func, *(own for own in given if isinstance(own, FunctionType | MethodType))]
+        inner = [value.func]
+        inner += [argument for argument in given if isinstance(argument, FunctionType | MethodType)]
     elif _is_trls_forward(value):
         inner = [inspect.getclosurevars(value).nonlocals["original_forward"]]
     else:
         yield value
-        own = {} if isinstance(value, type) else getattr(value, "__dict__", {})
-        inner = [own.get("__wrapped__")]
-    for each in inner:
-        yield from () if each is None else _layers(each)
+        attributes = {} if isinstance(value, type) else getattr(value, "__dict__", {})
+        inner = [attributes.get("__wrapped__")]
+    for wrapped in inner:
+        if wrapped is not None:
+            yield from _layers(wrapped)
 
 
 def _is_trls_forward(value: Any) -> bool:
@@ -148,15 +156,20 @@ def _identity(value: Any) -> Hashable:
 
 @functools.cache
 def _digest_of(code: CodeType) -> str:
-    """Unlike `hash`, it is the same in every process. So the order of a set must not count."""
-    inner = [_digest_of(own) if isinstance(own, CodeType) else own for own in code.co_consts]
-    constants = [sorted(map(repr, own)) if isinstance(own, frozenset) else own for own in inner]
+    """A hash of the code that, unlike `hash`, is the same in every process."""
+    constants = []
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            constant = _digest_of(constant)
+        elif isinstance(constant, frozenset):  # its order differs between processes
+            constant = sorted(map(repr, constant))
+        constants.append(constant)
     return xxh3_128_hexdigest(repr((code.co_code, code.co_names, constants)).encode())
 
 
 @functools.cache
 def _names_in(code: CodeType) -> frozenset[str]:
-    """Strings count too, since they may be given to `getattr`."""
+    """The names that the code mentions. Strings count, since they may be given to `getattr`."""
     inner = (_names_in(part) for part in code.co_consts if isinstance(part, CodeType))
     strings = (part for part in code.co_consts if isinstance(part, str) and part.isidentifier())
     return frozenset(code.co_names).union(strings, *inner)
@@ -168,7 +181,9 @@ class _Walk:
     def __init__(self, kinds: tuple[type, ...], attention: tuple[str, ...]) -> None:
         self._bindings: dict[tuple[int, str], tuple[Callable[[str], Any], str, Any]] = {}
         self._seen: dict[tuple[int, type | None], Any] = {}
-        self._found, self._names, self._code = list[str](), set[str](), list[Hashable]()
+        self._found: list[str] = []  # the labels of foreign code
+        self._names: set[str] = set()
+        self._code: list[Hashable] = []
         self.is_remote = False
         for kind in kinds:
             for name in _FORWARD:
@@ -176,8 +191,11 @@ class _Walk:
         for registry in compat.attention_registries():
             for name in attention:
                 self._bind(registry, name, f'the attention "{name}"', None)
-        self.foreign, self._found = self._found, []
-        in_forward, self._names = self._names, set(compat.LOOP_METHODS)
+        self.foreign = self._found
+        in_forward = self._names
+        # The decoding loop is walked second, and what it reaches is recorded apart.
+        self._found = []
+        self._names = set(compat.LOOP_METHODS)
         for name in compat.LOOP_METHODS:
             self._method(kinds[0], name)
         self.foreign_loop = {label.rpartition(".")[2] for label in self._found}
@@ -194,7 +212,7 @@ class _Walk:
         return all(map(operator.is_, now, self._values))  # another call may have a patch on one
 
     def _method(self, kind: type, name: str) -> None:
-        """An override may call the method that it hides, so those of all bases count."""
+        """Binds the method in every base, since an override may call the one that it hides."""
         for base in kind.__mro__[:-1]:
             self._bind(vars(base), name, f"{base.__name__}.{name}", kind, id(base))
 
@@ -237,14 +255,19 @@ class _Walk:
         spaces = [function.__globals__]
         for space in spaces:  # from the globals on to `nn`, and from there to `functional`
             for name in sorted(space.keys() & names):
-                if not isinstance(value := space[name], ModuleType):
+                value = space[name]
+                if not isinstance(value, ModuleType):
                     self._bind(space, name, name, None)
                 elif value.__name__.partition(".")[0] in ("torch", *FOLLOWED):
-                    spaces += [vars(value)] * all(vars(value) is not own for own in spaces)
+                    is_new = all(vars(value) is not listed for listed in spaces)
+                    if is_new:
+                        spaces.append(vars(value))
         for name in sorted(names):
             if kind is not None and any(name in vars(base) for base in kind.__mro__[:-1]):
                 self._method(kind, name)
-        for cell in function.__closure__ or () if library_of(function) in FOLLOWED else ():
+        if library_of(function) not in FOLLOWED:
+            return
+        for cell in function.__closure__ or ():
             with suppress(ValueError):  # a variable that is not yet assigned
                 if isinstance(cell.cell_contents, FunctionType):
                     self._visit(cell.cell_contents, label, kind)

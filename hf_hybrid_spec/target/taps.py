@@ -22,12 +22,12 @@ def layer_stack(model: Any) -> str | None:
     """The name of the list of its decoder layers. An encoder may have as many."""
     total = model.config.get_text_config(decoder=True).num_hidden_layers
     lists = {
-        each: name
-        for name, each in model.named_modules()
-        if type(each) is nn.ModuleList and len(each) == total
+        module: name
+        for name, module in model.named_modules()
+        if type(module) is nn.ModuleList and len(module) == total
     }
     ordered = *model.get_decoder().modules(), *lists
-    return next((lists[each] for each in ordered if each in lists), None)
+    return next((lists[module] for module in ordered if module in lists), None)
 
 
 def _decoder(model: Any) -> nn.Module:
@@ -35,31 +35,36 @@ def _decoder(model: Any) -> nn.Module:
 
 
 def final_norm(model: Any) -> nn.Module:
-    """What turns the last layer's output into the last of Transformers' `hidden_states`."""
+    """The module that turns the last layer's output into the last of `hidden_states`."""
     return getattr(_decoder(model), "norm", None) or nn.Identity()
 
 
-class _Thread(threading.local):
+class _ActiveTap(threading.local):
     tap: "HiddenStateTap | None" = None
 
 
-_thread = _Thread()
+_thread = _ActiveTap()
 
 
 def _call(module: nn.Module, compiled: Any, *args: Any, **kwargs: Any) -> Any:
-    call, tap = compiled or module._call_impl, _thread.tap
+    call = compiled or module._call_impl
+    tap = _thread.tap
     if tap is None or module not in tap.modules:
         return call(*args, **kwargs)
     return tap.hear(module, call, args, kwargs)
 
 
 class HiddenStateTap:
-    """State 0 is the first layer's input, and state i the output of the i-th layer."""
+    """Records some of a model's hidden states as its passes run.
+
+    State 0 is the first layer's input, and state i the output of the i-th layer.
+    """
 
     def __init__(
         self, layers: Sequence[nn.Module], states: Sequence[int], decoder: nn.Module | None = None
     ) -> None:
-        self.states, self._decoder = tuple(states), decoder
+        self.states = tuple(states)
+        self._decoder = decoder
         self.places: list[Place] = [(layers[max(state - 1, 0)], state > 0) for state in states]
         self.names: tuple[Hashable, ...] = self.states  # the same, as the fused decoder has them
         self.modules: set[nn.Module] = set()
@@ -72,11 +77,12 @@ class HiddenStateTap:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """To the passes of this thread."""
+        """Records the states of this thread's passes, for `take` to return."""
         self.heard = {place: [] for place in self.places}
         self.modules = {module for module, _ in self.places}
-        self.modules |= set() if self._decoder is None else {self._decoder}
-        with patched(((vars(each), CALL), partial(_call, each)) for each in self.modules):
+        if self._decoder is not None:
+            self.modules.add(self._decoder)
+        with patched(((vars(module), CALL), partial(_call, module)) for module in self.modules):
             try:
                 _thread.tap = self
                 yield
@@ -91,17 +97,18 @@ class HiddenStateTap:
             )
 
     def hear(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run one of the modules."""
+        """Runs one of the modules, and records its input or its output if that is wanted."""
         if module is self._decoder and "logits_to_keep" in kwargs:
             kwargs["logits_to_keep"] = 0  # or Gemma 4 skips the other tokens in its last layers
         output = call(*args, **kwargs)
         for is_output, state in (False, args), (True, output):
-            if state is not None and (heard := self.heard.get((module, is_output))) is not None:
+            heard = self.heard.get((module, is_output))
+            if state is not None and heard is not None:
                 heard.append(state if isinstance(state, Tensor) else state[0])
         return output
 
     def take(self) -> Tensor | None:
-        """[rows, tokens, states * width] of what was last listened to."""
+        """The recorded states [rows, tokens, states * width], or None if the tap does not work."""
         heard, self.heard = self.heard, {}
         if not self.works:
             return None

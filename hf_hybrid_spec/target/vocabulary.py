@@ -60,16 +60,18 @@ class Speller:
     """
 
     def __init__(self, tokenizer: Any, *leads: str) -> None:
-        self._tokenizer, self._size = tokenizer, len(tokenizer)
+        self._tokenizer = tokenizer
+        self._size = len(tokenizer)
         self._leads = {lead: self._ids(lead) for lead in leads}
         self._lead = self._leads[leads[0]]
         self._skip = len(tokenizer.decode(self._lead))
         self._known: dict[str, list[tuple[int, int]]] = {}
 
     def encode(self, text: str) -> list[int]:
-        for lead, own in self._leads.items():
-            if (tokens := self._ids(lead + text))[: len(own)] == own:
-                return tokens[len(own) :]
+        for lead, lead_ids in self._leads.items():
+            tokens = self._ids(lead + text)
+            if tokens[: len(lead_ids)] == lead_ids:
+                return tokens[len(lead_ids) :]
         return self._ids(text)
 
     def decode(self, tokens: list[int]) -> str:
@@ -80,7 +82,9 @@ class Speller:
         """Each token of a short `text`, with the number of characters spelled by its end."""
         if text not in self._known:
             ids = self.encode(text)
-            self._known[text] = [(t, len(self.decode(ids[:n]))) for n, t in enumerate(ids, 1)]
+            self._known[text] = [
+                (token, len(self.decode(ids[:count]))) for count, token in enumerate(ids, 1)
+            ]
         return self._known[text]
 
     def _ids(self, text: str) -> list[int]:

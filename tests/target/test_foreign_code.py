@@ -128,8 +128,8 @@ def test_step_inputs_of_the_users_own_fall_back(edit):
 @pytest.mark.parametrize("name", ["_sample", "_update_model_kwargs_for_generation"])
 def test_a_loop_of_the_users_own_falls_back(name, inputs):
     model, stock = tiny.build(), getattr(transformers.LlamaForCausalLM, name)
-    own = functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs))
-    model.__class__ = type("Own", (type(model),), {name: own})
+    override = functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs))
+    model.__class__ = type("Own", (type(model),), {name: override})
     with pytest.warns(FallbackWarning, match=f"`{name}`"):
         model.generate(**inputs, max_new_tokens=3, candidate_generator=HybridCandidateGenerator())
 
