@@ -14,9 +14,9 @@ def model():
 
 
 @torch.no_grad()
-def chances(own, endings):
+def chances(language_model, endings):
     """[endings, their length + 1, vocab]: the next token's, before and after each of theirs."""
-    logits = own(torch.cat([PROMPT.expand(len(endings), -1), endings], 1)).logits
+    logits = language_model(torch.cat([PROMPT.expand(len(endings), -1), endings], 1)).logits
     return (logits[:, PROMPT.shape[1] - 1 :].double() / TEMPERATURE).softmax(2)
 
 

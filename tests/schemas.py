@@ -12,7 +12,9 @@ CPU_COST = {1: 1.0, 8: 1.3, 16: 1.9, 64: 6.0}
 
 
 def schema(**fields):
-    fields = {key: {"type": own} if isinstance(own, str) else own for key, own in fields.items()}
+    fields = {
+        key: {"type": field} if isinstance(field, str) else field for key, field in fields.items()
+    }
     closed = {"required": list(fields), "additionalProperties": False}
     return {"type": "object", "properties": fields, **closed}
 
@@ -37,7 +39,7 @@ CASES = {
 
 def assert_halved(model, tokenizer, case, make_processor):
     """A cold call gives plain decoding's tokens, in at most half of its passes."""
-    text, own = CASES[case]
+    text, json_schema = CASES[case]
     chat = [{"role": "user", "content": text}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     generator = HybridCandidateGenerator(cost=CPU_COST)
@@ -45,10 +47,10 @@ def assert_halved(model, tokenizer, case, make_processor):
         model.generate(
             **inputs,
             max_new_tokens=90,
-            logits_processor=[make_processor(own)],
-            candidate_generator=each,
+            logits_processor=[make_processor(json_schema)],
+            candidate_generator=candidate_generator,
         )
-        for each in (None, generator)
+        for candidate_generator in (None, generator)
     )
     print(generator.last_stats)
     assert ours.equal(plain)
@@ -65,8 +67,12 @@ class Guided:
 
     def __init__(self, tokenizer, *grammars, start=0):
         convert = llguidance.LLMatcher.grammar_from_json_schema
-        grammars = [convert(own) if isinstance(own, dict) else own for own in grammars]
-        self.matchers = [llguidance.LLMatcher(_vocabulary(tokenizer), own) for own in grammars]
+        grammars = [
+            convert(grammar) if isinstance(grammar, dict) else grammar for grammar in grammars
+        ]
+        self.matchers = [
+            llguidance.LLMatcher(_vocabulary(tokenizer), grammar) for grammar in grammars
+        ]
         self.calls = -start
 
     def __call__(self, ids, scores):

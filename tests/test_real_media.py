@@ -41,7 +41,9 @@ def test_the_speech_pipeline_on_long_audio_with_timestamps(pipe, audio):
 
 
 def test_a_batch_of_long_audio_that_is_conditioned_on_its_earlier_text(pipe, audio):
-    rows = [np.concatenate([own, np.zeros(400_000), audio]) for own in (audio, audio[:40_000])]
+    rows = [
+        np.concatenate([opening, np.zeros(400_000), audio]) for opening in (audio, audio[:40_000])
+    ]
     extract = {"truncation": False, "padding": "longest", "return_attention_mask": True}
     inputs = pipe.feature_extractor(rows, sampling_rate=16_000, return_tensors="pt", **extract)
     options = {"language": "en", "return_timestamps": True, "condition_on_prev_tokens": True}

@@ -95,7 +95,9 @@ def test_predictions_from_a_cold_generator(model):
 
 def test_a_json_schema_from_a_cold_generator(model):
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    schemas.assert_halved(model, tokenizer, "person", lambda own: schemas.Guided(tokenizer, own))
+    schemas.assert_halved(
+        model, tokenizer, "person", lambda schema: schemas.Guided(tokenizer, schema)
+    )
 
 
 @pytest.mark.parametrize("bits", [16, 8])

@@ -43,7 +43,8 @@ def test_same_tokens_logits_and_cache(kind, lengths):
     assert type(ours) is type(plain) and ours.keys() == plain.keys()
     torch.testing.assert_close(ours.logits, plain.logits, atol=1e-3, rtol=0)
     for part in ("self_attention_cache", "cross_attention_cache"):
-        keys = ([own.keys for own in getattr(r[tiny.CACHE], part).layers] for r in (ours, plain))
+        caches = (getattr(output[tiny.CACHE], part) for output in (ours, plain))
+        keys = ([layer.keys for layer in cache.layers] for cache in caches)
         torch.testing.assert_close(*keys, atol=1e-3, rtol=0)
 
 

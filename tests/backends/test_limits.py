@@ -51,7 +51,7 @@ def test_longrope_speculates_on_both_sides_of_its_switch(build, lengths):
     torch.testing.assert_close(ours.logits, expected.logits, atol=2e-4, rtol=0)
     for layer, wanted in zip(ours[tiny.CACHE].layers, expected[tiny.CACHE].layers, strict=True):
         real = torch.nn.functional.pad(inputs["attention_mask"], (0, 49), value=1) > 0
-        keys = [own.keys.transpose(1, 2)[real] for own in (layer, wanted)]
+        keys = [cached.keys.transpose(1, 2)[real] for cached in (layer, wanted)]
         torch.testing.assert_close(*keys, atol=2e-4, rtol=0)
 
 
@@ -92,4 +92,4 @@ def test_prompts_that_share_a_running_batch_stay_within_the_limit():
         results = model.generate_batch(
             prompt["input_ids"].tolist(), **options, candidate_generator=tiny.primed(plain)
         )
-    assert [own.generated_tokens for own in results.values()] == plain[:, 9:].tolist()
+    assert [result.generated_tokens for result in results.values()] == plain[:, 9:].tolist()

@@ -26,8 +26,8 @@ shared = functools.cache(functools.partial(building.build, "image"))
 
 def knowing(*outputs, **options):
     generator = HybridCandidateGenerator(cost=tiny.FLAT, **options)
-    for own in outputs:
-        generator.history.warm(own.sequences[:, -20:])
+    for output in outputs:
+        generator.history.warm(output.sequences[:, -20:])
     return generator
 
 

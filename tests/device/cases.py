@@ -51,8 +51,8 @@ def check(case, device, place, **asked):
     expected = model.generate(
         **inputs, **options, candidate_generator=stepwise if "do_sample" in options else None
     )
-    for each in model, *small:
-        place(each)
+    for module in model, *small:
+        place(module)
     settings |= {"prefix_cache": False, "max_draft_tokens": 12, "cost": tiny.FLAT}
     settings["fast_linear"] = device.type != "cpu"  # the default, where it does nothing
     if small:

@@ -52,6 +52,6 @@ with torch.compiler.set_stance("force_eager"):  # the compiler cannot trace the 
     run(
         "static",
         cases.CASES["a sampled batch"],
-        lambda own: simulated.place(own).compile(backend="eager"),
+        lambda model: simulated.place(model).compile(backend="eager"),
     )
 print(json.dumps(results))

@@ -66,11 +66,11 @@ Tensor.as_subclass = _as_subclass
 
 
 def place(module):
-    for own in module.modules():
-        for name, weight in own._parameters.items():
+    for submodule in module.modules():
+        for name, weight in submodule._parameters.items():
             if weight is not None:
-                own._parameters[name] = torch.nn.Parameter(Remote(weight.detach()), False)
-        own._buffers.update(tree_map_only(Tensor, Remote, dict(own._buffers)))
+                submodule._parameters[name] = torch.nn.Parameter(Remote(weight.detach()), False)
+        submodule._buffers.update(tree_map_only(Tensor, Remote, dict(submodule._buffers)))
     return module
 
 
@@ -83,30 +83,30 @@ def _held(tensor):
 
 
 def _dispatch(function, args, kwargs):
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-    is_here = any(_is_remote(each) for each in tensors)
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    is_here = any(_is_remote(tensor) for tensor in tensors)
     stays = is_here if kwargs.get("device") is None else kwargs["device"].type == "sim"
     if not (is_here or stays):
         return function(*args, **kwargs)
     _count(function.overloadpacket.__name__, args, tensors, stays)
     counts["launches"] += not (function.is_view or "empty" in function.__name__)
-    own, options = tree_map_only(_is_remote, _held, (args, kwargs))
-    result = function(*own, **options | ({"device": "cpu"} if "device" in options else {}))
-    if function._schema.is_mutable and result is own[0]:
+    host_args, options = tree_map_only(_is_remote, _held, (args, kwargs))
+    result = function(*host_args, **options | ({"device": "cpu"} if "device" in options else {}))
+    if function._schema.is_mutable and result is host_args[0]:
         return args[0]
     return tree_map_only(Tensor, Remote, result) if stays else result
 
 
 def _count(name, args, tensors, stays):
-    local = [each for each in tensors if not _is_remote(each)]
+    local = [tensor for tensor in tensors if not _is_remote(tensor)]
     if name in ("_to_copy", "copy_"):
         arrives = stays if name == "_to_copy" else _is_remote(args[0])
         if arrives != _is_remote(tensors[-1]):
             counts["uploads" if arrives else "reads"] += 1
     elif name in _INDEXING and _is_remote(args[0]):
         counts["uploads"] += len(local)
-        counts["reads"] += sum(each is not None and each.dtype == torch.bool for each in args[1])
-    elif any(each.ndim for each in local):
+        counts["reads"] += sum(index is not None and index.dtype == torch.bool for index in args[1])
+    elif any(tensor.ndim for tensor in local):
         raise RuntimeError(f"{name} got tensors on two devices.")
     counts["reads"] += name in _READS
 
@@ -124,14 +124,17 @@ class Kernels(TorchFunctionMode):
         if function is torch.nn.functional.scaled_dot_product_attention:
             query, keys, values, mask, *_ = *args, kwargs.get("attn_mask")
             if _is_remote(query) and torch.backends.cuda.cudnn_sdp_enabled():
-                operands = (own for own in (query, keys, values, mask) if own is not None)
-                plan = tuple((own.shape, own.stride()) for own in operands)
+                operands = (tensor for tensor in (query, keys, values, mask) if tensor is not None)
+                plan = tuple((tensor.shape, tensor.stride()) for tensor in operands)
                 counts["cuDNN plans"] += plan not in plans
                 plans.add(plan)
             if mask is not None and _is_remote(query):
                 counts["masked attention"] += 1
                 counts["slow attention"] += not (
-                    all(own.ndim == 4 and own.stride(3) == 1 for own in (query, keys, values, mask))
+                    all(
+                        tensor.ndim == 4 and tensor.stride(3) == 1
+                        for tensor in (query, keys, values, mask)
+                    )
                     and query.shape[:2] == keys.shape[:2]
                     and mask.dtype == query.dtype
                     and mask.shape[3] % 16 == 0

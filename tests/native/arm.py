@@ -72,8 +72,8 @@ class Function:
         self.library, self.name, self.restype = library, name, restype
 
     def __call__(self, *arguments):
-        reals = [own for own in arguments if isinstance(own, float)]
-        words = [word_of(own) for own in arguments if not isinstance(own, float)]
+        reals = [argument for argument in arguments if isinstance(argument, float)]
+        words = [word_of(argument) for argument in arguments if not isinstance(argument, float)]
         if self.name in _ON_THREADS:
             words[1] = 1
         elif self.name in ("forward", "workspace_floats"):

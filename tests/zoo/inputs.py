@@ -41,7 +41,7 @@ def with_images(model, *lengths, seed=0, text_seed=0):
 def _layouts(config, rows, random):
     vision = getattr(config, "vision_config", config)
     sizes = [getattr(vision, name, None) for name in ("image_size", "patch_size")]
-    size, patch = (own[0] if isinstance(own, list | tuple) else own for own in sizes)
+    size, patch = (sides[0] if isinstance(sides, list | tuple) else sides for sides in sizes)
     seed = random.initial_seed()
 
     def pixels(*shape):
@@ -89,12 +89,12 @@ def _around_placeholders(model, text, media):
     elif "aspect_ratio_ids" not in media:
         encoder = model if hasattr(model, "get_image_features") else model.base_model
         features = tree_leaves(encoder.get_image_features(**media, return_dict=True).pooler_output)
-        count = sum(own[..., 0].numel() for own in features) // rows
+        count = sum(feature[..., 0].numel() for feature in features) // rows
     texts = [(ids[mask > 0] + 10).tolist() for ids, mask in zip(*text.values(), strict=True)]
     start = getattr(config, "vision_start_token_id", 21)
-    texts = [[20, start] + [token] * count + own for own in texts]
+    texts = [[20, start] + [token] * count + tokens for tokens in texts]
     width = max(map(len, texts))
-    ids = torch.tensor([[0] * (width - len(own)) + own for own in texts])
+    ids = torch.tensor([[0] * (width - len(tokens)) + tokens for tokens in texts])
     inputs, is_image = {"input_ids": ids, "attention_mask": (ids > 0).long()}, (ids == token) * 1
     takes = inspect.signature(model.forward).parameters
     inputs |= {name: is_image for name in ("token_type_ids", "mm_token_type_ids") if name in takes}

@@ -25,5 +25,5 @@ def test_a_sample_of_all_types(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # as `make test-models`
     cases = random.Random(0).sample(building.all_types(), 12)
     verdicts = {case: sweep.check(*case) for case in cases}
-    assert not {case: own for case, own in verdicts.items() if own.kind in sweep.FAULTS}
-    assert sum(own.kind == sweep.FASTER for own in verdicts.values()) >= 6
+    assert not {case: verdict for case, verdict in verdicts.items() if verdict.kind in sweep.FAULTS}
+    assert sum(verdict.kind == sweep.FASTER for verdict in verdicts.values()) >= 6
