@@ -16,14 +16,13 @@ from unittest import mock
 
 import torch
 
+from benchmarks.gpu_check import simulated, tiny
 from hf_hybrid_spec import HybridCandidateGenerator
 from hf_hybrid_spec.backends.eager.tree import TreeRunner
 from hf_hybrid_spec.engine import logits
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.target.compiling import CompiledCall
 from hf_hybrid_spec.target.model import CausalLM
-from tests import tiny
-from tests.device import simulated
 
 LAYERS, TOKENS, ROUNDS = 32, 24, 60
 LENGTHS = (40, 25, 33, 50, 29, 44)  # of the prompts; the first half only warms cuDNN's plans

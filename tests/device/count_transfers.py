@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 
 import torch
 
+from benchmarks.gpu_check import simulated
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
 from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
 from hf_hybrid_spec.engine.engine import Engine
-from tests.device import cases, simulated
+from tests.device import cases
 
 most = defaultdict(Counter)
 
