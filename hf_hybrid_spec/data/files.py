@@ -23,13 +23,17 @@ def open_file(path: Path) -> IO[bytes]:
 
 
 def read_chunks(path: Path, most_bytes: float) -> Iterator[bytes]:
+    """The file's bytes in chunks. It is refused if it holds more than `most_bytes`, unpacked."""
     with reading(path), open_file(path) as file:
-        if path.is_file() and most_bytes < math.inf:  # before any row is parsed; a pipe is counted
-            check_size(path, file.seek(int(most_bytes)) + len(file.read(1)), most_bytes)
+        # A file is measured before any row is parsed. A pipe can only be counted as it is read.
+        if path.is_file() and most_bytes < math.inf:
+            reached = file.seek(int(most_bytes))
+            check_size(path, reached + len(file.read(1)), most_bytes)
             file.seek(0)
         size = 0
         while chunk := file.read(CHUNK_BYTES):
-            check_size(path, size := size + len(chunk), most_bytes)
+            size += len(chunk)
+            check_size(path, size, most_bytes)
             yield chunk
 
 
@@ -45,6 +49,7 @@ def workload_name(path: Path) -> str:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
+    """Turn the errors of a damaged gzip file into a ValueError that names it."""
     try:
         yield
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
@@ -53,6 +58,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def reading_as(path: Path, kind: str) -> Iterator[None]:
+    """Turn any error into a ValueError that says the file cannot be read as `kind`."""
     try:
         yield
     except Exception as error:  # a parser's errors share no base class
@@ -61,6 +67,7 @@ def reading_as(path: Path, kind: str) -> Iterator[None]:
 
 @contextmanager
 def at_line(path: Path, number: int) -> Iterator[None]:
+    """Put the file and the line before the message of an error in a row."""
     try:
         yield
     except json.JSONDecodeError as error:

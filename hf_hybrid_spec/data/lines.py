@@ -1,14 +1,22 @@
-"""A text file in pieces or lines of bounded size, whatever its line ending."""
+r"""A text file in pieces or lines of bounded size, whatever its line ending.
 
+`open()` and `readline()` do not serve here. They take \r\r\n, which Python's `csv` can write on
+Windows, for two line endings, and a whole JSON array may be one line.
+"""
+
+import codecs
+import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from hf_hybrid_spec.data.files import MAX_ROW_CHARACTERS, read_chunks
-from hf_hybrid_spec.data.text import decoded
 
 MAX_RAW_ROW = 2**24  # characters as they stand in the file, where an escape takes six
 MAX_BLANK_CHARACTERS = 2**22  # in succession: more than a spreadsheet's empty rows take
+# This is \r+\n, tried only at the first \r of a run so that a long run takes linear time.
+_RETURNS_AND_NEWLINE = re.compile(r"\r(?<!\r\r)\r*+\n")
 
 
 def row_too_long(path: Path, line: int) -> ValueError:
@@ -20,11 +28,16 @@ def row_too_long(path: Path, line: int) -> ValueError:
 def read_pieces(
     path: Path, most_bytes: float, forms: str = "JSON Lines, CSV, .xlsx or .parquet"
 ) -> Iterator[str]:
-    """Its text, with every line ending as a newline."""
+    """The file's text in pieces, with every line ending as a newline.
+
+    If it is not text, the error tells the user to save it as `forms`.
+    """
     not_text = f"{path} is not a text file; save it as {forms}."
-    line, held, blank = 1, "", 0
+    line = 1
+    blank = 0
+    returns = ""  # those that end a piece wait for the next, where a newline may follow
     try:
-        for piece in decoded(read_chunks(path, most_bytes)):
+        for piece in _decoded(read_chunks(path, most_bytes)):
             if "\0" in piece:
                 raise ValueError(not_text)
             blank = blank + len(piece) if piece.isspace() else 0
@@ -32,9 +45,10 @@ def read_pieces(
                 raise ValueError(
                     f"{path} has over {MAX_BLANK_CHARACTERS:,} blank characters in succession."
                 )
-            text = (whole := held + piece).rstrip("\r")  # a newline may follow
-            held = whole[len(text) :]
-            text = re.sub(r"\r(?<!\r\r)\r*+\n", "\n", text).replace("\r", "\n")
+            piece = returns + piece
+            text = piece.rstrip("\r")
+            returns = piece[len(text) :]
+            text = _RETURNS_AND_NEWLINE.sub("\n", text).replace("\r", "\n")
             line += text.count("\n")
             yield text
     except UnicodeDecodeError as error:
@@ -46,17 +60,20 @@ def read_pieces(
         ) from None
 
 
+def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
+    """Decode UTF-8, UTF-16 or UTF-32, which are the encodings that JSON allows."""
+    first = next(chunks, b"")
+    return codecs.iterdecode(chain([first], chunks), json.detect_encoding(first))
+
+
 def split_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:
-    """Lines with their newlines."""
-    begun: list[str] = []  # the parts of a line whose end is yet to come
+    """The lines that `pieces` hold, each with its newline."""
+    unfinished = ""  # the start of a line whose end is yet to come
     count = 0
     for piece in pieces:
-        *lines, rest = piece.split("\n")
-        if lines:
-            lines[0], begun = "".join([*begun, lines[0]]), []
-        begun.append(rest)
+        *lines, unfinished = (unfinished + piece).split("\n")
         count += len(lines)
         yield from (line + "\n" for line in lines)
-        if sum(map(len, begun)) > MAX_RAW_ROW:
+        if len(unfinished) > MAX_RAW_ROW:
             raise row_too_long(path, count + 1)
-    yield "".join(begun)
+    yield unfinished
