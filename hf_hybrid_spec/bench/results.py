@@ -4,11 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.data.released import as_version_1, without_other_parts
 from hf_hybrid_spec.storage.files import write_file
 
 FORMAT_VERSION = 1
@@ -47,8 +48,8 @@ def prompts_of_run(path: Path, read: Callable[..., list[Prompt]]) -> tuple[list[
     with suppress(OSError, ValueError, LookupError, TypeError):  # `Results` names any damage
         stored = json.loads(path.read_bytes())["settings"]["prompts"]
         lenient = read(lenient=True)
-        former = [replace(prompt, **prompt.former) for prompt in lenient]
-        first = [prompt.as_version_1() for prompt in former]
+        former = [without_other_parts(prompt) for prompt in lenient]
+        first = [as_version_1(prompt) for prompt in former]
         for prompts, fields in (lenient, 9), (lenient, 8), (former, 8), (first, 6):
             if _digest(prompts, _HASHED_FIELDS[:fields]) == stored:
                 return prompts, stored

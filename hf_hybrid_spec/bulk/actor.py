@@ -10,9 +10,10 @@ import numpy as np
 from hf_hybrid_spec.backends.cpu.loading import load_decoder_only
 from hf_hybrid_spec.bulk.answering import Answer, Answerer
 from hf_hybrid_spec.bulk.settings import checked_temperature
+from hf_hybrid_spec.data.fields import FIELDS, OTHER_FIELDS, RESPONSE_FIELDS
 from hf_hybrid_spec.data.messages import parsed
 from hf_hybrid_spec.data.parquet import plain
-from hf_hybrid_spec.data.prompts import FIELDS, OTHER_FIELDS, RESPONSE_FIELDS, Prompt, parse_prompt
+from hf_hybrid_spec.data.prompts import Prompt, parse_prompt
 from hf_hybrid_spec.data.tables import column_name
 from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED
 from hf_hybrid_spec.drafters.loading import load_drafter

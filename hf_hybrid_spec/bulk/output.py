@@ -11,10 +11,11 @@ from typing import Any
 from hf_hybrid_spec.bulk.answering import ERROR, Answer
 from hf_hybrid_spec.data.files import at_line
 from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.data.released import without_other_parts
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import append_bytes, check_settings, write_file
 
-# An older job reads its rows as it began: leniently, and in version 1 by `Prompt.as_version_1`.
+# An older job reads its rows as it began: leniently, and in version 1 by `released.as_version_1`.
 FORMAT_VERSION = 3
 
 
@@ -79,12 +80,14 @@ class OutputFile:
 
     def answers_another(self, prompt: Prompt) -> bool:
         """Whether the prompt's id is taken by the answer to a different prompt."""
-        if (stored := self.answered.get(prompt.id)) in (None, prompt_hash(prompt)):
+        stored = self.answered.get(prompt.id)
+        if stored in (None, prompt_hash(prompt)):
             return False
-        former = replace(prompt, **prompt.former)
-        stripped = [own | {"content": own["content"].strip()} for own in former.messages]
-        # Version 1 hashed a quoted cell without its outer space.
-        forms = [former, replace(former, messages=stripped)] if self.version == 1 else [former]
+        former = without_other_parts(prompt)
+        forms = [former]
+        if self.version == 1:  # it hashed a quoted cell without its outer space
+            stripped = [turn | {"content": turn["content"].strip()} for turn in former.messages]
+            forms.append(replace(former, messages=stripped))
         return stored not in map(prompt_hash, forms)
 
     def begin(self, retried: Collection[str]) -> None:

@@ -19,6 +19,7 @@ from hf_hybrid_spec.bulk.settings import checked_settings
 from hf_hybrid_spec.bulk.workers import Work
 from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
 from hf_hybrid_spec.data.prompts import Prompt, stream_prompts
+from hf_hybrid_spec.data.released import as_version_1
 from hf_hybrid_spec.data.schemas import check_constrains
 from hf_hybrid_spec.hf.requests import blaming
 from hf_hybrid_spec.storage.lock import locked
@@ -71,19 +72,22 @@ def run(arguments: Namespace) -> int:
 
 
 def _prompts(arguments: Namespace, version: int) -> Iterator[Prompt]:
-    several, tasks = len(arguments.prompts) > 1, set[str]()
+    """The prompts of all files, under the ids that an output of this format `version` gives."""
+    task_ids = set[str]()
     for path in arguments.prompts:
-        prefix = f"{path.name}:" if several else ""
+        prefix = f"{path.name}:" if len(arguments.prompts) > 1 else ""
         prompts = stream_prompts(path, arguments.field, prefix=prefix, lenient=version < 3)
         for prompt in islice(prompts, arguments.limit):
-            plain = prompt.as_version_1()
-            if version == 1 or prompt.id == plain.id:
-                yield plain if version == 1 else prompt
-            else:  # several rows may belong to one task
-                yield (
-                    replace(prompt, id=f"{prompt.id}:{plain.id}") if prompt.id in tasks else prompt
-                )
-                tasks.add(prompt.id)
+            older = as_version_1(prompt)
+            if version == 1:
+                yield older
+            elif prompt.id == older.id:
+                yield prompt
+            elif prompt.id in task_ids:  # several rows may belong to one task: add the line number
+                yield replace(prompt, id=f"{prompt.id}:{older.id}")
+            else:
+                task_ids.add(prompt.id)
+                yield prompt
 
 
 def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:

@@ -12,7 +12,9 @@ from rich.progress import Progress
 from hf_hybrid_spec.bulk.record import TraceRecorder, from_log
 from hf_hybrid_spec.bulk.workers import Workers
 from hf_hybrid_spec.cli.loading import encode, load_model, portable, workers_of
-from hf_hybrid_spec.data.prompts import RESPONSE_FIELDS, Prompt, read_prompts
+from hf_hybrid_spec.data.fields import RESPONSE_FIELDS
+from hf_hybrid_spec.data.prompts import Prompt, read_prompts
+from hf_hybrid_spec.data.released import as_version_1
 from hf_hybrid_spec.data.trace_file import TraceFile
 from hf_hybrid_spec.data.traces import Trace
 from hf_hybrid_spec.storage.lock import locked
@@ -77,17 +79,27 @@ def _record(arguments: Namespace, prompts: list[Prompt], workers: Workers) -> No
 def _as_recorded(
     prompts: list[Prompt], file: TraceFile, tokenizer: Any, cap: int | None
 ) -> list[Prompt]:
-    """A trace may hold a prompt under its line number, or without the limit in its `max_tokens`."""
-    budgets = {_key(t.workload, t.id, t.prompt_ids): t.max_new_tokens for t in file.existing}
+    """The prompts, each in the form in which `file` already holds it, if it does.
+
+    A trace may hold a prompt under its line number, or without the limit in its `max_tokens`.
+    """
+    budgets = _recorded_budgets(file)
 
     def recorded(prompt: Prompt) -> Prompt:
-        if not budgets or (plain := prompt.as_version_1()) == prompt:
+        older = as_version_1(prompt)
+        if older == prompt:
             return prompt
         ids = prompt.encode(tokenizer)
-        new, old = (budgets.get(_key(p.workload, p.id, ids)) for p in (prompt, plain))
-        return plain if old and (not new or new > prompt.budget(cap)) else prompt
+        budget = budgets.get(_key(prompt.workload, prompt.id, ids))
+        if budget and budget <= prompt.budget(cap):
+            return prompt
+        return older if _key(older.workload, older.id, ids) in budgets else prompt
 
-    return list(map(recorded, prompts))
+    return list(map(recorded, prompts)) if budgets else prompts
+
+
+def _recorded_budgets(file: TraceFile) -> dict[tuple[str, str, int], int]:
+    return {_key(t.workload, t.id, t.prompt_ids): t.max_new_tokens for t in file.existing}
 
 
 def _start(arguments: Namespace, name: str) -> TraceRecorder:
@@ -112,7 +124,7 @@ def _open(arguments: Namespace) -> TraceFile:
 
 
 def _check_budgets(file: TraceFile, budgets: dict[tuple[str, str, int], int]) -> None:
-    recorded = {_key(t.workload, t.id, t.prompt_ids): t.max_new_tokens for t in file.existing}
+    recorded = _recorded_budgets(file)
     for key in budgets.keys() & recorded.keys():
         if budgets[key] != recorded[key]:
             raise ValueError(

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from hf_hybrid_spec.bulk.record import from_log
+from hf_hybrid_spec.data.fields import FIELDS, RESPONSE_FIELDS
 from hf_hybrid_spec.data.messages import render
-from hf_hybrid_spec.data.prompts import FIELDS, RESPONSE_FIELDS, parse_prompt
+from hf_hybrid_spec.data.prompts import parse_prompt
 from tests import tiny
 
 TEMPLATE = (

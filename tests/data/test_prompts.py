@@ -7,7 +7,8 @@ import pyarrow.parquet
 import pytest
 
 from hf_hybrid_spec.data import files, prompts
-from hf_hybrid_spec.data.prompts import RESPONSE_FIELDS, Prompt, read_prompts
+from hf_hybrid_spec.data.fields import RESPONSE_FIELDS
+from hf_hybrid_spec.data.prompts import Prompt, read_prompts
 from tests import tiny
 
 TEXTS = ["caf\u00e9, please", 'say "hi"; then go']
