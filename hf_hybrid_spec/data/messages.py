@@ -20,17 +20,18 @@ _KEPT_IF_KNOWN = ("developer", "observation")  # some templates have these roles
 _TOOLS = "You can call these tools:\n"  # leads their JSON, for a template that shows no tools
 
 
-def read_message(item: Message) -> Message:
-    """From OpenAI's form or ShareGPT's. Other keys, such as `tool_calls`, go to the template."""
-    role, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
-    if content is None and item.keys() & {"content", "value", "tool_calls", "function_call"}:
+def read_message(given: Message) -> Message:
+    """Read a message in OpenAI's form or ShareGPT's. Other keys, like `tool_calls`, are kept."""
+    role = given.get("role", given.get("from"))
+    content = given.get("content", given.get("value"))
+    if content is None and given.keys() & {"content", "value", "tool_calls", "function_call"}:
         content = ""
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, dict) else None for part in content]
         content = "\n".join(map(str, parts)) if all(isinstance(p, str) for p in parts) else None
     if not (isinstance(role, str) and isinstance(content, str)):
-        raise ValueError(f'a message needs a "role", and a "content" that is text: {item!r:.60}')
-    others = {key: value for key, value in item.items() if key not in ("from", "value")}
+        raise ValueError(f'a message needs a "role", and a "content" that is text: {given!r:.60}')
+    others = {key: value for key, value in given.items() if key not in ("from", "value")}
     role = role.strip().lower()
     return others | {"role": _READ_ROLES.get(role, role), "content": content}
 
@@ -40,11 +41,11 @@ def is_reply(message: Message) -> bool:
 
 
 def calls_tools(message: Message) -> bool:
-    return "tool_calls" in _for_template(message, "tool_calls", False)
+    return "tool_calls" in _for_template(message, "tool_calls", parse_arguments=False)
 
 
 def parsed(value: Any) -> Any:
-    """What JSON text stands for, if that is an object or a list. Anything else as it is."""
+    """What JSON text stands for, if that is an object or a list. Other values are kept."""
     with suppress(TypeError, ValueError, RecursionError):
         if isinstance(found := json.loads(value), dict | list):
             return found
@@ -54,12 +55,12 @@ def parsed(value: Any) -> Any:
 def render(tokenizer: Any, messages: list[Message], tools: Any, opens_reply: bool = True) -> str:
     """The text that the model sees."""
     if tokenizer.chat_template is not None:
-        return _apply(
-            tokenizer, opens_reply, fitted(tokenizer, messages, tools, opens_reply), tools
-        )
+        turns = fitted(tokenizer, messages, tools, opens_reply)
+        return _apply(tokenizer, opens_reply, turns, tools)
     if tools:
         raise ValueError('its "tools" cannot be shown, as this model has no chat template')
-    return "\n".join(_for_template(message, "", True)["content"] for message in messages)
+    turns = [_for_template(message, "", parse_arguments=True) for message in messages]
+    return "\n".join(turn["content"] for turn in turns)
 
 
 def _apply(tokenizer: Any, opens_reply: bool, turns: list[Message], tools: Any) -> str:
@@ -75,40 +76,51 @@ def fitted(
     tokenizer: Any, messages: list[Message], tools: Any, opens_reply: bool = True
 ) -> list[Message]:
     """The turns to give to the template. What it leaves out is moved, or else refused."""
-    source, apply = str(tokenizer.chat_template), partial(_apply, tokenizer, opens_reply)
-    turns = [_for_template(message, source, True) for message in messages]
+    template = str(tokenizer.chat_template)
+    apply = partial(_apply, tokenizer, opens_reply)
+    turns = [_for_template(message, template, parse_arguments=True) for message in messages]
     try:
         text = apply(turns, tools)
     except ValueError:  # a few templates take a call's arguments only as text
-        text = apply(turns := [_for_template(own, source, False) for own in messages], tools)
+        turns = [_for_template(message, template, parse_arguments=False) for message in messages]
+        text = apply(turns, tools)
     with suppress(ValueError):  # a template that fails without its tools does use them
         if tools and apply(turns, None) == text:
             listed = _TOOLS + json.dumps(tools, ensure_ascii=False, default=str)
             turns = _with_system_text(turns, listed)
     if hidden := _hidden(turns, partial(apply, tools=tools)):
         turns = _moved(turns, hidden)
-        for index in _hidden(turns, partial(apply, tools=tools)):
-            role, content = turns[index]["role"], turns[index]["content"]
+        if still_hidden := _hidden(turns, partial(apply, tools=tools)):
+            lost = turns[still_hidden[0]]
             raise ValueError(
-                f"the chat template leaves out a message with the role {role!r}: {content!r:.40}"
+                f"the chat template leaves out a message with the role {lost['role']!r}: "
+                f"{lost['content']!r:.40}"
             )
     return turns
 
 
 def _hidden(turns: list[Message], apply: Callable[[list[Message]], str]) -> list[int]:
     """The turns whose text does not reach the model. Each is given a mark, to be looked for."""
-    marks = {index: f"[turn {index} ends]" for index, own in enumerate(turns) if own["content"]}
-    marked = [own | {"content": own["content"] + marks.get(i, "")} for i, own in enumerate(turns)]
+    marks = {index: f"[turn {index} ends]" for index, turn in enumerate(turns) if turn["content"]}
+    marked = [
+        turn | {"content": turn["content"] + marks.get(index, "")}
+        for index, turn in enumerate(turns)
+    ]
     try:
         text = apply(marked)
     except ValueError:  # the template parses a message, which the mark has spoilt
-        text, marks = apply(turns), {index: turns[index]["content"].strip() for index in marks}
+        text = apply(turns)
+        marks = {index: turns[index]["content"].strip() for index in marks}
     return [index for index, mark in marks.items() if mark not in text]
 
 
 def _moved(turns: list[Message], hidden: list[int]) -> list[Message]:
-    """Many templates show only an opening system message, or only the calls of a reply."""
-    result, waiting = list[Message](), list[str]()  # system text, for the user's next turn
+    """The turns, with the text of the `hidden` ones moved to where the template may show it.
+
+    Many templates show only an opening system message, or only the calls of a reply.
+    """
+    result: list[Message] = []
+    waiting: list[str] = []  # system text, for the user's next turn
     for index, turn in enumerate(turns):
         if index in hidden and turn["role"] in ("system", "developer"):
             text = f"{turn['name']}: {turn['content']}" if "name" in turn else turn["content"]
@@ -123,9 +135,11 @@ def _moved(turns: list[Message], hidden: list[int]) -> list[Message]:
             waiting = []
         else:
             result.append(turn)
-    if waiting and result and result[-1]["role"] == "user":
-        waiting.insert(0, result.pop()["content"])
-    return result + [{"role": "user", "content": "\n\n".join(waiting)}] * bool(waiting)
+    if waiting:
+        if result and result[-1]["role"] == "user":
+            waiting.insert(0, result.pop()["content"])
+        result.append({"role": "user", "content": "\n\n".join(waiting)})
+    return result
 
 
 def _with_system_text(turns: list[Message], text: str) -> list[Message]:
@@ -135,15 +149,23 @@ def _with_system_text(turns: list[Message], text: str) -> list[Message]:
 
 
 def _for_template(message: Message, template: str, parse_arguments: bool) -> Message:
+    """The message with its role and its tool calls in a form that `template` knows."""
     turn = {key: value for key, value in message.items() if value not in (None, [])}
-    role, calls = turn["role"], turn.pop("tool_calls", None) or turn.pop("function_call", None)
-    if role == "function_call" and not isinstance(found := parsed(turn["content"]), str):
-        calls, turn["content"] = found, ""
+    role = turn["role"]
+    calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
+    if role == "function_call":
+        content = parsed(turn["content"])
+        if not isinstance(content, str):
+            calls = content
+            turn["content"] = ""
     if not (role in _KEPT_IF_KNOWN and (f'"{role}"' in template or f"'{role}'" in template)):
         turn["role"] = _TEMPLATE_ROLES.get(role, role)
-    if not (calls := parsed(calls)):
+    calls = parsed(calls)
+    if not calls:
         return turn
-    calls = [_call(c, parse_arguments) for c in (calls if isinstance(calls, list) else [calls])]
+    if not isinstance(calls, list):
+        calls = [calls]
+    calls = [_call(call, parse_arguments) for call in calls]
     if "tool_calls" in template:
         return turn | {"tool_calls": calls}
     lines = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in calls]
@@ -151,7 +173,7 @@ def _for_template(message: Message, template: str, parse_arguments: bool) -> Mes
 
 
 def _call(call: Any, parse_arguments: bool) -> Message:
-    """OpenAI's form. A bare function keeps its keys, where some templates look for them."""
+    """A tool call in OpenAI's form. A bare function keeps its keys, which some templates read."""
     if not isinstance(call, dict):
         raise ValueError(f"a tool call must be an object, not {call!r:.40}")
     function = call["function"] if isinstance(call.get("function"), dict) else call

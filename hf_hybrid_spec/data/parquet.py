@@ -29,7 +29,8 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers
         value = value.tolist()
     if isinstance(value, dict):
-        return {k: kept for k, v in value.items() if (kept := plain(v)) is not None}
+        cells = {key: plain(cell) for key, cell in value.items()}
+        return {key: cell for key, cell in cells.items() if cell is not None}
     if isinstance(value, list):
         return [plain(item) for item in value]
     return None if isinstance(value, float) and math.isnan(value) else value

@@ -56,8 +56,9 @@ def check_constrains(schema: Any) -> None:
 
 
 def _constrains(link: Any) -> bool:
-    """A target that is unknown, or is false, is left to the compiler."""
-    return link is not True and not (isinstance(link, dict) and _CONSTRAINTS.isdisjoint(link))
+    if isinstance(link, dict):
+        return not _CONSTRAINTS.isdisjoint(link)
+    return link is not True  # a target that is unknown, or is false, is left to the compiler
 
 
 def check_limits(schema: Schema) -> None:
@@ -91,7 +92,9 @@ def _too_deep() -> ValueError:
 def _depth_through_references(schema: Schema) -> int:
     """The most that a walk can descend. Definitions that refer to one another count together."""
     networkx = import_extra("networkx", "schema")
-    graph, heights, waiting = networkx.DiGraph(), dict[int, int](), [schema]
+    graph = networkx.DiGraph()
+    heights: dict[int, int] = {}  # by a definition's id: its levels, without following references
+    waiting = [schema]
     while waiting:
         definition = waiting.pop()
         if id(definition) in heights:
@@ -100,9 +103,11 @@ def _depth_through_references(schema: Schema) -> int:
         parts = list(_objects(definition))
         heights[id(definition)] = max((depth for _, depth in parts), default=1)
         for reference in {_reference(part) for part, _ in parts} - {None}:
-            waiting.append(target := _target(schema, str(reference)))
+            target = _target(schema, str(reference))
+            waiting.append(target)
             graph.add_edge(id(definition), id(target))
-    groups, depths = networkx.condensation(graph), dict[int, int]()
+    groups = networkx.condensation(graph)
+    depths: dict[int, int] = {}
     for group in reversed(list(networkx.topological_sort(groups))):
         below = max((depths[later] for later in groups.successors(group)), default=0)
         depths[group] = below + sum(heights[member] for member in groups.nodes[group]["members"])
@@ -111,14 +116,15 @@ def _depth_through_references(schema: Schema) -> int:
 
 def _alias_chain(schema: Schema, part: Any) -> list[Any]:
     """`part`, what its `$ref` names, what that one's names, and so on. None is an unknown one."""
-    chain, seen = [part], {id(part)}
-    while (reference := _reference(chain[-1])) is not None and len(chain) <= MAX_DEPTH:
+    chain = [part]
+    seen = {id(part)}
+    while (reference := _reference(chain[-1])) is not None:
         chain.append(_target(schema, reference))
         if id(chain[-1]) in seen:
             raise ValueError(f"the reference {reference!r:.60} leads only back to itself")
         seen.add(id(chain[-1]))
-    if len(chain) > MAX_DEPTH:
-        raise _too_deep()
+        if len(chain) > MAX_DEPTH:
+            raise _too_deep()
     return chain
 
 

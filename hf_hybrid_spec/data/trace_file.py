@@ -15,7 +15,8 @@ class TraceFile:
     """Opens a new file, or checks an existing one and mends its end if a kill tore it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, threading.Lock()
+        self.path = path
+        self._lock = threading.Lock()
         self.existing: list[Trace] = []
         if path.exists():
             lines, torn = _whole_lines(path)
@@ -35,7 +36,8 @@ class TraceFile:
 
 def _whole_lines(path: Path) -> tuple[list[bytes], bool]:
     """The file's lines without a trace that is cut short, and whether its end needs mending."""
-    lines, torn = [], True
+    lines = []
+    torn = True  # until the file has been read to its end
     with reading(path), open_file(path) as file, suppress(EOFError):
         try:
             for line in bounded_lines(path, file):
@@ -45,7 +47,8 @@ def _whole_lines(path: Path) -> tuple[list[bytes], bool]:
             if not path.read_bytes().endswith(b"\x1f"):  # cut inside gzip's two-byte signature
                 raise
     if lines and not lines[-1].endswith(b"\n"):
-        last, torn = lines.pop(), True
+        torn = True
+        last = lines.pop()
         if last.endswith(b"]}") or not LINE_START.startswith(last[: len(LINE_START)]):
             lines.append(last + b"\n")  # whole, or not ours: the parser judges it
     return lines, torn

@@ -41,18 +41,20 @@ class Trace:
 
     def tops(self) -> list[dict[int, float]]:
         """The likeliest tokens as decoding keeps them: their probabilities sum to one."""
-        return [
-            {token: p / total for token, p in zip(ids, probs, strict=True)}
-            for ids, probs, total in zip(
-                self.top_ids, self.top_probs, map(sum, self.top_probs), strict=True
-            )
-        ]
+        tops = []
+        for ids, probs in zip(self.top_ids, self.top_probs, strict=True):
+            total = sum(probs)
+            tops.append({token: p / total for token, p in zip(ids, probs, strict=True)})
+        return tops
 
 
 def top_columns(
     tops: list[dict[int, float]], length: int
 ) -> tuple[list[list[int]], list[list[float]]]:
-    """`top_ids` and `top_probs`: empty unless known throughout, as a model's logits may be NaN."""
+    """A trace's `top_ids` and `top_probs`, from the likeliest tokens at its `length` positions.
+
+    Both are empty unless those are known at every position, as a model's logits may be NaN.
+    """
     if len(tops) < length or not all(tops):
         return [], []
     return [list(top) for top in tops], [[round(p, 5) for p in top.values()] for top in tops]
@@ -75,7 +77,8 @@ def bounded_lines(path: Path, file: IO[bytes]) -> Iterator[bytes]:
             raise ValueError(
                 f"{path}, line {number}: a trace may take at most {MAX_LINE_BYTES // 2**20} MiB."
             )
-        if (blank := blank + len(line) if line.isspace() else 0) > MAX_BLANK_ROWS:
+        blank = blank + len(line) if line.isspace() else 0
+        if blank > MAX_BLANK_ROWS:
             raise ValueError(f"{path} has over {MAX_BLANK_ROWS:,} blank characters in succession.")
         yield line
 
@@ -85,7 +88,8 @@ def parse_traces(path: Path, lines: Iterable[bytes]) -> Iterator[Trace]:
         if line.isspace():
             continue
         with at_line(path, number):
-            if not (text := line.decode("utf-8-sig").strip()):
+            text = line.decode("utf-8-sig").strip()
+            if not text:
                 continue
             trace = _parse(workload_name(path), json.loads(text), number)
         yield trace

@@ -34,7 +34,7 @@ def as_json(content: Mapping[str, Any]) -> bytes:
 
 
 def is_ours(config: Path) -> bool:
-    """A language model's folder has the same file names, and must not be taken for ours."""
+    """Whether this library wrote `config`. A language model's folder has the same file names."""
     return config.is_file() and f'"{LIBRARY}"'.encode() in config.read_bytes()
 
 
@@ -74,7 +74,8 @@ def save(folder: PathLike, files: Mapping[str, bytes]) -> None:
 def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions]) -> str:
     """Upload in one commit, creating the repository and the branch if need be. Returns its URL."""
     check_names(options, PushOptions)
-    api, revision = hub.HfApi(token=options.get("token")), options.get("revision")
+    api = hub.HfApi(token=options.get("token"))
+    revision = options.get("revision")
     repo_id = api.create_repo(repo_id, private=options.get("private"), exist_ok=True).repo_id
     _check_repository(api, repo_id, revision or "main", bool(options.get("private")))
     if revision is not None and not revision.startswith("refs/pr/"):
@@ -87,7 +88,10 @@ def push(repo_id: str, files: Mapping[str, bytes], **options: Unpack[PushOptions
 
 
 def _check_repository(api: hub.HfApi, repo_id: str, revision: str, private: bool) -> None:
-    """Only the Hub's own answer counts: not a failed request, nor an older commit's copy."""
+    """Refuse a repository that holds something else, or is public where `private` was asked for.
+
+    Only the Hub's own answer counts: not a failed request, nor an older commit's copy.
+    """
     try:
         try:
             info = api.model_info(repo_id, revision=revision)

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Two jobs on one output would double its rows. A killed job's lock dies with it."""
+    """Keep other jobs from `path`, whose rows they would double. A killed job frees the lock."""
     if path.exists() and not path.is_file():
         raise ValueError(f"--output must name a file, and {path} is not one.")
     target = path.resolve()  # a link and its target share one lock

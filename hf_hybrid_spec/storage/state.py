@@ -44,7 +44,10 @@ class Entry(NamedTuple):
 
 
 class StateDir:
-    """Threads and processes may share a folder. The least recently used caches go first."""
+    """A folder of entries, which threads and processes may share.
+
+    When it is full, the least recently used caches go first.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.folder = Path(path).expanduser().absolute() / FOLDER
@@ -53,7 +56,8 @@ class StateDir:
             raise PermissionError(f"{self.folder} belongs to another user")
         self._jobs: dict[Hashable, Callable[[], None]] = {}
         self._writer: threading.Thread | None = None
-        self._lock, self._writing = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()  # guards `_jobs` and `_writer`
+        self._writing = threading.Lock()  # held while jobs run
         self._has_warned = False
         self._room = 0.0  # the bytes that may be written before the folder is measured again
 
@@ -87,9 +91,10 @@ class StateDir:
         return None
 
     def write(self, name: str, entry: Entry) -> None:
-        """From a job. Room is made first, and an entry for which there can be none is left out."""
-        tensors = {key: own.contiguous() for key, own in entry.tensors.items()}
-        facts, size = json.dumps(entry.facts), sum(own.nbytes for own in tensors.values())
+        """Store an entry, unless no room can be made for it. Call this from a job of `later`."""
+        tensors = {key: tensor.contiguous() for key, tensor in entry.tensors.items()}
+        facts = json.dumps(entry.facts)
+        size = sum(tensor.nbytes for tensor in tensors.values())
         size = max(size + len(facts), MIN_ENTRY_BYTES)
         if size > self._room and not self._make_room(size):
             return
@@ -105,7 +110,7 @@ class StateDir:
             self.remove(partial)
 
     def locked(self) -> FileLock:
-        """For a job that reads an entry, and writes it again. A killed process frees it."""
+        """A lock for a job that reads an entry and writes it again. A killed process frees it."""
         return FileLock(self.folder / _LOCK, timeout=10, mode=0o600)
 
     def later(self, key: Hashable, job: Callable[[], None]) -> None:
@@ -176,16 +181,17 @@ class StateDir:
 
 
 def name_of(kind: str, *key: object) -> str:
-    """`key` must have the same `repr` in every process."""
+    """The file name of an entry. `key` must have the same `repr` in every process."""
     return f"{kind}-{xxh3_128(repr(key).encode()).hexdigest()}"
 
 
 @functools.cache
 def release() -> str:
-    """It changes with any of the code that computes what the entries hold."""
+    """A hash that changes with any of the code that computes what the entries hold."""
     digest = xxh3_128(repr([version("torch"), version("transformers")]).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.*")):
-        digest.update(path.read_bytes() if path.is_file() and path.suffix != ".pyc" else b"")
+        if path.is_file() and path.suffix != ".pyc":
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
@@ -193,5 +199,6 @@ def _checksum(name: str, tensors: dict[str, Tensor], facts: str) -> str:
     digest = xxh3_128(repr((name, facts)).encode())
     for key, tensor in sorted(tensors.items()):
         digest.update(repr((key, tensor.dtype, tensor.shape)).encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b"")
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
