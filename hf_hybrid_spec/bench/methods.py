@@ -51,13 +51,15 @@ class Method:
 def timed(has_assistant: bool, has_companion: bool) -> list[str]:
     """What is compared when the user names no methods."""
     names = [name for name in TIMED if has_assistant or name not in WITH_ASSISTANT]
-    return names[:-1] + ["fixed-5", *WITH_COMPANION] * has_companion + names[-1:]
+    if has_companion:
+        names[-1:-1] = ["fixed-5", *WITH_COMPANION]  # the default stays last
+    return names
 
 
 def make_method(
     name: str, assistant: Any, warm: list[Trace], companion: Any = None, **options: Any
 ) -> Method:
-    """`options` go to every generator of ours."""
+    """The method of this name. If it has a generator of ours, `options` go to that."""
     if name in WITH_ASSISTANT and assistant is None:
         raise ValueError(f"The method {name!r} needs --assistant, and cannot be replayed.")
     if name in WITH_COMPANION and companion is None:
@@ -96,7 +98,7 @@ def _assisted(assistant: Any, tokenizer: Any) -> Method:
 
 
 def _always_judged(context: PolicyContext) -> Policy:
-    """Shows what the companion does where it does not pay."""
+    """A policy that always asks the companion, to show what that does where it does not pay."""
     return Goodput(replace(context, state=replace(context.state, companion_gate=None)))
 
 
@@ -106,8 +108,11 @@ def _ours(name: str, assistant: Any, companion: Any, options: dict[str, Any]) ->
     generator = HybridCandidateGenerator(drafter, companion_model=judge, **_OURS[name], **options)
     if name.endswith("-always"):
         return Method(name, generator=with_policy(generator, _always_judged))
-    words = ["assistant_model=draft"] * (drafter is not None)
-    words += ["companion_model=companion"] * (judge is not None)
+    words = []
+    if drafter is not None:
+        words.append("assistant_model=draft")
+    if judge is not None:
+        words.append("companion_model=companion")
     words += [f"{key}={value!r}" for key, value in _OURS[name].items()]
     argument = f", HybridCandidateGenerator({', '.join(words)})" if words else ""
     return Method(name, f"hf_hybrid_spec.attach(model{argument})", generator=generator)

@@ -42,7 +42,8 @@ class Arctic(Policy):
             raise ValueError("The arctic methods need the package arctic-inference.") from error
         self._cache = SuffixDecodingCache(max_tree_depth=64)
         self._options = {"max_spec_factor": factor, "min_token_prob": least, "use_tree_spec": tree}
-        self._names, self._open = count(), dict[Id, int]()
+        self._names = count()
+        self._open: dict[Id, int] = {}  # the cache's name for each of our requests
         for trace in warm:
             name = self._start(trace.prompt_ids)
             self._cache.add_active_response(name, trace.output_ids)
@@ -62,8 +63,8 @@ class Arctic(Policy):
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         drafts = {}
         for id, depth in max_depth.items():
-            context, most = self.requests[id].tokens[-64:], min(depth, 64)
-            found = self._cache.speculate(self._open[id], context, most, **self._options)
+            context = self.requests[id].tokens[-64:]
+            found = self._cache.speculate(self._open[id], context, min(depth, 64), **self._options)
             tokens = list(found.token_ids)
             drafts[id] = Draft(tokens, list(found.parents), [EXTERNAL] * len(tokens))
         return drafts

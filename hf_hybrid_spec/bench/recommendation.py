@@ -26,7 +26,8 @@ def recommend(rows: list[Row], measurements: list[Measurement], methods: list[Me
         return _is_clearly_faster(_ratios(measurements, name, other))
 
     chosen = next((name for name in ranked if beats(name, usual)), usual)
-    row, quickest = totals[chosen], ranked[0]
+    row = totals[chosen]
+    quickest = ranked[0]
     if chosen == PLAIN:
         sentences = ["Recommended: plain generate()."]
     else:
@@ -57,7 +58,7 @@ def _ratios(measurements: list[Measurement], name: str, other: str) -> list[floa
 
 
 def _is_clearly_faster(ratios: list[float]) -> bool:
-    """It wins every case by more than noise, or its mean gain is beyond the cases' scatter."""
+    """Whether it wins every case by more than noise, or on average beyond the cases' scatter."""
     if len(ratios) < MIN_CASES:
         return False
     logarithms = [math.log(ratio) for ratio in ratios]

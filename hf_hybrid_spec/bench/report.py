@@ -67,12 +67,13 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
     workloads = list(dict.fromkeys(row.workload for row in rows))
     methods = [name for name in dict.fromkeys(row.method for row in rows) if name != PLAIN]
     figure = Figure(figsize=(max(7, 3 + 1.1 * len(workloads)), 4.2), layout="constrained")
-    axes, width = figure.subplots(), 0.84 / max(len(methods), 1)
+    axes = figure.subplots()
+    width = 0.84 / max(len(methods), 1)
     for index, method in enumerate(methods):
-        own = [row for row in rows if row.method == method]
-        places = [workloads.index(row.workload) - 0.42 + (index + 0.5) * width for row in own]
+        bars = [row for row in rows if row.method == method]
+        places = [workloads.index(row.workload) - 0.42 + (index + 0.5) * width for row in bars]
         colour = "black" if method == "default" else colormaps["tab20"](index % 20)
-        axes.bar(places, [row.decode or 0 for row in own], width, label=method, color=colour)
+        axes.bar(places, [row.decode or 0 for row in bars], width, label=method, color=colour)
     axes.axhline(1, color="grey", linewidth=1, linestyle="--", label=PLAIN)
     axes.set_xticks(range(len(workloads)), workloads)
     axes.set(title=title, ylabel="decode speed over plain generate()")

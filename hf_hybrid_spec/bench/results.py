@@ -58,7 +58,7 @@ def prompts_of_run(path: Path, read: Callable[..., list[Prompt]]) -> tuple[list[
 
 
 def _digest(prompts: list[Prompt], fields: tuple[str, ...]) -> str:
-    """The spelling is part of the format, so it must not follow the class's own `repr`."""
+    # This spelling is part of the format, so it must not follow the class's own `repr`.
     spelled = (", ".join(f"{name}={getattr(p, name)!r}" for name in fields) for p in prompts)
     text = ", ".join(f"Prompt({values})" for values in spelled)
     return hashlib.sha256(f"[{text}]".encode()).hexdigest()
@@ -97,10 +97,9 @@ class Results:
             content = json.loads(path.read_text(encoding="utf-8"))
             if content["format_version"] != FORMAT_VERSION:
                 raise ValueError
-            changed = [
-                k for k, value in self.settings.items() if content["settings"].get(k) != value
-            ]
-            self._weights = content["settings"].get("weights")
+            saved = content["settings"]
+            changed = [name for name, value in self.settings.items() if saved.get(name) != value]
+            self._weights = saved.get("weights")
             self.measurements = [Measurement(**row) for row in content["measurements"]]
         except (ValueError, KeyError, TypeError):
             raise ValueError(

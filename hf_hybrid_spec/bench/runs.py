@@ -36,11 +36,13 @@ def timed(
     """
 
     def run(method: Method, case: Case) -> Measurement:
-        if method.generator is not None:
-            setup_of(method.generator).speculator.history = copy_of(history)
+        if method.generator is None:
+            return measure(model, method, case)
+        setup = setup_of(method.generator)
+        setup.speculator.history = copy_of(history)
         measurement = measure(model, method, case)
-        if method.generator is not None and (kept := setup_of(method.generator).prefixes):
-            kept.clear()
+        if setup.prefixes:
+            setup.prefixes.clear()
         return measurement
 
     cold = {method.name for method in methods}
@@ -67,14 +69,15 @@ def replayed(
     shapes: TokenShapes,
     cost: FixedCost,
 ) -> Iterator[Measurement]:
-    """Simulated times: each pass costs what the curve says, and drafting costs nothing."""
+    """Replay each method on each trace. A pass costs what the curve says, and drafting is free."""
     for method in methods:
         state = TargetState(shapes)
         for index, trace in enumerate(traces):
             tokens = len(trace.output_ids)
             widths = [1] * (tokens - 1)
             if method.generator is not None:
-                recording, setup = Recording(trace, copy_of(history)), setup_of(method.generator)
+                recording = Recording(trace, copy_of(history))
+                setup = setup_of(method.generator)
                 speculator = setup.speculator
                 if method.name == CEILING:
                     speculator = replace(speculator, factory=partial(OraclePolicy, recording))
@@ -82,13 +85,13 @@ def replayed(
                 widths = recording.decode(policy)
             seconds = float(cost.of(np.array(widths)).sum())
             yield Measurement(
-                method.name,
-                trace.workload,
-                index,
-                tokens,
-                tokens - 1,
-                len(widths) + 1,
-                seconds,
+                method=method.name,
+                workload=trace.workload,
+                case=index,
+                tokens=tokens,
+                decoded=tokens - 1,
+                passes=len(widths) + 1,
+                decode_seconds=seconds,
                 outputs=[trace.output_ids],
                 widths=widths,
                 drafted=sum(widths) - len(widths),
@@ -96,9 +99,12 @@ def replayed(
 
 
 def count_known(measurements: list[Measurement], history: History) -> int:
-    """Of plain decoding's outputs. A saved history has no prompts, so only this shows a repeat."""
+    """How many of plain decoding's outputs `history` already holds.
+
+    A saved history has no prompts, so only this shows a repeat.
+    """
     tokens = store_of(history).index.tokens
-    texts = {
-        tuple(own[:-1].tolist()) for own in np.split(tokens, np.flatnonzero(tokens == END) + 1)
-    }
-    return sum(tuple(own) in texts for m in measurements if m.method == PLAIN for own in m.outputs)
+    starts = np.flatnonzero(tokens == END) + 1
+    known = {tuple(text[:-1].tolist()) for text in np.split(tokens, starts)}
+    plain = [m for m in measurements if m.method == PLAIN]
+    return sum(tuple(output) in known for m in plain for output in m.outputs)

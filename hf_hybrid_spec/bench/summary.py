@@ -34,19 +34,23 @@ class Row:
 
 
 def summarize(measurements: list[Measurement], methods: list[str]) -> list[Row]:
-    """Speeds are geometric means over cases; each workload weighs the same in the rows of ALL."""
+    """A row for each workload and method, and rows for ALL if there are several workloads.
+
+    Speeds are geometric means over cases. Each workload weighs the same in the rows of ALL.
+    """
     plain = {m.case: m for m in measurements if m.method == PLAIN}
     workloads = list(dict.fromkeys(m.workload for m in plain.values()))
-    return [
-        _row(workload, [(m, plain[m.case]) for m in chosen])
-        for workload in workloads + [ALL] * (len(workloads) > 1)
-        for method in methods
-        if (
-            chosen := [
+    if len(workloads) > 1:
+        workloads.append(ALL)
+    rows = []
+    for workload in workloads:
+        for method in methods:
+            chosen = [
                 m for m in measurements if m.method == method and workload in (m.workload, ALL)
             ]
-        )
-    ]
+            if chosen:
+                rows.append(_row(workload, [(m, plain[m.case]) for m in chosen]))
+    return rows
 
 
 def explain(rows: list[Row]) -> list[str]:
@@ -55,7 +59,8 @@ def explain(rows: list[Row]) -> list[str]:
     if (ours := last.get(DEFAULT)) is None:
         return []
     lines = [f"Advice: {line}" for line in ours.advice]
-    if (alone := last.get(NO_DRAFT)) and alone.whole and ours.whole:
+    alone = last.get(NO_DRAFT)
+    if alone and alone.whole and ours.whole:
         cause = "our CPU decoder" if alone.runners == ["fused"] else "our decoding loop"
         lines.append(
             f"The default generator runs at {ours.whole:.2f}x plain: {cause} gives "
@@ -66,36 +71,42 @@ def explain(rows: list[Row]) -> list[str]:
 
 
 def _row(workload: str, pairs: list[tuple[Measurement, Measurement]]) -> Row:
-    own = [m for m, _ in pairs]
+    """Sum up one method. Each pair is its measurement of a case, and plain decoding's."""
+    measured = [m for m, _ in pairs]
     decoding = [(m, p) for m, p in pairs if m.decoded > 0 and p.decoded > 0]
     decode = [(m, _decode_speed(m) / _decode_speed(p)) for m, p in decoding]
     whole = [(m, whole_speed(m) / whole_speed(p)) for m, p in pairs if m.first_seconds]
-    ratios, firsts = [r for _, r in decode], [m.first_seconds for m in own if m.first_seconds]
-    compared = [
-        both for m, p in pairs if m.comparable for both in zip(m.outputs, p.outputs, strict=True)
-    ]
+    ratios = [ratio for _, ratio in decode]
+    firsts = [m.first_seconds for m in measured if m.first_seconds]
+    compared: list[tuple[list[int], list[int]]] = []
+    for measurement, plain in pairs:
+        if measurement.comparable:
+            compared += zip(measurement.outputs, plain.outputs, strict=True)
     return Row(
         workload=workload,
-        method=own[0].method,
+        method=measured[0].method,
         decode=_balanced(decode),
         spread=(min(ratios), max(ratios)) if ratios else None,
         whole=_balanced(whole),
         tokens_per_second=_balanced([(m, _decode_speed(m)) for m, _ in decoding]),
         first_seconds=mean(firsts) if firsts else None,
-        tokens_per_pass=_balanced([(m, m.tokens / m.passes) for m in own]) or 0,
-        drafted=sum(m.drafted for m in own),
-        peak_bytes=max((m.peak_bytes for m in own if m.peak_bytes), default=None),
-        outputs=sum(len(m.outputs) for m in own),
+        tokens_per_pass=_balanced([(m, m.tokens / m.passes) for m in measured]) or 0,
+        drafted=sum(m.drafted for m in measured),
+        peak_bytes=max((m.peak_bytes for m in measured if m.peak_bytes), default=None),
+        outputs=sum(len(m.outputs) for m in measured),
         compared=len(compared),
         equal=sum(a == b for a, b in compared),
-        tokens_compared=sum(
-            len(a) if (index := first_difference(a, b)) is None else index + 1 for a, b in compared
-        ),
-        widest_tie=max((gap for m in own for gap in m.tie_gaps), default=None),
-        looping=sum(_loops(output) for m in own for output in m.outputs),
-        runners=sorted({m.runner for m in own if m.runner}),
-        advice=list(dict.fromkeys(line for m in own for line in m.advice)),
+        tokens_compared=sum(_tokens_compared(a, b) for a, b in compared),
+        widest_tie=max((gap for m in measured for gap in m.tie_gaps), default=None),
+        looping=sum(_loops(output) for m in measured for output in m.outputs),
+        runners=sorted({m.runner for m in measured if m.runner}),
+        advice=list(dict.fromkeys(line for m in measured for line in m.advice)),
     )
+
+
+def _tokens_compared(output: list[int], expected: list[int]) -> int:
+    index = first_difference(output, expected)
+    return len(output) if index is None else index + 1
 
 
 def _decode_speed(m: Measurement) -> float:
@@ -107,6 +118,7 @@ def whole_speed(m: Measurement) -> float:
 
 
 def _balanced(values: list[tuple[Measurement, float]]) -> float | None:
+    """The geometric mean of the values, in which each workload weighs the same."""
     workloads = {m.workload for m, _ in values}
     means = [geometric_mean(v for m, v in values if m.workload == name) for name in workloads]
     return geometric_mean(means) if means else None

@@ -38,20 +38,28 @@ class _FirstToken:
     """A streamer that notes when the first pass's tokens arrive. The prompt comes before them."""
 
     def __init__(self) -> None:
-        self.puts = self.tokens = 0
+        self.puts = 0
+        self.tokens = 0
         self.time = 0.0
 
     def put(self, tokens: Tensor) -> None:
         self.puts += 1
         if self.puts == 2:
-            self.time, self.tokens = time.perf_counter(), tokens.numel()
+            self.time = time.perf_counter()
+            self.tokens = tokens.numel()
 
     def end(self) -> None:
         pass
 
 
 def measure(model: Any, method: Method, case: Case) -> Measurement:
-    first, passes = _FirstToken(), list[None]()
+    first = _FirstToken()
+    passes = 0
+
+    def count_pass(*_: Any) -> None:
+        nonlocal passes
+        passes += 1
+
     arguments = {**method.arguments, "streamer": first}
     if method.generator is not None:
         arguments["candidate_generator"] = method.generator
@@ -59,7 +67,7 @@ def measure(model: Any, method: Method, case: Case) -> Measurement:
     _reset_peak(model.device)
     with ExitStack() as stack:
         if method.generator is None:  # ours count their own, and a hook would change how they run
-            stack.callback(model.register_forward_pre_hook(lambda *_: passes.append(None)).remove)
+            stack.callback(model.register_forward_pre_hook(count_pass).remove)
         if method.fast:
             for context in (torch.no_grad(), linear.attached(model), linear.active()):
                 stack.enter_context(context)
@@ -68,28 +76,32 @@ def measure(model: Any, method: Method, case: Case) -> Measurement:
         end = time.perf_counter()
     outputs = [until_eos(row, eos_ids(model.generation_config)) for row in rows]
     tokens = sum(map(len, outputs))
-    stats = method.generator.last_stats if method.generator else None
+    # In these cases ours samples from another random stream than plain decoding.
     keyed = method.generator and (
         len(rows) > 1 or "model" in setup_of(method.generator).policy.sources
     )
-    return Measurement(
+    measurement = Measurement(
         method=method.name,
         workload=case.workload,
         case=case.index,
         tokens=tokens,
         decoded=tokens - first.tokens,
-        passes=(stats.target_passes or max(map(len, outputs))) if stats else len(passes),
+        passes=passes,
         decode_seconds=end - first.time,
         first_seconds=first.time - start,
         peak_bytes=_peak(model.device),
         outputs=outputs,
         comparable=not (case.temperature and (keyed or method.arguments)),
-        widths=stats.pass_widths if stats else [],
-        drafted=stats.drafted.total() if stats else 0,
-        companion_passes=stats.companion_passes if stats else 0,
-        runner=(PLAIN if stats.fallback_reason else stats.runner) if stats else None,
-        advice=[*filter(None, [stats.fallback_reason]), *stats.advice] if stats else [],
     )
+    stats = method.generator.last_stats if method.generator else None
+    if stats:
+        measurement.passes = stats.target_passes or max(map(len, outputs))
+        measurement.widths = stats.pass_widths
+        measurement.drafted = stats.drafted.total()
+        measurement.companion_passes = stats.companion_passes
+        measurement.runner = PLAIN if stats.fallback_reason else stats.runner
+        measurement.advice = [*filter(None, [stats.fallback_reason]), *stats.advice]
+    return measurement
 
 
 def first_difference(left: list[int], right: list[int]) -> int | None:
@@ -98,11 +110,11 @@ def first_difference(left: list[int], right: list[int]) -> int | None:
 
 def tie_gaps(model: Any, case: Case, plain: Measurement, other: Measurement) -> list[float]:
     """How far apart plain decoding's logits put the two tokens, where each row first differs."""
-    places = [
-        (row, index, expected[index], got[index])
-        for row, (expected, got) in enumerate(zip(plain.outputs, other.outputs, strict=True))
-        if (index := first_difference(expected, got)) is not None
-    ]
+    places = []
+    for row, (expected, got) in enumerate(zip(plain.outputs, other.outputs, strict=True)):
+        index = first_difference(expected, got)
+        if index is not None:
+            places.append((row, index, expected[index], got[index]))
     if not places or case.temperature:
         return []
     length = max(index for _, index, _, _ in places) + 1

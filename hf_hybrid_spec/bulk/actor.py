@@ -55,12 +55,14 @@ class GenerateActor:
             raise ValueError(f"`max_new_tokens` must be 1 or more, not {max_new_tokens!r}.")
         temperature = checked_temperature(temperature)
         if schema is not None:
-            answer_rule(schema := parsed(schema))
+            schema = parsed(schema)
+            answer_rule(schema)  # so that a bad one is refused before the model is loaded
         tokenizer = load_tokenizer(os.fspath(model), "`model`")
         if isinstance(options.get("history"), str | os.PathLike):
             options["history"] = History.load(options["history"], tokenizer)
         for name in "assistant_model", "companion_model":
-            if isinstance(value := options.get(name), str | os.PathLike) and value != QUANTIZED:
+            value = options.get(name)
+            if isinstance(value, str | os.PathLike) and value != QUANTIZED:
                 options[name] = load_drafter(os.fspath(value), f"`{name}`", dtype, device)
         generator = HybridCandidateGenerator(**{"tokenizer": tokenizer} | options)
         target = load_decoder_only(os.fspath(model), "`model`", dtype, device)
@@ -72,14 +74,14 @@ class GenerateActor:
         wanted = (
             (*FIELDS, *OTHER_FIELDS, *RESPONSE_FIELDS) if self._columns == FIELDS else self._columns
         )
-        read = {k: list(v) for k, v in batch.items() if column_name(k) in wanted}
+        read = {name: list(cells) for name, cells in batch.items() if column_name(name) in wanted}
         if set(map(column_name, read)).isdisjoint((*self._columns, "body")):
             raise ValueError(f"No column of {list(batch)} holds prompts; name one with `field`.")
         rows = [dict(zip(read, cells, strict=True)) for cells in zip(*read.values(), strict=True)]
-        prompts = [self._parse(row) for row in rows]
-        ended = self._answerer(each for each in prompts if isinstance(each, Prompt))
+        parsed_rows = [self._parse(row) for row in rows]
+        ended = self._answerer(row for row in parsed_rows if isinstance(row, Prompt))
         done = (answer for pairs in ended for _, answer in pairs)
-        answers = [next(done) if isinstance(each, Prompt) else each for each in prompts]
+        answers = [next(done) if isinstance(row, Prompt) else row for row in parsed_rows]
         columns = {
             field.name: np.array(
                 [getattr(answer, field.name) for answer in answers],
@@ -90,6 +92,7 @@ class GenerateActor:
         return {**batch, "generated_text": columns.pop("text"), **columns}
 
     def _parse(self, row: dict[str, Any]) -> Prompt | Answer:
+        """The row's prompt or, if it cannot be read, an answer that says why."""
         try:
             return parse_prompt(plain(row), self._columns)
         except (ValueError, TypeError) as error:

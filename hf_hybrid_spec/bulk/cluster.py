@@ -15,9 +15,9 @@ _LOCAL = {
 
 @contextmanager
 def connected(address: str | None) -> Iterator[Any]:
-    """The `ray` module, which reads its environment when it is first imported."""
+    """Yield the `ray` module, joined to the cluster at `address` or else to a new local one."""
     if address is None:
-        os.environ.update(_LOCAL)
+        os.environ.update(_LOCAL)  # Ray reads its environment when it is first imported
     import ray
 
     try:
@@ -33,11 +33,14 @@ def connected(address: str | None) -> Iterator[Any]:
 
 @contextmanager
 def _without_dashboard(ray: Any) -> Iterator[None]:
-    """Even when switched off, the dashboard's process would start for its usage module, which
+    """Keep Ray from starting its dashboard.
+
+    Even when switched off, the dashboard's process would start for its usage module, which
     asks the cloud's metadata service where it is running.
     """
     services: Any = getattr(getattr(ray, "_private", None), "services", None)
-    if not callable(start := getattr(services, "start_api_server", None)):
+    start = getattr(services, "start_api_server", None)
+    if not callable(start):
         raise ValueError(
             f"Ray {ray.__version__} cannot be kept from starting its dashboard, which contacts "
             "other hosts. Install an earlier Ray, or start one yourself and give --ray-address."

@@ -20,10 +20,12 @@ FORMAT_VERSION = 3
 
 
 def prompt_hash(prompt: Prompt) -> str:
-    """Lets a resumed job see that an id, such as a line number, still means the same prompt."""
+    """A hash by which a resumed job sees that an id, like a line number, means the same prompt."""
     parts: list[Any] = [prompt.messages, prompt.tools, prompt.max_new_tokens]
-    parts += [prompt.response_format] if prompt.response_format else []
-    parts += [prompt.settings] if prompt.settings else []
+    if prompt.response_format:
+        parts.append(prompt.response_format)
+    if prompt.settings:
+        parts.append(prompt.settings)
     content = json.dumps(parts, sort_keys=True, default=str)
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 
@@ -35,8 +37,10 @@ def row_of(prompt: Prompt, answer: Answer) -> dict[str, Any]:
 class OutputFile:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         """Read what is there, and change nothing."""
-        own, targets = (p.with_name(f"{p.name}.settings.json") for p in (path, path.resolve()))
-        self.path, self._beside = path, own if own.exists() else targets
+        self.path = path
+        self._beside = _settings_path(path)
+        if not self._beside.exists():  # `path` may be a link, with the settings beside its target
+            self._beside = _settings_path(path.resolve())
         self._settings = {"format_version": FORMAT_VERSION, **settings}
         self.answered: dict[str, str] = {}  # ids, with the hashes of their prompts
         self.failed: set[str] = set()
@@ -104,12 +108,17 @@ class OutputFile:
             for number, line in enumerate(file, 1):
                 self._torn = not line.endswith(b"\n")
                 with at_line(self.path, number):
-                    if (row := _parse(line, self._torn)) is None:
-                        continue
-                yield row["id"], row, line + b"\n" * self._torn
+                    row = _parse(line, self._torn)
+                if row is not None:
+                    yield row["id"], row, line + b"\n" if self._torn else line
+
+
+def _settings_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.settings.json")
 
 
 def _parse(line: bytes, last: bool) -> dict[str, Any] | None:
+    """The row on a line. None if the line is blank, or is the `last` and was cut short."""
     try:
         row = json.loads(line)
     except ValueError:

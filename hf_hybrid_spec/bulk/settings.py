@@ -22,7 +22,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 def checked_temperature(value: float | str) -> float:
     try:
-        if (number := float(value)) == 0 or MIN_TEMPERATURE <= number <= MAX_TEMPERATURE:
+        number = float(value)
+        if number == 0 or MIN_TEMPERATURE <= number <= MAX_TEMPERATURE:
             return number
     except (TypeError, ValueError, OverflowError):
         pass

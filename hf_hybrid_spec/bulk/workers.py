@@ -35,11 +35,15 @@ class Workers:
     def map(
         self, start: Callable[[], Work], read: Callable[[], Iterable[Any]], total: int, rows: int
     ) -> Iterator[list[Any]]:
-        """Results as they end. A worker calls `start` once; `read` runs here, for `total` items."""
+        """Yield lists of results as they end.
+
+        Each worker calls `start` once. `read` runs in this process, and gives `total` items.
+        """
         if self.count is None:
             yield from start()(read())
             return
-        size = rows * min(max(total // (2 * self.count * rows), 1), _MAX_TURNS)
+        turns = total // (2 * self.count * rows)  # so that each worker gets at least two batches
+        size = rows * min(max(turns, 1), _MAX_TURNS)
         with connected(self.address) as ray:
             try:
                 yield from self._map_on_ray(ray, self.count, start, partial(_batches, read, size))
@@ -47,21 +51,24 @@ class Workers:
                 raise ValueError(f"The job failed on Ray: {_cause(error)}") from error
 
     def _resources(self, ray: Any, count: int) -> dict[str, float]:
-        """A GPU each, or as many cores as every worker can have on one node."""
+        """What each worker asks Ray for: a GPU, or as many cores as all can have on one node."""
         if self.device.startswith("cuda"):
             if self.address is None and ray.cluster_resources().get("GPU", 0) < count:
                 raise ValueError(f"--workers {count} needs a GPU for each. Ask for fewer.")
             return {"num_cpus": 1, "num_gpus": 1}
-        nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        fitting = (k for k in range(max(nodes), 0, -1) if sum(n // k for n in nodes) >= count)
+        node_cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        for share in range(max(node_cores), 0, -1):
+            if sum(cores // share for cores in node_cores) >= count:
+                return {"num_cpus": share}
         # With more workers than cores, a local Ray shares them, and a cluster may yet grow.
-        return {"num_cpus": next(fitting, 1 if self.address else 0)}
+        return {"num_cpus": 1 if self.address else 0}
 
     def _map_on_ray(
         self, ray: Any, count: int, start: Callable[[], Work], read: Callable[[], Iterable[Any]]
     ) -> Iterator[Any]:
         context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = context.print_on_execution_start = False
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
         context.target_max_block_size = 1  # a block for each batch, so none waits for another
         limits = ray.data.ExecutionResources.for_limits(object_store_memory=_QUEUED_BYTES)
         context.execution_options.resource_limits = limits
@@ -89,7 +96,10 @@ def _batches(read: Callable[[], Iterable[Any]], size: int) -> Iterator[list[Any]
 
 
 def _column(items: Iterable[Any]) -> dict[str, np.ndarray]:
-    """Our own objects, between our own processes. Arrow would reshape their nested lists."""
+    """A block that holds `items` pickled, since Arrow would reshape their nested lists.
+
+    They are our own objects, and pass only between our own processes.
+    """
     return {"item": np.array([pickle.dumps(item) for item in items], object)}
 
 
@@ -99,7 +109,7 @@ def _reading(_: Any, read: Callable[[], Iterable[Any]]) -> Iterator[dict[str, np
 
 
 class _Attempts:
-    """Ray Data would retry for ever a batch that kills its worker."""
+    """Counts the attempts at each batch. Ray Data would for ever retry one that kills a worker."""
 
     def __init__(self) -> None:
         self._counts = Counter[int]()
@@ -111,7 +121,8 @@ class _Attempts:
 
 class _Actor:
     def __init__(self, start: Callable[[], Work], attempts: Any) -> None:
-        self._work, self._attempts = start(), attempts
+        self._work = start()
+        self._attempts = attempts
 
     def __call__(self, block: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         import ray
@@ -125,7 +136,7 @@ class _Actor:
 
 
 def _cause(error: Exception) -> str:
-    """Ray's message ends with the worker's traceback, and that with the error itself."""
+    """The message of a worker's error, which ends the traceback that ends Ray's message."""
     lines = str(error).strip().splitlines()
     starts = [i for i, line in enumerate(lines) if line.startswith(("ValueError: ", "OSError: "))]
     return " ".join(lines[starts[-1] :]).partition(": ")[2] if starts else " ".join(lines)

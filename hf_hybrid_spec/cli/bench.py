@@ -6,7 +6,7 @@ import platform
 from argparse import Namespace
 from dataclasses import asdict
 from functools import partial
-from itertools import groupby, islice, zip_longest
+from itertools import chain, groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ from hf_hybrid_spec.target.loading import load_tokenizer, weights_digest
 
 WARM_UP = "List the twelve months, each as a line of the form: Month number 1 is called January."
 WARM_UP_TOKENS = 48
+# The flags that a replay refuses, with the values that they have when they are not given.
 _NOT_IN_REPLAY = dict.fromkeys(["prompts", "field", "assistant", "companion"]) | {
     "temperature": 0,
     "batch_size": 1,
@@ -55,11 +56,14 @@ def run(arguments: Namespace) -> int:
     warm = HistoryFiles.read(arguments.history or [])
     if warm.saved and any(name.startswith("arctic") for name in arguments.methods or ()):
         raise ValueError("The arctic methods cannot read a saved History; give --history traces.")
-    return (_replay if arguments.traces else _time)(arguments, warm, console)
+    if arguments.traces:
+        return _replay(arguments, warm, console)
+    return _time(arguments, warm, console)
 
 
 def _time(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
-    output, paths = arguments.output or Path("bench.json"), arguments.prompts or [BUILTIN_PROMPTS]
+    output = arguments.output or Path("bench.json")
+    paths = arguments.prompts or [BUILTIN_PROMPTS]
     read = partial(read_prompts, paths, arguments.limit, arguments.field)
     prompts, digest = prompts_of_run(output, read)
     results = Results(output, _settings(arguments, digest, warm))
@@ -79,10 +83,12 @@ def _time(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
         make_method(name, assistant, warm.traces, companion, tokenizer=tokenizer, **options)
         for name in dict.fromkeys([PLAIN, *names])
     ]
-    if arguments.batch_size > 1 and (single := [m.name for m in chosen if m.arguments]):
+    single = [method.name for method in chosen if method.arguments]
+    if arguments.batch_size > 1 and single:
         console.print(f"Leaving out {', '.join(single)}: Transformers runs those on one row only.")
         chosen = [method for method in chosen if not method.arguments]
-    model, cases = load_model(loaded), _cases(arguments, jobs)
+    model = load_model(loaded)
+    cases = _cases(arguments, jobs)
     if results.measurements:
         console.print(
             f"Resuming {results.path}. To measure everything again, delete it or change --output."
@@ -108,7 +114,8 @@ def _replay(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
             raise ValueError(f"--{flag.replace('_', '-')} does not apply to a replay of --traces.")
     if arguments.cost is None:
         raise ValueError("A replay needs --cost, such as 1:0.07,12:0.1,64:0.35, or 1:0.02 if flat.")
-    cost, predictor = FixedCost(arguments.cost), resolve_predictor(arguments.predictor)
+    cost = FixedCost(arguments.cost)
+    predictor = resolve_predictor(arguments.predictor)
     traces = [
         trace.shortened(arguments.max_new_tokens)
         for path in arguments.traces
@@ -137,11 +144,12 @@ def _replay(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
 
 
 def _cases(arguments: Namespace, jobs: list[EncodedPrompt]) -> list[Case]:
-    """One case a prompt; or batches, which mix the workloads."""
-    size, cases = arguments.batch_size, list[Case]()
+    """A case for each prompt or, with --batch-size, for each batch. Batches mix the workloads."""
+    size = arguments.batch_size
     if size > 1:
         groups = [list(group) for _, group in groupby(jobs, key=lambda job: job.prompt.workload)]
-        jobs = [job for turn in zip_longest(*groups) for job in turn if job]
+        jobs = [job for job in chain(*zip_longest(*groups)) if job]
+    cases: list[Case] = []
     for start in range(0, len(jobs), size):
         prompts, ids, budgets = zip(*jobs[start : start + size], strict=True)
         name = prompts[0].workload if size == 1 else f"batch of {len(ids)}"

@@ -38,30 +38,33 @@ def run(arguments: Namespace) -> int:
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("The heat map needs matplotlib: install the `bench` extra.")
     hub.check_destination(arguments.output)
-    arguments, tokenizer = for_own_forward(arguments), load_tokenizer(arguments.model)
+    arguments = for_own_forward(arguments)
+    tokenizer = load_tokenizer(arguments.model)
     train, test = _read(arguments, tokenizer)
     saved = arguments.output if hub.is_ours(arguments.output / hub.CONFIG) else None
     setup = setup_of(load_generator(arguments, tokenizer, saved))  # all but the table is kept
-    if (kind := kind_of(setup.assistant)).needs_target:
+    kind = kind_of(setup.assistant)
+    if kind.needs_target:
         raise ValueError(f"--assistant cannot be {kind.name} here; the table then learns online.")
     check_same_tokens(tokenizer, setup.assistant, "assistant_model")
     check_same_tokens(tokenizer, setup.companion, "companion_model")
     target: Any = load_model(arguments) if arguments.prompts or arguments.temperature else None
 
-    def profiled(items: list[Any], name: str) -> np.ndarray:
-        traces: Iterable[Trace] = items
+    def profiled(examples: list[Any], name: str) -> np.ndarray:
+        traces: Iterable[Trace] = examples
         if arguments.prompts:
-            batches = TraceRecorder(target, arguments.model, arguments.batch_size)(items)
+            batches = TraceRecorder(target, arguments.model, arguments.batch_size)(examples)
             traces = (trace for batch in batches for trace in batch)
         models = setup.assistant, setup.companion, target if arguments.temperature else None
-        shown = track(traces, name, len(items), console=Console(stderr=True))
+        shown = track(traces, name, len(examples), console=Console(stderr=True))
         rows = np.concatenate([profile(t, *models, arguments.temperature) for t in shown])
         if not len(rows):
             raise ValueError("No prompt fits the context of the draft model and the companion.")
         return rows
 
     torch.manual_seed(0)
-    known, unseen = profiled(train, "profiling"), profiled(test, "testing")
+    known = profiled(train, "profiling")
+    unseen = profiled(test, "testing")
     known = np.random.default_rng(0).permutation(known)  # the table keeps only so many
     table = AgreementTable(known[:, :3])
     setup.companion_tables[arguments.temperature > 0] = CompanionBlend(table)
@@ -84,12 +87,12 @@ def _read(arguments: Namespace, tokenizer: Any) -> tuple[list[Any], list[Any]]:
         traces: list[Trace] = [t for p in paths for t in islice(read_traces([p]), arguments.limit)]
         return [trace.shortened(arguments.max_new_tokens) for trace in traces]
 
-    items = read(arguments.prompts or arguments.traces)
+    examples = read(arguments.prompts or arguments.traces)
     if arguments.test:
-        return items, read(arguments.test)
-    if len(items) < 2:
+        return examples, read(arguments.test)
+    if len(examples) < 2:
         raise ValueError("Give at least two prompts, so that one can be held apart.")
-    return [item for index, item in enumerate(items) if index % 4 != 1], items[1::4]
+    return [example for index, example in enumerate(examples) if index % 4 != 1], examples[1::4]
 
 
 def _report(known: np.ndarray, unseen: np.ndarray) -> None:

@@ -28,7 +28,8 @@ def run(arguments: Namespace) -> int:
     tokenizer = load_tokenizer(arguments.model)
     jobs = encode(arguments, read_prompts([BUILTIN_PROMPTS]), tokenizer)
     loaded = for_own_forward(arguments)
-    generator, model = load_generator(loaded, tokenizer), load_model(loaded)
+    generator = load_generator(loaded, tokenizer)
+    model = load_model(loaded)
     methods = [Method(PLAIN), Method("ours", generator=generator)]
     names = [method.name for method in methods]
     console.print(f"{arguments.model} on {model.device}, {model.dtype}. Tokens by source:")
@@ -39,11 +40,11 @@ def run(arguments: Namespace) -> int:
         console.print(prompt.messages[0]["content"] + "\n", style="dim")
         case = Case(index, prompt.workload, [ids], budget)
         with console.status("decoding plainly, then with the generator", refresh_per_second=1):
-            plain, ours = pair = [measure(model, method, case) for method in methods]
-        measurements += pair
+            plain, ours = (measure(model, method, case) for method in methods)
+        measurements += [plain, ours]
         sources = generator.last_stats.token_sources if generator.last_stats else []
         console.print(coloured(tokenizer, ours.outputs[0], sources[0] if sources else []))
-        row = summarize(pair, names)[-1]
+        row = summarize([plain, ours], names)[-1]
         console.print(
             f"\n{'Same output' if row.equal else 'DIFFERENT OUTPUT'}: {ours.tokens} tokens in "
             f"{ours.passes} passes, against {plain.passes}. {_speeds(row.decode, row.whole)}",
@@ -60,7 +61,8 @@ def run(arguments: Namespace) -> int:
 
 def coloured(tokenizer: Any, tokens: list[int], sources: list[str]) -> Text:
     """The decoded text, in which each token's characters have the colour of its source."""
-    text, start = Text(tokenizer.decode(tokens, skip_special_tokens=True)), 0
+    text = Text(tokenizer.decode(tokens, skip_special_tokens=True))
+    start = 0
     for count, source in enumerate(sources, 1):
         so_far = tokenizer.decode(tokens[:count], skip_special_tokens=True)
         end = len(so_far.rstrip("\N{REPLACEMENT CHARACTER}"))  # a token may end in a character
@@ -70,4 +72,5 @@ def coloured(tokenizer: Any, tokens: list[int], sources: list[str]) -> Text:
 
 
 def _speeds(decode: float | None, whole: float | None) -> str:
-    return f"Speed-up: {f'{decode:.2f}x decoding, ' if decode else ''}{whole:.2f}x the whole call."
+    decoding = f"{decode:.2f}x decoding, " if decode else ""
+    return f"Speed-up: {decoding}{whole:.2f}x the whole call."

@@ -27,8 +27,9 @@ from hf_hybrid_spec.target.loading import load_tokenizer, pick_dtype, weights_di
 
 
 def run(arguments: Namespace) -> int:
-    """`arguments.schema` is the schema itself, and no longer its file."""
-    output, workers = arguments.output, workers_of(arguments)
+    """Start or resume a bulk job. `arguments.schema` is the schema itself here, not its file."""
+    output = arguments.output
+    workers = workers_of(arguments)
     if output.suffix == ".gz" or output.is_dir():
         raise ValueError("--output must name a plain JSON Lines file.")
     if streams := [path for path in arguments.prompts if path.exists() and not path.is_file()]:
@@ -49,7 +50,8 @@ def run(arguments: Namespace) -> int:
         total, waiting = _survey(arguments, file)
         load_tokenizer(arguments.model)  # a wrong name fails here, and not in each worker
         file.admit_weights(weights_digest(arguments.model))
-        sums, start = Counter[str](), time.perf_counter()
+        sums = Counter[str]()
+        start = time.perf_counter()
         if waiting:
             read = partial(_waiting, remote, file.version, waiting)
             batches = workers.map(
@@ -117,7 +119,8 @@ def _waiting(arguments: Namespace, version: int, ids: Collection[str]) -> Iterat
 
 def _start(arguments: Namespace, lenient: bool) -> Work:
     tokenizer = load_tokenizer(arguments.model)
-    generator, model = load_generator(arguments, tokenizer), load_model(arguments)
+    generator = load_generator(arguments, tokenizer)
+    model = load_model(arguments)
     settings = arguments.max_new_tokens, arguments.temperature, arguments.schema
     answer = Answerer(model, tokenizer, generator, *settings, lenient)
     return lambda prompts: (

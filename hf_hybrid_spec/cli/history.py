@@ -27,8 +27,8 @@ class HistoryFiles:
 
 
 def _is_saved_history(path: Path) -> bool:
-    """Either kind may have any name. Safetensors opens with a length of 8 bytes, and then JSON."""
     if path.is_dir() or path.suffix == ".safetensors":
         return True
+    # Either kind may have any name. Safetensors opens with a length of 8 bytes, and then JSON.
     with path.open("rb") as file:
         return file.read(9)[4:] == b"\0\0\0\0{"

@@ -61,8 +61,10 @@ def load_companion(arguments: Namespace, assistant: Any) -> Any:
 
 
 def workers_of(arguments: Namespace) -> Workers:
-    """A cluster may have a device that this machine lacks."""
-    device = (arguments.ray_address and arguments.device) or str(pick_device(arguments.device))
+    if arguments.ray_address and arguments.device:
+        device = arguments.device  # a cluster may have a device that this machine lacks
+    else:
+        device = str(pick_device(arguments.device))
     if arguments.workers and not device.startswith(("cpu", "cuda")):
         raise ValueError(f"--workers runs on cpu or cuda, not {device}; choose one with --device.")
     if arguments.workers and ":" in (arguments.device or ""):

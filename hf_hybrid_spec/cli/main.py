@@ -46,7 +46,8 @@ def share(text: str) -> float:
 
 def curve(text: str) -> dict[int, float]:
     try:
-        return {int(k): float(time) for k, time in (pair.split(":") for pair in text.split(","))}
+        pairs = (pair.split(":") for pair in text.split(","))
+        return {int(tokens): float(seconds) for tokens, seconds in pairs}
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"expected TOKENS:SECONDS pairs such as 1:0.07,12:0.1,64:0.35, not {text!r}"
@@ -123,7 +124,10 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, flags: str, **changes: dict[str, Any]) -> Any:
-        """A flag that ends in ! is required."""
+        """Add a command with these `flags`, of which those that end in ! are required.
+
+        `changes` holds, by flag, the options in which this command differs from `_FLAGS`.
+        """
         sub = commands.add_parser(name, help=summary, description=summary)
         for flag in flags.split():
             key = flag.removesuffix("!")

@@ -44,12 +44,15 @@ def run(arguments: Namespace) -> int:
 
 
 def _record(arguments: Namespace, prompts: list[Prompt], workers: Workers) -> None:
-    file, tokenizer = _open(arguments), load_tokenizer(arguments.model)
+    file = _open(arguments)
+    tokenizer = load_tokenizer(arguments.model)
     prompts = _as_recorded(prompts, file, tokenizer, arguments.max_new_tokens)
     done = Counter(_key(t.workload, t.id, t.prompt_ids) for t in file.existing)
 
     def is_new(workload: str, name: str, ids: list[int]) -> bool:
-        done[key := _key(workload, name, ids)] -= 1
+        """Whether the prompt still needs a trace. Each trace in the file counts for one prompt."""
+        key = _key(workload, name, ids)
+        done[key] -= 1
         return done[key] < 0
 
     batches: Iterator[list[Trace]]

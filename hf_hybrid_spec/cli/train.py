@@ -30,7 +30,8 @@ def run(arguments: Namespace) -> int:
     from hf_hybrid_spec.training import evaluate, plot
 
     hub.check_destination(arguments.output)
-    cost, errors = FixedCost(arguments.cost), Console(stderr=True, markup=False, soft_wrap=True)
+    cost = FixedCost(arguments.cost)
+    errors = Console(stderr=True, markup=False, soft_wrap=True)
     corpora = by_model(read_traces(arguments.traces), arguments.model)
     _warn_if_small(corpora, errors)
     corpora, apart = evaluate.split(corpora, arguments.held_out)
@@ -81,7 +82,7 @@ def _warn_if_small(corpora: list[Corpus], console: Console) -> None:
 
 
 def _about(corpora: list[Corpus], unnamed: str | None, tuned: bool) -> dict[str, Any]:
-    traces = [trace for own, _ in corpora for trace in own]
+    traces = [trace for corpus_traces, _ in corpora for trace in corpus_traces]
     names = {trace.model or str(unnamed) for trace in traces}
     return {
         # The card may be published, so it gives a local folder's name without its path.
