@@ -40,15 +40,18 @@ def ours(checkout: Path, name: str, prompts: list[Prompt]) -> list[str]:
 def stock(continuous: bool, name: str, prompts: list[Prompt]) -> list[str]:
     tokenizer = AutoTokenizer.from_pretrained(name)
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
-    ids, rows = [prompt.encode(tokenizer) for prompt in prompts], []
+    ids = [prompt.encode(tokenizer) for prompt in prompts]
     config = GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=tokenizer.eos_token_id)
     if continuous:  # unbounded, it would take most of the machine's memory
         limits = ContinuousBatchingConfig(max_memory_percent=0.2, max_batch_tokens=256)
-        rows = [own.generated_tokens for own in model.generate_batch(ids, config, limits).values()]
-    for start in range(0, 0 if continuous else len(ids), ROWS):
-        inputs = left_padded(ids[start : start + ROWS], model.device)
-        output = model.generate(**inputs, generation_config=config)
-        rows += output[:, inputs["input_ids"].shape[1] :].tolist()
+        results = model.generate_batch(ids, config, limits)
+        rows = [result.generated_tokens for result in results.values()]
+    else:
+        rows = []
+        for start in range(0, len(ids), ROWS):
+            inputs = left_padded(ids[start : start + ROWS], model.device)
+            output = model.generate(**inputs, generation_config=config)
+            rows += output[:, inputs["input_ids"].shape[1] :].tolist()
     return tokenizer.batch_decode(rows, skip_special_tokens=True)
 
 

@@ -47,8 +47,9 @@ def generating(model: Any, sample: bool, **options: Any) -> Method:
         ids = torch.tensor([prompt])
         torch.manual_seed(0)
         settings = {"attention_mask": torch.ones_like(ids), "do_sample": sample, **options}
-        if isinstance(script := budget, list):
-            settings["logits_processor"], budget = [scripted(prompt + script)], len(script)
+        if isinstance(budget, list):  # it is the scripted answer
+            settings["logits_processor"] = [scripted(prompt + budget)]
+            budget = len(budget)
         output = model.generate(ids, **settings, max_new_tokens=budget)
         return Answer(output[0, len(prompt) :].tolist())
 

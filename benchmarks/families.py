@@ -56,13 +56,15 @@ def make(arguments: argparse.Namespace) -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     torch.manual_seed(0)
     numbers, weights = (0.02 * torch.randn(2**24 + 43)).bfloat16(), {}
-    for index, (name, own) in enumerate(model.state_dict().items()):
-        run = numbers.roll(1009 * index) if own.ndim > 1 else numbers.new_ones(own.numel())
+    for index, (name, weight) in enumerate(model.state_dict().items()):
+        run = numbers.roll(1009 * index) if weight.ndim > 1 else numbers.new_ones(weight.numel())
         if "q_norm" in name and arguments.shape == "gemma4":  # which does not scale its scores
-            run /= own.numel() ** 0.5
+            run /= weight.numel() ** 0.5
         if not (name == "lm_head.weight" and config.tie_word_embeddings):
-            run = run.repeat(-(-own.numel() // len(run)))[: own.numel()]
-            weights[name] = (run.clone() if own.numel() < len(numbers) else run).view(own.shape)
+            run = run.repeat(-(-weight.numel() // len(run)))[: weight.numel()]
+            if weight.numel() < len(numbers):
+                run = run.clone()
+            weights[name] = run.view(weight.shape)
     if arguments.shape == "mixture":  # or attention's average would send all tokens the same way
         weights["model.embed_tokens.weight"] *= 50
     config.save_pretrained(arguments.folder)
@@ -94,7 +96,10 @@ def race(arguments: argparse.Namespace) -> None:
                     seconds = time.perf_counter() - start
                     assert answer.tokens == script
                     calls[name].append(Call(workload, trace.prompt_ids, answer, seconds))
-    totals = {name: f"{sum(call.seconds for call in own):.0f}" for name, own in calls.items()}
+    totals = {
+        name: f"{sum(call.seconds for call in method_calls):.0f}"
+        for name, method_calls in calls.items()
+    }
     show("whole call", calls, Call.pace, {"": "seconds"} | totals)
 
 

@@ -84,8 +84,8 @@ def main() -> None:
                 passes["head"][group] += stats.target_passes
                 for name, peer in peers.items():
                     passes[name][group] += peer.passes(output)
-    for name, own in passes.items():
-        print(name, *(f"{group} {count / own[group]:.3f}" for group, count in tokens.items()))
+    for name, counts in passes.items():
+        print(name, *(f"{group} {count / counts[group]:.3f}" for group, count in tokens.items()))
 
 
 if __name__ == "__main__":

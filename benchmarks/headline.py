@@ -103,8 +103,8 @@ def count_exact(model_name: str, calls: dict[str, list[Call]]) -> dict[str, int]
         exact, ids = call.answer.tokens, torch.tensor([call.prompt + call.answer.tokens[:-1]])
         if model(ids, logits_to_keep=len(exact)).logits[0].argmax(1).tolist() != exact:
             exact = generating(model, sample=False)(call.prompt, len(exact)).tokens
-        for name, own in calls.items():
-            counts[name] += own[index].answer.tokens == exact
+        for name, method_calls in calls.items():
+            counts[name] += method_calls[index].answer.tokens == exact
     return counts
 
 
@@ -124,9 +124,9 @@ def show(
     workloads = list(dict.fromkeys(call.workload for call in first))
     print(f"\n| {title} |", " | ".join([*workloads, "all", last[""]]), "|")
     print("|---" + "|---:" * (len(workloads) + 2) + "|")
-    for name, own in calls.items():
+    for name, method_calls in calls.items():
         ratios = defaultdict(list)
-        for call, base in zip(own, first, strict=True):
+        for call, base in zip(method_calls, first, strict=True):
             ratios[call.workload].append(pace(call) / pace(base))
         means = list(map(geometric_mean, ratios.values()))
         cells = " | ".join(f"{mean:.2f}" for mean in (*means, geometric_mean(means)))
@@ -137,25 +137,35 @@ def main() -> None:
     arguments = parse()
     transformers.logging.set_verbosity_error()
     calls = race(arguments)
-    outputs = {name: [call.answer.tokens for call in own] for name, own in calls.items()}
+    outputs = {
+        name: [call.answer.tokens for call in method_calls] for name, method_calls in calls.items()
+    }
     if arguments.sample:
         heading = "equal to ours"
-        counts = {name: sum(map(list.__eq__, own, outputs[OURS])) for name, own in outputs.items()}
+        counts = {
+            name: sum(map(list.__eq__, texts, outputs[OURS])) for name, texts in outputs.items()
+        }
     else:
         heading, counts = "equal to float32", count_exact(arguments.model, calls)
     equal = {name: f"{count} of {len(calls[OURS])}" for name, count in counts.items()}
     show("whole call", calls, Call.pace, {"": heading} | equal)
-    timed = {name: own for name, own in calls.items() if own[0].answer.prefill is not None}
+    timed = {
+        name: method_calls
+        for name, method_calls in calls.items()
+        if method_calls[0].answer.prefill is not None
+    }
     speeds = {
-        name: f"{geometric_mean(map(Call.decoding_pace, own)):.1f}" for name, own in timed.items()
+        name: f"{geometric_mean(map(Call.decoding_pace, method_calls)):.1f}"
+        for name, method_calls in timed.items()
     }
     show("decoding", timed, Call.decoding_pace, {"": "tokens a second"} | speeds)
     print(f"\n{sum(map(loops, outputs[OURS]))} of our outputs end in a loop.")
-    for name, own in timed.items():
-        prefill = sum(call.answer.prefill or 0 for call in own)
-        memory = own[-1].answer.memory
+    for name, method_calls in timed.items():
+        prefill = sum(call.answer.prefill or 0 for call in method_calls)
+        seconds = sum(call.seconds for call in method_calls)
+        memory = method_calls[-1].answer.memory
         print(
-            f"{name}: {prefill:.0f} of {sum(call.seconds for call in own):.0f} s went to prompts."
+            f"{name}: {prefill:.0f} of {seconds:.0f} s went to prompts."
             + (f" Peak memory was {memory:.2f} of the weights' size." if memory else "")
         )
 

@@ -27,10 +27,8 @@ def speed_up(model: Any, generator: HybridCandidateGenerator, length: int, token
     prompts = torch.randint(100, model.config.vocab_size // 2, (1, length)).tolist()
     case = Case(next(SEEDS), "", prompts, tokens, temperature=1)
     whole = {"min_new_tokens": tokens}
-    plain, ours = (
-        measure(model, Method(name, arguments=whole, generator=own), case)
-        for name, own in ((PLAIN, None), (DEFAULT, generator))
-    )
+    plain = measure(model, Method(PLAIN, arguments=whole), case)
+    ours = measure(model, Method(DEFAULT, arguments=whole, generator=generator), case)
     return (plain.first_seconds + plain.decode_seconds) / (ours.first_seconds + ours.decode_seconds)
 
 

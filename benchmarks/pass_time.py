@@ -84,8 +84,8 @@ def main() -> None:
     share = copy.nbytes / quantized.bytes_of_original(decoder)
     print(f"its 4-bit copy has {share:.2f} of the bytes, and took {making:.1f} s")
     limits = {
-        name: max(median["read"] * sparsity.reads(len(feed.tokens)), 2 * own / rate)
-        for name, (feed, own) in cases.items()
+        name: max(median["read"] * sparsity.reads(len(feed.tokens)), 2 * multiplies / rate)
+        for name, (feed, multiplies) in cases.items()
     }
     for n in args.widths:
         limits[f"the copy's pass of {n}"] = median["read"] * sparsity.reads(n) * share

@@ -43,7 +43,8 @@ def chart() -> None:
 
 def screenshot() -> None:
     console = Console(record=True, width=100, file=io.StringIO(), highlight=False, markup=False)
-    chosen = [own for own in demo.read_prompts([demo.BUILTIN_PROMPTS]) if own.id == "extract"]
+    prompts = demo.read_prompts([demo.BUILTIN_PROMPTS])
+    chosen = [prompt for prompt in prompts if prompt.id == "extract"]
     with (
         mock.patch.object(demo, "Console", return_value=console),
         mock.patch.object(demo, "read_prompts", return_value=chosen),

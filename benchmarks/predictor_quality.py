@@ -24,8 +24,8 @@ def main() -> None:
         parser.add_argument(flag, type=Path, nargs="+", required=True, help=about)
     arguments = parser.parse_args()
     corpora = by_model(read_traces(arguments.train), arguments.model)
-    own, shapes = next(c for c in corpora if c[0][0].model in ("", arguments.model))
-    history, test = warmed(own), list(read_traces(arguments.test))
+    model_traces, shapes = next(c for c in corpora if c[0][0].model in ("", arguments.model))
+    history, test = warmed(model_traces), list(read_traces(arguments.test))
     default = parts_of(PayoffPredictor.default()).chain
 
     def report(name: str, network: Network, traces: list[Trace]) -> Examples:
@@ -53,7 +53,8 @@ def show(name: str, network: Network, examples: Examples) -> None:
     for share in quality.reached.mean(), ours["precision"], ours["recall"]:
         cells.append("-" if share is None else f"{share:.1%}")
     cells += [
-        "-" if each["ranking"] is None else f"{each['ranking']:.3f}" for each in (ours, score)
+        "-" if figures["ranking"] is None else f"{figures['ranking']:.3f}"
+        for figures in (ours, score)
     ]
     print("|", " | ".join(cells), "|", flush=True)
 

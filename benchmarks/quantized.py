@@ -60,15 +60,17 @@ def saved(model: str, variant: str, parent: Path) -> str:
 
 
 def contestants(variant: str, arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Method]:
-    def worker(own: str, method: str) -> Method:
-        script = [__file__, "--worker", saved(arguments.model, own, arguments.folder), method]
+    def worker(variant_name: str, method: str) -> Method:
+        folder = saved(arguments.model, variant_name, arguments.folder)
+        script = [__file__, "--worker", folder, method]
         return in_process(script, str(Path(__file__).parents[1]), stack)
 
     if variant == "lora":
         return {"ours, merged": worker(MERGED, OURS), OURS: worker(variant, OURS)}
     methods = {PLAIN: worker(variant, PLAIN), OURS: worker(variant, OURS)}
-    for name, _, command in (server.partition("=") for server in arguments.server):
-        methods |= {name: serving(command, stack)} if variant == "nf4" else {}
+    if variant == "nf4":
+        for name, _, command in (server.partition("=") for server in arguments.server):
+            methods[name] = serving(command, stack)
     return methods
 
 
@@ -88,7 +90,7 @@ def answer_requests(folder: str, method: str) -> None:
 
 def time_passes(arguments: argparse.Namespace) -> None:
     """Each round runs every pass, so that a slow spell of the machine affects all alike."""
-    folders = {own: saved(arguments.model, own, arguments.folder) for own in arguments.variants}
+    folders = {name: saved(arguments.model, name, arguments.folder) for name in arguments.variants}
     work = {}
     for name, folder in ({"16 bits": arguments.model} | folders).items():
         decoder = FusedDecoder.of(load_model(folder, "the variant", "auto", "cpu"))
@@ -98,13 +100,13 @@ def time_passes(arguments: argparse.Namespace) -> None:
         work[name] = [partial(decoder.forward, [chain(cache, width)]) for width in WIDTHS]
     # The first pass after another model's is up to twice as slow, so it is run once more.
     rounds = [
-        {name: [*map(seconds, own[:1] + own)][1:] for name, own in work.items()}
+        {name: [*map(seconds, passes[:1] + passes)][1:] for name, passes in work.items()}
         for _ in range(ROUNDS)
     ]
     print("\n| ms for a pass of |", " | ".join(map(str, WIDTHS)), "|")
     print("|---" + "|---:" * len(WIDTHS) + "|")
     for name in work:
-        medians = map(statistics.median, zip(*(own[name] for own in rounds), strict=True))
+        medians = map(statistics.median, zip(*(times[name] for times in rounds), strict=True))
         print(f"| {name} |", " | ".join(f"{1000 * median:.0f}" for median in medians), "|")
 
 
@@ -123,12 +125,13 @@ def main() -> None:
         return time_passes(arguments)
     for variant in arguments.variants:
         calls = race(arguments, partial(contestants, variant))
-        peaks = {name: own[-1].answer.memory for name, own in calls.items()}
+        peaks = {name: method_calls[-1].answer.memory for name, method_calls in calls.items()}
         shown = {name: f"{peak:.2f}" if peak else "" for name, peak in peaks.items()}
         show(variant, calls, Call.pace, {"": "peak GB"} | shown)
-        for name, own in calls.items():
-            tokens, whole = sum(len(c.answer.tokens) for c in own), sum(c.seconds for c in own)
-            prefill = sum(call.answer.prefill or 0 for call in own)
+        for name, method_calls in calls.items():
+            tokens = sum(len(call.answer.tokens) for call in method_calls)
+            whole = sum(call.seconds for call in method_calls)
+            prefill = sum(call.answer.prefill or 0 for call in method_calls)
             part = f", {prefill:.0f} s of them for prompts" if prefill else ""
             print(f"{name}: {tokens} tokens in {whole:.0f} s{part}.", flush=True)
 

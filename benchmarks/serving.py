@@ -80,9 +80,9 @@ class Server:
 def started(arguments: argparse.Namespace, slots: int, stack: ExitStack) -> dict[str, Server]:
     ours = [sys.executable, "-m", "hf_hybrid_spec", "serve", "--model", arguments.model]
     commands = {OURS: [*ours, "--parallel", str(slots)]}
-    for name, _, command in (own.partition("=") for own in arguments.server):
+    for name, _, command in (server.partition("=") for server in arguments.server):
         commands[name] = [*shlex.split(command), "-np", str(slots)]
-    return {name: Server(own, arguments.model, stack) for name, own in commands.items()}
+    return {name: Server(command, arguments.model, stack) for name, command in commands.items()}
 
 
 def throughput(servers: dict[str, Server], prompts: list[Prompt], clients: int, budget: int) -> str:
@@ -93,7 +93,7 @@ def throughput(servers: dict[str, Server], prompts: list[Prompt], clients: int, 
                 start, share = time.perf_counter(), prompts[turn::TURNS]
                 replies = [*pool.map(server.ask, share, [budget] * len(share))]
                 seconds[name] += time.perf_counter() - start
-            tokens[name] += sum(own.usage.completion_tokens for own in replies)
+            tokens[name] += sum(reply.usage.completion_tokens for reply in replies)
     return ", ".join(f"{name} {tokens[name] / seconds[name]:.1f}" for name in servers)
 
 
@@ -101,10 +101,12 @@ def wait_behind(server: Server, long: list[Prompt], phase: str) -> str:
     """How many times as long a request for 4 tokens takes during a long one, as it does alone."""
     ratios = []
     for trial in range(TRIALS):
-        alone, short = (Prompt.from_text(f"Name {trial + 2} {own}.") for own in ("cats", "dogs"))
+        alone, short = (
+            Prompt.from_text(f"Name {trial + 2} {animals}.") for animals in ("cats", "dogs")
+        )
         seconds, text = server.seconds(alone, 4), "Write a long story about the sea."
         if phase == "prefill":
-            text = "\n\n".join(own.messages[-1]["content"] for own in long)[:8000]
+            text = "\n\n".join(prompt.messages[-1]["content"] for prompt in long)[:8000]
         prompt = Prompt.from_text(f"{trial}. {text}")  # whose start no cache has
         with ThreadPoolExecutor(1) as pool:
             other = pool.submit(server.ask, prompt, 1 if phase == "prefill" else 150)
@@ -117,10 +119,11 @@ def wait_behind(server: Server, long: list[Prompt], phase: str) -> str:
 def validity(server: Server, prompts: list[Prompt]) -> str:
     format = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA, "strict": True}}
     with ThreadPoolExecutor(8) as pool:
-        replies = pool.map(lambda own: server.ask(own, 200, response_format=format), prompts)
-        ended = [own for reply in replies for own in reply.choices if own.finish_reason == "stop"]
+        replies = pool.map(lambda prompt: server.ask(prompt, 200, response_format=format), prompts)
+        choices = [choice for reply in replies for choice in reply.choices]
+    ended = [choice for choice in choices if choice.finish_reason == "stop"]
     check = jsonschema.Draft202012Validator(SCHEMA).is_valid
-    valid = sum(check(json.loads(own.message.content)) for own in ended)
+    valid = sum(check(json.loads(choice.message.content)) for choice in ended)
     return f"of {len(prompts)} answers, {len(ended)} ended within the limit, and {valid} are valid"
 
 

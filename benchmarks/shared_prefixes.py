@@ -55,7 +55,7 @@ class Race:
         plain, ours = (
             measure(self._model, method, Case(0, "", [ids], budget)) for method in methods
         )
-        slow, fast = (each.first_seconds + each.decode_seconds for each in (plain, ours))
+        slow, fast = (call.first_seconds + call.decode_seconds for call in (plain, ours))
         self._ratios.append(slow / fast)
         cells = len(self._ratios), len(ids), self._generator.last_stats.reused_tokens, ours.tokens
         figures = f"{slow:.1f}", f"{slow / fast:.2f}", ours.outputs == plain.outputs

@@ -68,7 +68,8 @@ def sql(read: Read) -> Iterator[Row]:
     databases, questions = (
         json.loads(read(f"evaluation_examples/examples/{name}.json")) for name in ("tables", "dev")
     )
-    schemas, queries = {own["db_id"]: schema(own) for own in databases}, set()
+    schemas = {database["db_id"]: schema(database) for database in databases}
+    queries = set()
     for index, question in enumerate(questions):
         tables, query = schemas[question["db_id"]], question["query"]
         if len(tables) < 900 and len(query) > 80 and query not in queries:
@@ -112,7 +113,7 @@ def agent(read: Read) -> Iterator[Row]:
             and not step.get("tool_calls")
         )
         messages = list(map(as_text, steps[: next(ends, 0)]))
-        if run["trial"] == 0 and 0 < sum(len(own["content"]) for own in messages) < 10_000:
+        if run["trial"] == 0 and 0 < sum(len(message["content"]) for message in messages) < 10_000:
             yield Row(f"tau-airline-{run['task_id']}", run["task_id"], messages)
 
 
@@ -120,7 +121,10 @@ def as_text(step: dict[str, Any]) -> dict[str, str]:
     if step["role"] == "tool":
         return turn("user", f"<tool_response>{step['content']}</tool_response>")
     functions = [call["function"] for call in step.get("tool_calls") or ()]
-    calls = [{"name": own["name"], "arguments": json.loads(own["arguments"])} for own in functions]
+    calls = [
+        {"name": function["name"], "arguments": json.loads(function["arguments"])}
+        for function in functions
+    ]
     return turn(step["role"], tool_call(calls) if calls else step["content"])
 
 
@@ -155,8 +159,8 @@ def reader(clones: Path, repository: str) -> Read:
 
 def split(rows: list[Row], seed: str) -> dict[str, list[Row]]:
     groups, shuffler = sorted({str(row.group) for row in rows}), random.Random(seed)
-    for own in (groups, rows):
-        shuffler.shuffle(own)
+    shuffler.shuffle(groups)
+    shuffler.shuffle(rows)
     dealt = {group: DEALING[index % len(DEALING)] for index, group in enumerate(groups)}
     return {
         name: [row for row in rows if dealt[str(row.group)] == name][:size]

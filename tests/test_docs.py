@@ -12,8 +12,8 @@ pages = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def commands(page):
-    for block in (own.code for own in blocks(page) if own.language == "sh"):
-        for line in block.replace("\\\n", " ").splitlines():
+    for code in (block.code for block in blocks(page) if block.language == "sh"):
+        for line in code.replace("\\\n", " ").splitlines():
             if words := shlex.split(line, comments=True):
                 yield words
 
@@ -46,7 +46,7 @@ def test_links(page):
 
 @pages
 def test_no_block_escapes_the_run_for_want_of_a_language(page):
-    assert {own.language for own in blocks(page)} <= {"python", "sh", "json", "text"}
+    assert {block.language for block in blocks(page)} <= {"python", "sh", "json", "text"}
 
 
 def test_the_readme_lists_every_page():

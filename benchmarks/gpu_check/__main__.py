@@ -45,15 +45,24 @@ def table(heads: list[str], rows: dict[str, list[str]]) -> None:
         print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 
+def phase_cells(rows: int, result: Result) -> list[str]:
+    seconds = result.phases
+    return [
+        *(f"{1e3 * seconds[phase] / result.passes:.2f}" for phase in ("draft", "verify", "emit")),
+        *(f"{1e3 * seconds[phase] / result.calls:.1f}" for phase in ("setup", "prefill")),
+        f"{(result.tokens / rows - result.calls) / result.passes:.2f}",
+    ]
+
+
 def report(rows: int, results: dict[str, Result]) -> None:
-    seconds = {name: own.seconds.total() for name, own in results.items()}
-    ours = {name: own for name, own in results.items() if own.passes}
+    seconds = {name: result.seconds.total() for name, result in results.items()}
+    ours = {name: result for name, result in results.items() if result.passes}
     table(
         [f"batch {rows}, whole calls", "tokens a second", f"over {EAGER}", f"over {COMPILED}"],
         {
-            name: [f"{own.tokens / seconds[name]:.0f}"]
+            name: [f"{result.tokens / seconds[name]:.0f}"]
             + [f"{seconds[peer] / seconds[name]:.2f}" for peer in (EAGER, COMPILED)]
-            for name, own in results.items()
+            for name, result in results.items()
         },
     )
     if rows == 1:
@@ -68,16 +77,11 @@ def report(rows: int, results: dict[str, Result]) -> None:
     heads = ["ms", "drafting a pass", "verifying", "emitting", "setup a call", "prefill"]
     table(
         [*heads, "tokens a pass and row"],
-        {
-            name: [f"{1e3 * own.phases[p] / own.passes:.2f}" for p in ("draft", "verify", "emit")]
-            + [f"{1e3 * own.phases[phase] / own.calls:.1f}" for phase in ("setup", "prefill")]
-            + [f"{(own.tokens / rows - own.calls) / own.passes:.2f}"]
-            for name, own in ours.items()
-        },
+        {name: phase_cells(rows, result) for name, result in ours.items()},
     )
     table(
         ["ms a pass, by width", *map(str, ours[OURS].curve)],
-        {name: [f"{1e3 * t:.2f}" for t in own.curve.values()] for name, own in ours.items()},
+        {name: [f"{1e3 * t:.2f}" for t in result.curve.values()] for name, result in ours.items()},
     )
 
 
@@ -94,13 +98,15 @@ def run(settings: worker.Settings, deadline: float) -> int:
     for rows in worker.PROMPTS:
         peers = [EAGER, COMPILED, LOOKUP][: 3 if rows == 1 else 2]  # lookup takes no batch
         sides = list(zip(pools, (peers, [OURS_EAGER, OURS]), strict=True))
-        rehearsals = [pool.submit(worker.measure, settings, own, rows, True) for pool, own in sides]
+        rehearsals = [
+            pool.submit(worker.measure, settings, methods, rows, True) for pool, methods in sides
+        ]
         for rehearsal in rehearsals:
             rehearsal.result(left())
         tests.wait(left())
         results: dict[str, Result] = {}
-        for pool, own in sides:
-            results |= pool.submit(worker.measure, settings, own, rows).result(left())
+        for pool, methods in sides:
+            results |= pool.submit(worker.measure, settings, methods, rows).result(left())
         report(rows, results)
     for pool in pools:
         pool.shutdown()

@@ -26,9 +26,9 @@ def summary(path="bench.json"):
 
 def widths(method, path="bench.json"):
     measurements = json.loads(Path(path).read_text())["measurements"]
-    (own,) = [each["widths"] for each in measurements if each["method"] == method]
-    assert max(own) > 1
-    return own
+    (measurement,) = [row for row in measurements if row["method"] == method]
+    assert max(measurement["widths"]) > 1
+    return measurement["widths"]
 
 
 def test_every_method_is_timed_and_checked(bench, model_folder, prompt_file):

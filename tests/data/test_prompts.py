@@ -164,7 +164,7 @@ def test_the_chat_template_is_applied_and_its_refusal_names_the_row(read):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.txt"])
 def test_a_piece_may_end_anywhere(read, monkeypatch, name, encoding):
     texts = [f"é 🙂 {'x' * number}]" for number in range(12)]
-    objects = [json.dumps({"prompt": own}, ensure_ascii=False) for own in texts]
+    objects = [json.dumps({"prompt": text}, ensure_ascii=False) for text in texts]
     lines = {"a.jsonl": objects, "a.json": ["[", ",\r\n".join(objects), "]"], "a.txt": texts}
     data = "\r\n".join(lines.get(name, ["prompt", *texts])).encode(encoding)
     first = 1 if name in ("a.jsonl", "a.txt") else 2
@@ -273,7 +273,10 @@ def test_a_max_tokens_that_is_no_number_sets_no_limit_and_says_so(tmp_path):
 def test_predictions(tmp_path):
     parts = [{"type": "text", "text": text} for text in "ab"]
     body = {"messages": [USER], "prediction": {"type": "content", "content": parts}}
-    given = [{"prompt": "hi", "Prediction": own} for own in (" old\n", ["a", "b"], None, 0.5)]
+    given = [
+        {"prompt": "hi", "Prediction": prediction}
+        for prediction in (" old\n", ["a", "b"], None, 0.5)
+    ]
     path = tmp_path / "in.jsonl"
     path.write_text("\n".join(map(json.dumps, [*given, {"body": body}])))
     with pytest.warns(UserWarning, match='"prediction" is not used here'):

@@ -68,7 +68,7 @@ def test_a_schema_through_outlines(loaded, backend, case):
     schemas.assert_halved(
         *loaded,
         case,
-        lambda own: get_json_schema_logits_processor(backend, wrapped, json.dumps(own)),
+        lambda schema: get_json_schema_logits_processor(backend, wrapped, json.dumps(schema)),
     )
 
 
@@ -78,7 +78,7 @@ def test_a_schema_with_xgrammars_own_processor(loaded, case, capfd):
     schemas.assert_halved(
         *loaded,
         case,
-        lambda own: xgrammar.contrib.hf.LogitsProcessor(compiler.compile_json_schema(own)),
+        lambda schema: xgrammar.contrib.hf.LogitsProcessor(compiler.compile_json_schema(schema)),
     )
     assert "grammar_matcher" not in capfd.readouterr().err, "xgrammar logged a warning"
 

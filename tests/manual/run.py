@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 
 def blocks(page):
-    return [Block(*own) for own in _BLOCK.findall(page.read_text(encoding="utf-8"))]
+    return [Block(*groups) for groups in _BLOCK.findall(page.read_text(encoding="utf-8"))]
 
 
 def serve(command, stack):

@@ -66,8 +66,8 @@ def test_a_benchmark_goes_on(release):
     after = json.loads(path.read_text())["measurements"]
     assert len(before) == 6 and len(after) == 9
     assert all(old.items() <= new.items() for old, new in zip(before, after, strict=False))
-    plain = [own["outputs"] for own in before if own["method"] == "plain"]
-    assert [own["outputs"] for own in after[6:]] == plain
+    plain = [measurement["outputs"] for measurement in before if measurement["method"] == "plain"]
+    assert [measurement["outputs"] for measurement in after[6:]] == plain
 
 
 @each_release
