@@ -4,11 +4,12 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.data.released import as_version_1, without_other_parts
 from hf_hybrid_spec.storage.files import write_file
 
 FORMAT_VERSION = 1
@@ -47,8 +48,8 @@ def prompts_of_run(path: Path, read: Callable[..., list[Prompt]]) -> tuple[list[
     with suppress(OSError, ValueError, LookupError, TypeError):  # `Results` names any damage
         stored = json.loads(path.read_bytes())["settings"]["prompts"]
         lenient = read(lenient=True)
-        former = [replace(prompt, **prompt.former) for prompt in lenient]
-        first = [prompt.as_version_1() for prompt in former]
+        former = [without_other_parts(prompt) for prompt in lenient]
+        first = [as_version_1(prompt) for prompt in former]
         for prompts, fields in (lenient, 9), (lenient, 8), (former, 8), (first, 6):
             if _digest(prompts, _HASHED_FIELDS[:fields]) == stored:
                 return prompts, stored
@@ -57,7 +58,7 @@ def prompts_of_run(path: Path, read: Callable[..., list[Prompt]]) -> tuple[list[
 
 
 def _digest(prompts: list[Prompt], fields: tuple[str, ...]) -> str:
-    """The spelling is part of the format, so it must not follow the class's own `repr`."""
+    # This spelling is part of the format, so it must not follow the class's own `repr`.
     spelled = (", ".join(f"{name}={getattr(p, name)!r}" for name in fields) for p in prompts)
     text = ", ".join(f"Prompt({values})" for values in spelled)
     return hashlib.sha256(f"[{text}]".encode()).hexdigest()
@@ -96,10 +97,9 @@ class Results:
             content = json.loads(path.read_text(encoding="utf-8"))
             if content["format_version"] != FORMAT_VERSION:
                 raise ValueError
-            changed = [
-                k for k, value in self.settings.items() if content["settings"].get(k) != value
-            ]
-            self._weights = content["settings"].get("weights")
+            saved = content["settings"]
+            changed = [name for name, value in self.settings.items() if saved.get(name) != value]
+            self._weights = saved.get("weights")
             self.measurements = [Measurement(**row) for row in content["measurements"]]
         except (ValueError, KeyError, TypeError):
             raise ValueError(
