@@ -6,7 +6,7 @@ from pathlib import Path
 from hf_hybrid_spec import PayoffPredictor
 from hf_hybrid_spec.cli.train import by_model
 from hf_hybrid_spec.data.traces import Trace, read_traces
-from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.network import PayoffNetwork
 from hf_hybrid_spec.policy.estimation.predictor import parts_of
 from hf_hybrid_spec.training.evaluate import Quality, held_out_chains, held_out_examples
 from hf_hybrid_spec.training.fit import fit_chains
@@ -28,7 +28,7 @@ def main() -> None:
     history, test = warmed(own), list(read_traces(arguments.test))
     default = parts_of(PayoffPredictor.default()).chain
 
-    def report(name: str, network: Network, traces: list[Trace]) -> Examples:
+    def report(name: str, network: PayoffNetwork, traces: list[Trace]) -> Examples:
         chains = held_out_chains([(trace, history, shapes) for trace in traces])
         examples = held_out_examples(network, chains)
         show(name, network, examples)
@@ -47,7 +47,7 @@ def main() -> None:
         report(f"{name} left out", fit_chains(rest), traces)
 
 
-def show(name: str, network: Network, examples: Examples) -> None:
+def show(name: str, network: PayoffNetwork, examples: Examples) -> None:
     quality, cells = Quality.of(network, examples), [name, str(len(examples.labels))]
     ours, score = quality.figures(), Quality.of(None, examples).figures()
     for share in quality.reached.mean(), ours["precision"], ours["recall"]:

@@ -10,7 +10,7 @@ from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.draft import EXTERNAL, Draft, Id, Outcome
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.tree import Forest, RowState
+from hf_hybrid_spec.policy.scheduling.tree import DraftForest, RowState
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.training.replay import Recording
 
@@ -84,7 +84,7 @@ class OraclePolicy(Policy):
     def __init__(self, recording: Recording, context: PolicyContext) -> None:
         super().__init__()
         self._recording, self._context = recording, context
-        self._forest = Forest(context)
+        self._forest = DraftForest(context)
         self._state = RowState(recording.request, context.config.sources)
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:

@@ -11,7 +11,7 @@ from transformers import AutoModel, DynamicCache
 from hf_hybrid_spec.drafters import z_lab
 from hf_hybrid_spec.drafters.kind import (
     ASSISTANT,
-    Kind,
+    DrafterKind,
     Pairing,
     for_another_target,
     output_device,
@@ -166,7 +166,7 @@ def _load(name: str, argument: str, dtype: str | None, device: str | None) -> An
         return z_lab.load(name, saved, pick_dtype(dtype, str(place))).to(place)
 
 
-KIND = Kind(
+KIND = DrafterKind(
     "a DFlash drafter",
     _recognises,
     _check,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
-from hf_hybrid_spec.drafters.kind import Kind, Pairing
+from hf_hybrid_spec.drafters.kind import DrafterKind, Pairing
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.taps import layer_stack
 
@@ -36,7 +36,7 @@ def _open(exit: EarlyExit, pairing: Pairing) -> ModelDrafter:
     return ModelDrafter(own, replace(pairing, argument=_ARGUMENT))
 
 
-KIND = Kind(f"`{_ARGUMENT}`", lambda value: isinstance(value, EarlyExit), _check, _open)
+KIND = DrafterKind(f"`{_ARGUMENT}`", lambda value: isinstance(value, EarlyExit), _check, _open)
 
 
 def first_layers(model: Any, count: int) -> Any:

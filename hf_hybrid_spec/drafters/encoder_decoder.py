@@ -10,7 +10,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, Gener
 from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
-from hf_hybrid_spec.drafters.kind import ASSISTANT, Kind, Pairing, placed
+from hf_hybrid_spec.drafters.kind import ASSISTANT, DrafterKind, Pairing, placed
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.inputs import ExtraInputs
 from hf_hybrid_spec.target.loading import load_model, stored_config
@@ -80,4 +80,4 @@ def _load(name: str, argument: str, dtype: str | None, device: str | None) -> An
     return load_model(name, argument, dtype, device, auto)
 
 
-KIND = Kind(_NAME, _recognises, _check, _open, _load, follows_layers=False)
+KIND = DrafterKind(_NAME, _recognises, _check, _open, _load, follows_layers=False)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_hybrid_spec.drafters.kind import ASSISTANT, Kind, Pairing, for_another_target, placed
+from hf_hybrid_spec.drafters.kind import ASSISTANT, DrafterKind, Pairing, for_another_target, placed
 from hf_hybrid_spec.drafters.row_cache import SLIDING, RowCache
 from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter, taking_masks
 from hf_hybrid_spec.policy.draft import Id, Path
@@ -159,7 +159,7 @@ def _check(model: Any, pairing: Pairing) -> None:
     raise for_another_target(KIND.name, fault)
 
 
-KIND = Kind(
+KIND = DrafterKind(
     "a Gemma 4 assistant",
     _recognises,
     _check,

@@ -32,7 +32,7 @@ class Pairing:
 
 
 @dataclass(frozen=True)
-class Kind:
+class DrafterKind:
     name: str  # as in "it is an EAGLE-3 head"
     recognises: Callable[[Any], bool]
     check: Callable[[Any, Pairing], None]  # raises unless the drafter suits the target

@@ -8,7 +8,7 @@ from transformers import GenerationMixin
 from hf_hybrid_spec.backends.cpu.loading import load_for_decoding
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
-from hf_hybrid_spec.drafters.kind import ASSISTANT, Kind, Pairing, placed
+from hf_hybrid_spec.drafters.kind import ASSISTANT, DrafterKind, Pairing, placed
 from hf_hybrid_spec.drafters.other_tokenizer import TranslatingDrafter, translation
 from hf_hybrid_spec.target.loading import LoadError, load_tokenizer
 from hf_hybrid_spec.target.vocabulary import MAX_PADDING, find_tokenizer, mismatch, same_tokens
@@ -60,7 +60,7 @@ def _stock(model: Any, tokenizer: Any) -> dict[str, Any] | None:
     return {ASSISTANT: model} if is_same else None
 
 
-KIND = Kind(
+KIND = DrafterKind(
     "a language model",
     _recognises,
     _check,

@@ -8,7 +8,7 @@ import torch
 from hf_hybrid_spec.drafters import dflash, early_exit, encoder_decoder, gemma4, language_model
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.eagle3 import kind as eagle3
-from hf_hybrid_spec.drafters.kind import ASSISTANT, FOLLOWS, Kind, Pairing
+from hf_hybrid_spec.drafters.kind import ASSISTANT, FOLLOWS, DrafterKind, Pairing
 from hf_hybrid_spec.drafters.mtp import kind as mtp
 from hf_hybrid_spec.target.loading import loading
 from hf_hybrid_spec.target.notices import Refusal
@@ -20,7 +20,7 @@ KINDS = (
 )
 
 
-def kind_of(drafter: Any, argument: str = ASSISTANT) -> Kind:
+def kind_of(drafter: Any, argument: str = ASSISTANT) -> DrafterKind:
     kind = next((kind for kind in KINDS if kind.recognises(drafter)), None)
     if kind is None or (kind.needs_target and argument != ASSISTANT):
         raise TypeError(

@@ -11,7 +11,7 @@ from hf_hybrid_spec.policy.drafter_gate import COMPANION_PRIOR_GAIN, SELF_PRIOR_
 from hf_hybrid_spec.policy.estimation.calibration import Calibration
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
-from hf_hybrid_spec.policy.protocols import Drafter, Reviser, SelfDrafter
+from hf_hybrid_spec.policy.protocols import CascadeDrafter, Drafter, Reviser
 
 POLICIES = ("goodput", "threshold", "score")
 
@@ -96,4 +96,4 @@ class PolicyContext:
     state: TargetState = field(default_factory=TargetState)
     drafter: Drafter | None = None
     reviser: Reviser | None = None
-    self_drafter: SelfDrafter | None = None
+    self_drafter: CascadeDrafter | None = None

@@ -58,7 +58,7 @@ class Drafter(SmallModel, Protocol):
         """By request: its likeliest tokens after ROOT and after each node."""
 
 
-class SelfDrafter(Drafter, Protocol):
+class CascadeDrafter(Drafter, Protocol):
     """The target's 4-bit copy. A node that it has evaluated in this step is not run again."""
 
     def times(self, target: Cost, tokens: np.ndarray) -> np.ndarray:

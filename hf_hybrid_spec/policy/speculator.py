@@ -9,7 +9,7 @@ from hf_hybrid_spec.policy.context import PolicyConfig, PolicyContext, TargetInf
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
-from hf_hybrid_spec.policy.protocols import Drafter, Policy, Reviser, SelfDrafter
+from hf_hybrid_spec.policy.protocols import CascadeDrafter, Drafter, Policy, Reviser
 from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.scheduling.goodput import Goodput
 from hf_hybrid_spec.policy.scheduling.rules import OneSourceRule
@@ -70,7 +70,7 @@ class Speculator:
         state: TargetState,
         drafter: Drafter | None = None,
         reviser: Reviser | None = None,
-        self_drafter: SelfDrafter | None = None,
+        self_drafter: CascadeDrafter | None = None,
     ) -> Policy:
         if self.history is not None:
             store_of(self.history).admit(state.tokenizer)

@@ -15,7 +15,7 @@ from hf_hybrid_spec.policy.draft import RECYCLED, SUFFIX
 from hf_hybrid_spec.policy.estimation.calibration import Calibration
 from hf_hybrid_spec.policy.estimation.chain_features import CHAIN_FEATURES
 from hf_hybrid_spec.policy.estimation.logistic import sigmoid
-from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.network import PayoffNetwork
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor, parts_of
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.policy.sources.history import History
@@ -49,7 +49,7 @@ class Quality:
     payoffs: np.ndarray
 
     @classmethod
-    def of(cls, network: Network | None, examples: Examples) -> "Quality":
+    def of(cls, network: PayoffNetwork | None, examples: Examples) -> "Quality":
         """Without a network, the payoff is the suffix score."""
         scores = np.expm1(examples.features[:, CHAIN_FEATURES.index("score")]).round(4)
         return cls(examples.labels >= THRESHOLD, network(examples.features) if network else scores)
@@ -143,7 +143,9 @@ def held_out_chains(cases: list[Case]) -> list[list[Drafted | None]]:
     return [drafted_chains(_start(case), case[2]) for case in cases]
 
 
-def held_out_examples(network: Network | None, chains: list[list[Drafted | None]]) -> Examples:
+def held_out_examples(
+    network: PayoffNetwork | None, chains: list[list[Drafted | None]]
+) -> Examples:
     return Examples.join(chain_examples(each, THRESHOLD, network) for each in chains)
 
 
@@ -155,7 +157,7 @@ def _start(case: Case) -> Recording:
     return Recording(case[0], copy_of(case[1]))
 
 
-def _reliability(network: Network, nodes: Examples) -> np.ndarray:
+def _reliability(network: PayoffNetwork, nodes: Examples) -> np.ndarray:
     chances = sigmoid(network(nodes.features))
     bins = np.minimum(10 * chances, 9).astype(int)
     members = [bins == index for index in np.unique(bins)]

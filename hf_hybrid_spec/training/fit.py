@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
 
 from hf_hybrid_spec.data.traces import Trace
-from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.network import PayoffNetwork
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor, parts_of
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.training.replay import (
@@ -37,7 +37,7 @@ def fit_predictor(corpora: list[Corpus], start: PayoffPredictor | None) -> Payof
     return PayoffPredictor(fit_chains(corpora, chain), fit_nodes(corpora, node))
 
 
-def fit_chains(corpora: list[Corpus], start: Network | None = None) -> Network:
+def fit_chains(corpora: list[Corpus], start: PayoffNetwork | None = None) -> PayoffNetwork:
     """The paper's network: squared error on the accepted length of the cache's chain."""
     rng = random.Random(SEED)
     most = MAX_TO_TUNE_CHAINS if start else MAX_TOKENS
@@ -48,7 +48,7 @@ def fit_chains(corpora: list[Corpus], start: Network | None = None) -> Network:
     return fit_network(examples, mse_loss, 256, 4 if start else 20, start)
 
 
-def fit_nodes(corpora: list[Corpus], start: Network | None = None) -> Network:
+def fit_nodes(corpora: list[Corpus], start: PayoffNetwork | None = None) -> PayoffNetwork:
     rng = random.Random(SEED)
     examples = Examples.join(
         node_examples(*replay, rng) for replay in _replays(corpora, 1 if start else 2, rng)
@@ -74,8 +74,8 @@ def fit_network(
     loss: Callable[[Tensor, Tensor], Tensor],
     width: int,
     epochs: int,
-    start: Network | None,
-) -> Network:
+    start: PayoffNetwork | None,
+) -> PayoffNetwork:
     """Two ReLU layers of `width`. The standardisation of the features is folded into the first."""
     if not len(examples.labels):
         raise ValueError("The traces hold no draft to learn from; record more or longer outputs.")
@@ -103,4 +103,6 @@ def fit_network(
     with torch.no_grad():
         layers[0].weight.div_(spread)
         layers[0].bias.sub_(layers[0].weight @ mean)
-    return Network([(x.weight.detach().T.numpy().copy(), x.bias.detach().numpy()) for x in layers])
+    return PayoffNetwork(
+        [(x.weight.detach().T.numpy().copy(), x.bias.detach().numpy()) for x in layers]
+    )

@@ -16,12 +16,12 @@ from hf_hybrid_spec.policy.estimation.chain_features import (
     RecentChains,
     described_chain,
 )
-from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.network import PayoffNetwork
 from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.policy.protocols import Policy
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.tree import MIN_PROPOSAL, Forest, RowState
+from hf_hybrid_spec.policy.scheduling.tree import MIN_PROPOSAL, DraftForest, RowState
 from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.policy.sources.suffix_index import DEPTH
 
@@ -120,7 +120,7 @@ def drafted_chains(recording: Recording, shapes: TokenShapes) -> list[Drafted | 
 
 
 def chain_examples(
-    chains: list[Drafted | None], threshold: float, network: Network | None = None
+    chains: list[Drafted | None], threshold: float, network: PayoffNetwork | None = None
 ) -> Examples:
     """One trace's drafts, labelled with the tokens that match what followed.
 
@@ -147,7 +147,7 @@ def node_examples(
 ) -> Examples:
     """The proposals after every recorded token, labelled with whether they came next."""
     context = PolicyContext(TargetInfo(FixedCost({1: 1.0})), state=TargetState(shapes))
-    forest, state = Forest(context), RowState(recording.request, sources)
+    forest, state = DraftForest(context), RowState(recording.request, sources)
     features, labels = [np.empty((0, len(NODE_FEATURES)), "f4")], []
     recording.skip(1)
     while recording.ahead:

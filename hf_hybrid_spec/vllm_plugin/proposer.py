@@ -10,7 +10,7 @@ from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.policy.estimation.shapes import shapes_of
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.tree import DraftTree, Forest, RowState
+from hf_hybrid_spec.policy.scheduling.tree import DraftForest, DraftTree, RowState
 from hf_hybrid_spec.vllm_plugin.options import Options
 
 _FLAT = FixedCost({1: 1.0})  # vLLM verifies the whole width, unless it trims by itself
@@ -48,7 +48,7 @@ class Proposer:
         target = TargetInfo(_FLAT, vocab_size, trees=False, padding=0.0)
         state = TargetState(shapes_of(tokenizer))
         context = PolicyContext(target, self._config, self.speculator.predictor, state)
-        self._forest = Forest(context, min(max_rows, MAX_DRAFTED_ROWS))
+        self._forest = DraftForest(context, min(max_rows, MAX_DRAFTED_ROWS))
 
     def add(
         self,

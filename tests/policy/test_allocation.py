@@ -8,12 +8,12 @@ import pytest
 from hf_hybrid_spec.policy.context import TargetInfo
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.native.library import library
-from hf_hybrid_spec.policy.scheduling.allocation import Plan
+from hf_hybrid_spec.policy.scheduling.allocation import SlotPlan
 
 
 def planned(rows, target):
     """Each row is the chances along a chain."""
-    plan = Plan(target, len(rows), 8)
+    plan = SlotPlan(target, len(rows), 8)
     plan.reset(len(rows))
     for row, chances in enumerate(rows):
         plan.lengths[row] = len(chances)

@@ -19,7 +19,7 @@ from hf_hybrid_spec.policy.estimation.logistic import OnlineLogistic
 from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.policy.estimation.shapes import SHAPES, TokenShapes
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.tree import Forest, RowState
+from hf_hybrid_spec.policy.scheduling.tree import DraftForest, RowState
 
 LONG_MATCH = [*range(10, 90), 5, *range(10, 40)]
 SHORT_MATCH = [*range(10, 90), 5, 6, 39]
@@ -27,7 +27,7 @@ SHORT_MATCH = [*range(10, 90), 5, 6, 39]
 
 def features(tokens):
     request = Request(0, tokens, 100, None)
-    forest = Forest(PolicyContext(TargetInfo(FixedCost({1: 1.0}))))
+    forest = DraftForest(PolicyContext(TargetInfo(FixedCost({1: 1.0}))))
     forest.plant([(RowState(request, frozenset(SOURCES)), 1)])[0].expand_along([0], 0)
     chain = described_chain(request, 64, RecentChains(), TokenShapes())[1]
     return chain[None], forest.features()
@@ -106,7 +106,7 @@ def test_a_language_model_is_neither_loaded_nor_overwritten(model_folder):
 
 
 def test_calibration_moves_to_the_observed_rate():
-    forest, chances = Forest(PolicyContext(TargetInfo(FixedCost({1: 1.0})))), []
+    forest, chances = DraftForest(PolicyContext(TargetInfo(FixedCost({1: 1.0})))), []
     for step in range(1200):
         state = RowState(Request(0, LONG_MATCH, 100, None), frozenset(SOURCES))
         (tree,) = forest.plant([(state, 1)])

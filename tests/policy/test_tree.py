@@ -10,12 +10,12 @@ from hf_hybrid_spec import History, PayoffPredictor
 from hf_hybrid_spec.policy.context import PolicyConfig, PolicyContext, TargetInfo, TargetState
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, SUFFIX, Draft, Outcome
-from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.network import PayoffNetwork
 from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.policy.estimation.predictor import parts_of
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.tree import Forest, RowState
+from hf_hybrid_spec.policy.scheduling.tree import DraftForest, RowState
 from tests.policy import reference
 
 FLAT, FREE = FixedCost({1: 1.0}), frozenset([SUFFIX, RECYCLED])
@@ -51,12 +51,12 @@ def started(rng):
 def predictor_of(*widths, scale=0.3):
     rng, sizes = np.random.default_rng(0), pairwise([len(NODE_FEATURES), *widths])
     layers = [(rng.normal(0, scale, size), rng.normal(0, scale, size[1])) for size in sizes]
-    network = Network([(weight.astype("f4"), bias.astype("f4")) for weight, bias in layers])
+    network = PayoffNetwork([(weight.astype("f4"), bias.astype("f4")) for weight, bias in layers])
     return PayoffPredictor(network, network)
 
 
 def grown(request, context, max_depth=64):
-    forest = Forest(context)
+    forest = DraftForest(context)
     (tree,) = forest.plant([(RowState(request, FREE), max_depth)])
     forest.grow()
     return tree
@@ -67,7 +67,7 @@ def grown(request, context, max_depth=64):
 def test_proposals_and_their_features_equal_the_reference(seed, sources):
     rng = random.Random(seed)
     request, output = started(rng), text(rng, 400)
-    forest = Forest(PolicyContext(TargetInfo(FLAT, vocab_size=19), state=TargetState(SHAPES)))
+    forest = DraftForest(PolicyContext(TargetInfo(FLAT, vocab_size=19), state=TargetState(SHAPES)))
     state, expander = RowState(request, sources), reference.Expander(request, sources, SHAPES, 19)
     while tokens := output[request.generated :][: rng.choice([1, 4, 70])]:
         (tree,) = forest.plant([(state, 64)])
@@ -112,7 +112,7 @@ def test_the_chosen_nodes_equal_the_reference_for_any_shape_of_predictor(widths,
 
 def test_a_predictor_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="`predictor`"):
-        Forest(PolicyContext(TargetInfo(FLAT), predictor=predictor_of(4, 2)))
+        DraftForest(PolicyContext(TargetInfo(FLAT), predictor=predictor_of(4, 2)))
 
 
 def test_a_predictor_that_overflows_does_not_spoil_the_calibration():
@@ -130,7 +130,7 @@ def test_ids_that_the_target_lacks_are_not_drafted():
 
 
 def test_trees_stop_growing_when_the_array_is_full():
-    forest = Forest(PolicyContext(TargetInfo(FLAT), PolicyConfig(max_draft_tokens=2)))
+    forest = DraftForest(PolicyContext(TargetInfo(FLAT), PolicyConfig(max_draft_tokens=2)))
     (tree,) = forest.plant([(RowState(Request(0, [1], 9, None), FREE), 2)])
     tree.merge([(tree.root, {0: 0.9} | dict.fromkeys(range(1, 2 * len(forest.nodes)), 0.0))])
     forest.grow()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hf_hybrid_spec.backends.cpu import routes
 from hf_hybrid_spec.backends.cpu.cache import SequenceKV
-from hf_hybrid_spec.backends.cpu.feed import Feed, Tree, chunks
+from hf_hybrid_spec.backends.cpu.feed import Feed, KernelTree, chunks
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
 from hf_hybrid_spec.backends.cpu.modules import Unsupported
 from hf_hybrid_spec.backends.cpu.program import Program, assemble
@@ -101,7 +101,9 @@ class FusedDecoder:
             raise ValueError("each feed's cache must come from this decoder's new_cache()")
         if len({id(feed.cache) for feed in feeds}) < len(feeds):
             raise ValueError("each feed must have a cache of its own")
-        trees = [Tree(feed, weights.input_vocab_size, weights.family.aliases) for feed in feeds]
+        trees = [
+            KernelTree(feed, weights.input_vocab_size, weights.family.aliases) for feed in feeds
+        ]
         logits = native.floats(sum(tree.size - tree.skip for tree in trees), weights.vocab_size)
         nodes = sum(tree.size - tree.done for tree in trees)
         hidden = native.floats(nodes, program.tap_floats).zero_()  # some taps skip some nodes
@@ -120,7 +122,7 @@ class FusedDecoder:
 
     def _describe(
         self,
-        chunk: list[tuple[Tree, int, int]],
+        chunk: list[tuple[KernelTree, int, int]],
         program: Program,
         logits: Tensor,
         hidden: Tensor,

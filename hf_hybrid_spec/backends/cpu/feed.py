@@ -25,7 +25,7 @@ class Feed(NamedTuple):
     reach: int = 0  # the last position of the prompt, if this is only a chunk of one
 
 
-class Tree:
+class KernelTree:
     """A feed as the kernel reads it. It keeps alive the memory that its segments point at."""
 
     def __init__(self, feed: Feed, vocab_size: int, aliases: dict[int, int]) -> None:

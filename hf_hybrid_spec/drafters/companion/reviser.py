@@ -7,7 +7,7 @@ from hf_hybrid_spec.drafters.companion.model import ModelCompanion
 from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id
 from hf_hybrid_spec.policy.protocols import SmallModel
-from hf_hybrid_spec.policy.scheduling.tree import DraftTree, Forest
+from hf_hybrid_spec.policy.scheduling.tree import DraftForest, DraftTree
 
 
 class CompanionReviser:
@@ -22,7 +22,7 @@ class CompanionReviser:
     def revise(
         self,
         context: PolicyContext,
-        forest: Forest,
+        forest: DraftForest,
         trees: dict[Id, DraftTree],
         spent: float,
         price: Callable[[SmallModel, dict[Id, Draft]], float],

@@ -6,7 +6,7 @@ from hf_hybrid_spec.drafters.eagle3.checkpoint import is_head
 from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
 from hf_hybrid_spec.drafters.eagle3.matching import check_head
-from hf_hybrid_spec.drafters.kind import Kind
+from hf_hybrid_spec.drafters.kind import DrafterKind
 from hf_hybrid_spec.target.loading import loading
 
 
@@ -18,7 +18,7 @@ def _load(name: str, argument: str, *_: Any) -> Eagle3Head | None:
         return Eagle3Head.from_pretrained(name)
 
 
-KIND = Kind(
+KIND = DrafterKind(
     "an EAGLE-3 head",
     lambda value: isinstance(value, Eagle3Head),
     lambda head, pairing: check_head(head, pairing.target.module),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.drafters.kind import Pairing, output_device
-from hf_hybrid_spec.drafters.mtp.layers import Feed, Nodes, layers_of
+from hf_hybrid_spec.drafters.mtp.layers import Nodes, Span, layers_of
 from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter
 from hf_hybrid_spec.policy.draft import Id, Path
 from hf_hybrid_spec.target import compat
@@ -37,13 +37,13 @@ class MtpDrafter(StateDrafter):
         text, states = self.sequences[id].request.tokens, self._features(states)[:-1]
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
             outputs[id] = {}
-            states = _shifted(layer.join(id, Feed(states, text, len(text) - 1)), outputs, id)
+            states = _shifted(layer.join(id, Span(states, text, len(text) - 1)), outputs, id)
 
     def catch_up(self, states: dict[Id, Tensor]) -> None:
         texts = {id: self.sequences[id].request.tokens for id in states}
         states = {id: self._features(own) for id, own in states.items()}
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
-            feeds = {id: Feed(own, texts[id], len(texts[id])) for id, own in states.items()}
+            feeds = {id: Span(own, texts[id], len(texts[id])) for id, own in states.items()}
             states = {id: _shifted(own, outputs, id) for id, own in layer.extend(feeds).items()}
 
     def end(self, id: Id) -> None:

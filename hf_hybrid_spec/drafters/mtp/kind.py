@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from hf_hybrid_spec.drafters.kind import Kind, Pairing
+from hf_hybrid_spec.drafters.kind import DrafterKind, Pairing
 from hf_hybrid_spec.drafters.mtp.drafter import MtpDrafter
 from hf_hybrid_spec.drafters.row_cache import FULL, TAKE_MASKS
 from hf_hybrid_spec.target import compat
@@ -70,7 +70,7 @@ def _open(_: str, pairing: Pairing) -> MtpDrafter:
     return MtpDrafter(networks[key], pairing)
 
 
-KIND = Kind(
+KIND = DrafterKind(
     "the target's MTP layers",
     lambda value: isinstance(value, str) and value == MTP,
     _check,

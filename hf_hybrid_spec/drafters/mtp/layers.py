@@ -20,7 +20,7 @@ Nodes = dict[Id, dict[Path, Tensor]]  # a state for each path, parents first
 
 
 @dataclass(frozen=True)
-class Feed:
+class Span:
     states: Tensor  # [tokens, width]: one for each of the tokens that come before `end`
     text: list[int]
     end: int
@@ -44,14 +44,14 @@ class Layer:
         self._caches: dict[Id, Any] = {}
         self._inputs: Nodes = {}
 
-    def join(self, id: Id, feed: Feed) -> Tensor:
+    def join(self, id: Id, feed: Span) -> Tensor:
         self._caches[id] = MtpCache(config=self.network.config)
         return self.extend({id: feed})[id]
 
     def leave(self, id: Id) -> None:
         del self._caches[id], self._inputs[id], self.ends[id]
 
-    def extend(self, feeds: dict[Id, Feed]) -> dict[Id, Tensor]:
+    def extend(self, feeds: dict[Id, Span]) -> dict[Id, Tensor]:
         """The outputs for emitted tokens, which stay in the cache."""
         outputs = {}
         for id, feed in feeds.items():
@@ -98,10 +98,10 @@ class AttentionLayer(Layer):
         self._store, self._window = RowCache(network.layers[index].enorm.weight), window or 2**31
         self._drafted: dict[Id, dict[Path, int]] = {}  # their slots, after the emitted tokens'
 
-    def join(self, id: Id, feed: Feed) -> Tensor:
+    def join(self, id: Id, feed: Span) -> Tensor:
         """Under the network's own masks. With no token, a blank one shows the cache's shape."""
         count, cache = len(feed.states), _Recorder(config=self.network.config)
-        own = feed if count else Feed(feed.states.new_zeros(1, feed.states.shape[1]), feed.text, 1)
+        own = feed if count else Span(feed.states.new_zeros(1, feed.states.shape[1]), feed.text, 1)
         outputs = self.forward(own.states[None], [own.tokens], [own.positions], cache)
         self._store.join(id, [tensor[0, :, :count] for tensor in cache.written])
         self.ends[id], self._drafted[id] = feed.end, {}
@@ -111,7 +111,7 @@ class AttentionLayer(Layer):
         self._store.leave(id)
         del self._drafted[id], self.ends[id]
 
-    def extend(self, feeds: dict[Id, Feed]) -> dict[Id, Tensor]:
+    def extend(self, feeds: dict[Id, Span]) -> dict[Id, Tensor]:
         store = self._store
         for id, feed in feeds.items():
             store.lengths[store.ids.index(id)] -= len(self._drafted[id])

@@ -11,7 +11,7 @@ _TILE = 32  # as in native/network.h
 
 
 @dataclass(frozen=True)
-class Network:
+class PayoffNetwork:
     layers: list[tuple[np.ndarray, np.ndarray]]  # weight [inputs, outputs] and bias
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
@@ -52,7 +52,9 @@ class Network:
         }
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, np.ndarray], name: str, inputs: int) -> "Network":
+    def from_tensors(
+        cls, tensors: dict[str, np.ndarray], name: str, inputs: int
+    ) -> "PayoffNetwork":
         layers: list[tuple[np.ndarray, np.ndarray]] = []
         while (prefix := f"{name}.{len(layers)}") + ".weight" in tensors:
             weight, bias = tensors[f"{prefix}.weight"], tensors.get(f"{prefix}.bias")

@@ -10,7 +10,7 @@ from safetensors.numpy import load, save
 
 from hf_hybrid_spec.policy.estimation.card import PREDICTOR_USAGE, card
 from hf_hybrid_spec.policy.estimation.chain_features import CHAIN_FEATURES
-from hf_hybrid_spec.policy.estimation.network import Network
+from hf_hybrid_spec.policy.estimation.network import PayoffNetwork
 from hf_hybrid_spec.policy.estimation.node_features import NODE_FEATURES
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike, check_version
@@ -21,8 +21,8 @@ _FEATURES = {"chain": list(CHAIN_FEATURES), "node": list(NODE_FEATURES)}
 
 
 class Parts(NamedTuple):
-    chain: Network
-    node: Network
+    chain: PayoffNetwork
+    node: PayoffNetwork
     about: dict[str, Any]  # its data and figures, for the card
 
     def files(self, name: str, usage: str = PREDICTOR_USAGE) -> dict[str, bytes]:
@@ -41,7 +41,9 @@ class PayoffPredictor:
     log-odds that a single node is accepted once its parent is, which is what a tree needs.
     """
 
-    def __init__(self, chain: Network, node: Network, about: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, chain: PayoffNetwork, node: PayoffNetwork, about: dict[str, Any] | None = None
+    ) -> None:
         self._parts = Parts(chain, node, about or {})
 
     @classmethod
@@ -62,7 +64,9 @@ class PayoffPredictor:
         try:
             config = _read_config(folder / CONFIG)
             tensors = load((folder / WEIGHTS).read_bytes())
-            chain, node = (Network.from_tensors(tensors, n, len(f)) for n, f in _FEATURES.items())
+            chain, node = (
+                PayoffNetwork.from_tensors(tensors, n, len(f)) for n, f in _FEATURES.items()
+            )
             return cls(chain, node, config.get("about"))
         except (FileNotFoundError, SafetensorError, ValueError) as error:
             raise ValueError(f"Cannot load a `predictor` from {name_or_path}: {error}.") from error

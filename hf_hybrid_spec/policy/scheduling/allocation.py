@@ -8,7 +8,7 @@ from hf_hybrid_spec.policy.native import structs
 RANKED = np.dtype(structs.Ranked)
 
 
-class Plan(structs.Plan):
+class SlotPlan(structs.Plan):
     """Each row's `width` likeliest nodes, and how many of them the next pass verifies.
 
     `tokens` is what that pass is expected to emit over all rows, and `time` its cost.

@@ -12,8 +12,8 @@ import numpy as np
 from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.draft import ROOT, SELF, Id
 from hf_hybrid_spec.policy.native.structs import Node
-from hf_hybrid_spec.policy.protocols import SelfDrafter
-from hf_hybrid_spec.policy.scheduling.tree import BY_SELF, MAX_WIDTH, DraftTree, Forest
+from hf_hybrid_spec.policy.protocols import CascadeDrafter
+from hf_hybrid_spec.policy.scheduling.tree import BY_SELF, MAX_WIDTH, DraftForest, DraftTree
 
 MAX_PASSES = 16  # in one step
 MAX_NODES = 16  # that one pass looks at, for each row
@@ -22,7 +22,7 @@ MIN_CHANCE = 0.02  # of a node that is worth a look
 
 def extend(
     context: PolicyContext,
-    forest: Forest,
+    forest: DraftForest,
     trees: dict[Id, DraftTree],
     spent: float,
     constrain: Callable[[], None],
@@ -52,7 +52,7 @@ def extend(
 
 
 def _next_pass(
-    context: PolicyContext, drafter: SelfDrafter, trees: dict[Id, DraftTree]
+    context: PolicyContext, drafter: CascadeDrafter, trees: dict[Id, DraftTree]
 ) -> tuple[dict[Id, list[Node]], float]:
     """The nodes of all rows that give the most progress for the time, and that time.
 

@@ -3,7 +3,7 @@
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.tree import DraftTree, Forest
+from hf_hybrid_spec.policy.scheduling.tree import DraftForest, DraftTree
 from hf_hybrid_spec.policy.sources.grammar import Grammar
 
 HINT_ROUNDS = 3  # each can carry the plan across one open value
@@ -15,7 +15,7 @@ class Constraints:
     """For one pass. Only what gets into the plan is put to a grammar."""
 
     def __init__(
-        self, forest: Forest, trees: dict[Id, DraftTree], requests: dict[Id, Request]
+        self, forest: DraftForest, trees: dict[Id, DraftTree], requests: dict[Id, Request]
     ) -> None:
         self._forest = forest
         self._rows = [(tree, own) for id, tree in trees.items() if (own := requests[id].grammar())]

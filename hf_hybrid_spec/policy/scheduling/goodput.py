@@ -10,7 +10,7 @@ from hf_hybrid_spec.policy.protocols import Drafter, Policy, SmallModel
 from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.policy.scheduling import cascade
 from hf_hybrid_spec.policy.scheduling.constraints import Constraints
-from hf_hybrid_spec.policy.scheduling.tree import DraftTree, Forest, RowState
+from hf_hybrid_spec.policy.scheduling.tree import DraftForest, DraftTree, RowState
 
 DRAFTER_PASSES = 12  # the most in one step
 DRAFTER_NEW_NODES = 8  # the most that one of those looks at for the first time, per row
@@ -27,7 +27,7 @@ class Goodput(Policy):
         super().__init__()
         self._context, self._config, self._target = context, context.config, context.target
         self._states: dict[Id, RowState] = {}
-        self._forest: Forest | None = None
+        self._forest: DraftForest | None = None
         self._trees: dict[Id, DraftTree] = {}
 
     def add(self, request: Request) -> None:
@@ -44,7 +44,7 @@ class Goodput(Policy):
         if not max_depth:
             return {}
         if self._forest is None or self._forest.max_rows < len(max_depth):
-            self._forest = Forest(self._context, len(self.requests))
+            self._forest = DraftForest(self._context, len(self.requests))
         forest = self._forest
         trees = forest.plant([(self._states[id], depth) for id, depth in max_depth.items()])
         self._trees = dict(zip(max_depth, trees, strict=True))
@@ -71,7 +71,7 @@ class Goodput(Policy):
                     self._context.reviser.learn(id, tree, outcome.tokens)
             self.requests[id].learn(outcome, RECYCLED in self._config.sources)
 
-    def _consult(self, drafter: Drafter, forest: Forest) -> float:
+    def _consult(self, drafter: Drafter, forest: DraftForest) -> float:
         """Run the draft model over the plan while another pass should pay. Returns the time."""
         gate, max_depth, spent = self._context.state.drafter_gate, drafter.max_depth(), 0.0
         plan, trees = forest.plan, self._trees
@@ -103,7 +103,7 @@ class Goodput(Policy):
         )
         return asked, miss
 
-    def _merge(self, drafter: Drafter, forest: Forest, asked: Queries) -> None:
+    def _merge(self, drafter: Drafter, forest: DraftForest, asked: Queries) -> None:
         tops = drafter.evaluate({id: draft for id, (draft, _) in asked.items()})
         for id, (_, nodes) in asked.items():
             tree = self._trees[id]

@@ -1,7 +1,7 @@
 """One pass's proposed tokens: for each row, a tree with a chance at every node.
 
 The nodes lie in one array, on which the code in native/ works. A `Node` is a view into it, and
-holds until the next `Forest.plant`.
+holds until the next `DraftForest.plant`.
 """
 
 from array import array
@@ -28,7 +28,7 @@ from hf_hybrid_spec.policy.native import structs
 from hf_hybrid_spec.policy.native.library import int32s, library
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling.allocation import RANKED, Plan
+from hf_hybrid_spec.policy.scheduling.allocation import RANKED, SlotPlan
 from hf_hybrid_spec.policy.sources.suffix_index import Storage
 
 MAX_WIDTH = 1024  # nodes in one row's draft, whatever `max_draft_tokens` allows
@@ -51,14 +51,14 @@ class RowState(structs.Tree):
         self.storages: tuple[Storage, Storage | None] | None = None
 
 
-class Forest:
+class DraftForest:
     """The trees of up to `max_rows` rows, and the plan that chooses from them. For one thread."""
 
     def __init__(self, context: PolicyContext, max_rows: int = 1) -> None:
         self.native, self.max_rows, self._shapes = library(), max_rows, context.state.shapes
         width = int(min(context.config.max_draft_tokens, MAX_WIDTH))
         capacity = _SPARE_NODES + max_rows * (1 + _NODES_PER_SLOT * width)
-        self.plan = Plan(context.target, max_rows, width)
+        self.plan = SlotPlan(context.target, max_rows, width)
         self._network = parts_of(context.predictor).node.native(len(NODE_FEATURES))
         self._struct = structs.Forest(
             network=addressof(self._network),
@@ -121,7 +121,7 @@ class Forest:
 class DraftTree:
     """One row of a forest."""
 
-    def __init__(self, forest: Forest, row: int, state: RowState, max_depth: int) -> None:
+    def __init__(self, forest: DraftForest, row: int, state: RowState, max_depth: int) -> None:
         self._forest, self._native, self._row, self._state = forest, forest.native, row, state
         self.max_depth = state.max_depth = max(min(max_depth, forest.plan.width), 0)
         state.generated = state.request.generated
