@@ -1,5 +1,7 @@
 """Under a simulated clock."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -58,6 +60,35 @@ def test_drafts_that_pay_are_never_held_back(decode):
 def test_it_starts_again_when_the_text_turns_to_copying(decode):
     seconds, _ = decode(1000, 0.2, lambda place: place >= 500)
     assert seconds < 500 * 1.03 + 25 + 100 * 1.2
+
+
+def test_a_debt_at_one_batch_size_does_not_stop_drafting_at_another(monkeypatch):
+    """As in a server, one throttle sees requests come and go. The clock stands still."""
+    monkeypatch.undo()  # here the throttle is at work
+    monkeypatch.setattr(throttle.time, "perf_counter", lambda: 0.0)
+
+    class Guessing(Policy):
+        def propose(self, max_depth):
+            return {id: Draft.chain([0] * 4) for id in max_depth}
+
+    # Drafts are free for one row. For eight they make a pass five times as long.
+    context = PolicyContext(TargetInfo(FixedCost({1: 1.0, 8: 1.0, 40: 5.0})))
+    policy, novel_tokens = throttle.Throttle(Guessing(), context), itertools.count(2)
+
+    def drafts_at(batch_size):
+        """Whether a step with this many rows drafts. The target rejects every draft."""
+        for id in range(len(policy.requests), batch_size):
+            policy.add(Request(id, [1], 20, None))
+        for id in range(batch_size, len(policy.requests)):
+            policy.remove(id)
+        drafts = policy.propose(dict.fromkeys(policy.requests, 4))
+        outcomes = {id: Outcome(drafts[id], [], [next(novel_tokens)], {}) for id in drafts}
+        for id, outcome in outcomes.items():
+            policy.requests[id].tokens += outcome.tokens
+        policy.observe(outcomes, 1.0)
+        return any(drafts.values())
+
+    assert [drafts_at(size) for size in (8, 8, 1, 8, 1)] == [True, False, True, False, True]
 
 
 def test_a_long_context_has_a_curve_of_its_own():

@@ -15,7 +15,7 @@ from hf_hybrid_spec.policy.request import Request
 ALLOWANCE = 0.01  # what each step may lose, which pays for trying again
 ADVANCE, MAX_ADVANCE = 0.015, 2.0  # what a new request may lose: for each token, and in all
 MAX_CREDIT, MAX_DEBT = 8.0, 4.0
-MAX_CARRIED = 1.0  # of the credit, into a call whose text may be of another kind
+MAX_CARRIED = 1.0  # of the credit, into another call or batch size, whose text may differ in kind
 
 _OBSERVE_EVERY = 8  # steps at rest; on a small model, even updating the curve shows
 _LOOK_EVERY = 4  # steps at rest, for a sign that the output is copying
@@ -49,11 +49,10 @@ class Throttle(Policy):
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         rows = len(max_depth)
         self._cost.select(rows, sum(len(self.requests[id].tokens) for id in max_depth) / rows)
-        if self._ledger is None:
-            self._ledger = self._context.state.ledgers.setdefault(rows.bit_length(), Ledger())
-            self._balance = min(self._ledger.balance, MAX_CARRIED)
-        self._balance, self._advance = self._balance + self._advance / len(self.requests), 0.0
-        if self._balance < 0 and self._is_copying(self._ledger, max_depth):
+        ledger = self._open_ledger(rows)
+        self._balance += self._advance / len(self.requests)
+        self._advance = 0.0
+        if self._balance < 0 and self._is_copying(ledger, max_depth):
             self._balance = 0.0
         self._rests = self._balance < 0 or not any(max_depth.values())
         if self._rests:
@@ -81,6 +80,14 @@ class Throttle(Policy):
                 ledger.patience = Ledger.patience
         ledger.balance = min(max(self._balance + saved + ALLOWANCE, -MAX_DEBT), MAX_CREDIT)
         self._balance = ledger.balance
+
+    def _open_ledger(self, rows: int) -> Ledger:
+        """Turn to the ledger for this many rows, as drafts that pay for one may lose for many."""
+        ledger = self._context.state.ledgers.setdefault(rows.bit_length(), Ledger())
+        if ledger is not self._ledger:
+            self._ledger = ledger
+            self._balance = min(ledger.balance, MAX_CARRIED)
+        return ledger
 
     def _is_copying(self, ledger: Ledger, rows: dict[Id, int]) -> bool:
         """Each rest that this ends makes it ask for a longer copy, until drafts pay."""
