@@ -41,7 +41,7 @@ class DrafterKind:
     load: Callable[[str, str, str | None, str | None], Any] = lambda *_: None
     # From a drafter and the target's tokenizer: the arguments for Transformers' own loop, if any.
     stock: Callable[[Any, Any], dict[str, Any] | None] = lambda *_: None
-    needs_target: bool = True  # then it can be no companion, and serves only generate()
+    needs_target: bool = True  # then it can only be the assistant, and only in generate()
     follows_layers: bool = True  # whether it reads or shares those of a decoder-only target
 
 

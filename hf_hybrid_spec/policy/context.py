@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_hybrid_spec.policy.cost import Cost, FixedCost
 from hf_hybrid_spec.policy.draft import MODEL, SELF, SOURCES, SUFFIX
-from hf_hybrid_spec.policy.drafter_gate import COMPANION_PRIOR_GAIN, SELF_PRIOR_GAIN, DrafterGate
+from hf_hybrid_spec.policy.drafter_gate import REVISER_PRIOR_GAIN, SELF_PRIOR_GAIN, DrafterGate
 from hf_hybrid_spec.policy.estimation.calibration import Calibration
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
@@ -74,9 +74,9 @@ class TargetState:
     drafter_gate: DrafterGate = field(default_factory=DrafterGate)
     self_gate: DrafterGate = field(default_factory=lambda: DrafterGate(SELF_PRIOR_GAIN))
     ledgers: dict[int, Ledger] = field(default_factory=dict)  # by the size of the batch
-    # None: the companion always runs.
+    # This gates the reviser. With None, it always runs.
     companion_gate: DrafterGate | None = field(
-        default_factory=lambda: DrafterGate(COMPANION_PRIOR_GAIN)
+        default_factory=lambda: DrafterGate(REVISER_PRIOR_GAIN)
     )
     saved_as: dict[str, str] = field(default_factory=dict)  # its entries in a `state_dir`, by kind
 

@@ -1,8 +1,8 @@
-"""Whether a pass of the draft model, or of the companion, is expected to pay for itself."""
+"""Whether a pass of the draft model, or of a reviser, is expected to pay for itself."""
 
 DRAFTER_PRIOR_GAIN = 0.6  # tokens, from a pass that looks at every place where a draft could fail
 SELF_PRIOR_GAIN = 1.2  # the 4-bit copy is nearly always right, and the caches guess on after it
-COMPANION_PRIOR_GAIN = 0.15  # tokens, from spending the slots better, for each token of the plan
+REVISER_PRIOR_GAIN = 0.15  # tokens, from spending the slots better, for each token of the plan
 _LEARNING = 0.08
 _FORGETTING = 0.002  # a drafter that is being skipped is tried again now and then
 
@@ -12,7 +12,7 @@ class DrafterGate:
 
     `turn` counts its passes within a step. `miss` is the chance, summed over rows, that the target
     would leave the draft at a node that the pass looks at: only there can the pass help. For a
-    companion it is the plan's expected tokens.
+    reviser it is the plan's expected tokens.
     """
 
     def __init__(self, prior_gain: float = DRAFTER_PRIOR_GAIN) -> None:

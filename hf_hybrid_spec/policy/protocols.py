@@ -1,11 +1,12 @@
 """What a policy owes the engine, and what it asks of the models that draft for it."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from hf_hybrid_spec.policy.cost import Cost
 from hf_hybrid_spec.policy.draft import Draft, Id, Outcome, TopK
+from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.request import Request
 
 
@@ -72,10 +73,17 @@ class Reviser(Protocol):
     """A second opinion on the chances in the trees, once the drafter has been consulted."""
 
     @property
-    def prefill_seconds(self) -> float: ...
+    def model(self) -> SmallModel:
+        """The model that gives the opinion, for which `revise` runs one pass."""
 
-    def revise(self, context: Any, forest: Any, trees: Any, spent: float, price: Any) -> None:
-        """Change chances and plan anew, if that is likely to pay. See `CompanionReviser`."""
+    def revise(self, drafts: dict[Id, Draft], children: dict[Id, list[list[Node]]]) -> None:
+        """Change the `conditional_probability` of any of the `children`.
 
-    def learn(self, id: Id, tree: Any, tokens: list[int]) -> None:
-        """From the tokens that a row has emitted after its tree was verified."""
+        They are each row's proposals after ROOT, and then after each node of its draft.
+        """
+
+    def learn(self, children: list[list[Node]], tokens: list[int]) -> None:
+        """Learn from the `tokens` that a row emitted in a step that was revised.
+
+        `children` has the proposals in each token's place, for as far as the row's tree reached.
+        """

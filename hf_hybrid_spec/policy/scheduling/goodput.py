@@ -8,7 +8,7 @@ from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, Draft, Id, Outcome
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.protocols import Drafter, Policy, SmallModel
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling import cascade
+from hf_hybrid_spec.policy.scheduling import cascade, revision
 from hf_hybrid_spec.policy.scheduling.constraints import Constraints
 from hf_hybrid_spec.policy.scheduling.tree import DraftForest, DraftTree, RowState
 
@@ -29,6 +29,7 @@ class Goodput(Policy):
         self._states: dict[Id, RowState] = {}
         self._forest: DraftForest | None = None
         self._trees: dict[Id, DraftTree] = {}
+        self._is_revised = False  # whether the reviser has run on these trees
 
     def add(self, request: Request) -> None:
         super().add(request)
@@ -41,6 +42,7 @@ class Goodput(Policy):
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         self._trees = {}
+        self._is_revised = False
         if not max_depth:
             return {}
         if self._forest is None or self._forest.max_rows < len(max_depth):
@@ -54,6 +56,10 @@ class Goodput(Policy):
         spent = 0.0
         if self._context.drafter is not None:
             spent = self._consult(self._context.drafter, forest)
+            if self._context.reviser is not None:
+                self._is_revised = revision.revise(
+                    self._context, forest, self._trees, spent, self._price
+                )
             constraints.apply()
         if self._context.self_drafter is not None:
             cascade.extend(self._context, forest, self._trees, spent, constraints.apply)
@@ -67,14 +73,15 @@ class Goodput(Policy):
         for id, outcome in outcomes.items():
             if (tree := self._trees.pop(id, None)) is not None:
                 tree.learn(outcome.tokens)
-                if self._context.reviser is not None:
-                    self._context.reviser.learn(id, tree, outcome.tokens)
+                if self._is_revised:
+                    revision.learn(self._context, tree, outcome.tokens)
             self.requests[id].learn(outcome, RECYCLED in self._config.sources)
 
     def _consult(self, drafter: Drafter, forest: DraftForest) -> float:
         """Run the draft model over the plan while another pass should pay. Returns the time."""
-        gate, max_depth, spent = self._context.state.drafter_gate, drafter.max_depth(), 0.0
-        plan, trees = forest.plan, self._trees
+        gate, plan = self._context.state.drafter_gate, forest.plan
+        max_depth = drafter.max_depth()
+        spent = 0.0
         for turn in range(DRAFTER_PASSES if max_depth else 0):
             asked, miss = self._unseen(drafter, max_depth)
             drafts = {id: draft for id, (draft, _) in asked.items()}
@@ -88,9 +95,6 @@ class Goodput(Policy):
                 self._merge(drafter, forest, rest[0])
             spent += seconds
             gate.observe(turn, miss, plan.tokens - tokens - rate * (plan.time - time))
-        reviser = self._context.reviser
-        if reviser is not None and any(tree.root.evaluated for tree in trees.values()):
-            reviser.revise(self._context, forest, trees, spent, self._price)
         return spent
 
     def _unseen(self, drafter: Drafter, max_depth: int) -> tuple[Queries, float]:

@@ -32,6 +32,9 @@ class Throttle(Policy):
     def __init__(self, policy: Policy, context: PolicyContext) -> None:
         super().__init__()
         self._policy, self._context, self._cost = policy, context, context.target.cost
+        reviser_model = None if context.reviser is None else context.reviser.model
+        models = context.drafter, reviser_model, context.self_drafter
+        self._models = [model for model in models if model is not None]
         self._ledger: Ledger | None = None
         self._balance = 0.0
         self._advance = self._own = 0.0
@@ -118,5 +121,4 @@ class Throttle(Policy):
 
     def _clock(self) -> float:
         """It stands still during a drafter's prefill, which is done once and has its own gate."""
-        models = self._context.drafter, self._context.reviser, self._context.self_drafter
-        return time.perf_counter() - sum(own.prefill_seconds for own in models if own is not None)
+        return time.perf_counter() - sum(model.prefill_seconds for model in self._models)
