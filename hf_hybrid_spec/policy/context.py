@@ -18,7 +18,7 @@ POLICIES = ("goodput", "threshold", "score")
 
 @dataclass(frozen=True)
 class PolicyConfig:
-    """The generator's arguments of these names."""
+    """The user's choices about drafting. Each field is the generator's argument of that name."""
 
     sources: frozenset[str] = frozenset(SOURCES)
     policy: str = "goodput"
@@ -57,10 +57,10 @@ class TargetInfo:
 
 @dataclass
 class Ledger:
-    """What the Throttle keeps between calls."""
+    """What the Throttle keeps between calls, for batches of about one size."""
 
     balance: float = 0.0  # the time that drafting has saved, in plain steps
-    own_seconds: float = 0.0  # the policy's, in the last step that drafted
+    policy_seconds: float = 0.0  # what the policy itself took, in the last step that drafted
     patience: int = 4  # how many tokens the output must copy, to end a rest
 
 
@@ -73,7 +73,7 @@ class TargetState:
     calibration: Calibration = field(default_factory=Calibration)
     drafter_gate: DrafterGate = field(default_factory=DrafterGate)
     self_gate: DrafterGate = field(default_factory=lambda: DrafterGate(SELF_PRIOR_GAIN))
-    ledgers: dict[int, Ledger] = field(default_factory=dict)  # by the size of the batch
+    ledgers: dict[int, Ledger] = field(default_factory=dict)  # by the batch size's bit length
     # This gates the reviser. With None, it always runs.
     companion_gate: DrafterGate | None = field(
         default_factory=lambda: DrafterGate(REVISER_PRIOR_GAIN)
@@ -81,11 +81,13 @@ class TargetState:
     saved_as: dict[str, str] = field(default_factory=dict)  # its entries in a `state_dir`, by kind
 
     def export(self) -> dict[str, Any]:
-        """As plain lists. What is known of a draft model is left out, as the next may differ."""
+        """The state as plain lists, less what is known of a draft model: the next may differ."""
         return {"calibration": self.calibration.state.tolist(), "copy": self.self_gate.yields}
 
     def restore(self, exported: dict[str, Any]) -> None:
-        self.calibration.state[:], self.self_gate.yields = exported["calibration"], exported["copy"]
+        calibration, yields = exported["calibration"], exported["copy"]
+        self.calibration.state[:] = calibration
+        self.self_gate.yields = yields
 
 
 @dataclass(frozen=True)

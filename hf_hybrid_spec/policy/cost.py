@@ -16,7 +16,7 @@ def charged(tokens: Any, slots: Any, padding: float) -> Any:
 class Cost(Protocol):
     @property
     def passes(self) -> int:
-        """How many it has measured."""
+        """How many passes it has measured."""
 
     def of(self, tokens: np.ndarray) -> np.ndarray:
         """The time of a pass over each of these numbers of tokens."""
@@ -80,7 +80,7 @@ class Sparsity(NamedTuple):
     chance: float = 1.0  # that a token wakes a given expert
 
     def reads(self, tokens: Any) -> Any:
-        """The weights of a pass over those of one token, if tokens chose independently."""
+        """How many times one token's weights a pass reads, if its tokens choose independently."""
         return 1 + self.share * ((1 - (1 - self.chance) ** tokens) / self.chance - 1)
 
 
@@ -104,6 +104,7 @@ class MeasuredCost:
         roofline = np.hypot(sparsity.reads(KNOTS), KNOTS / knee)
         roofline += attention * np.hypot(rows / 4, KNOTS / knee)
         prior = np.log(roofline) + 0.04 * _LOG_KNOTS
+        # The mean, its covariance, and the hopeful curve that `of` answers from.
         self._state = prior, 100.0 + 0.2**2 * _WALK, prior
 
     def of(self, tokens: np.ndarray) -> np.ndarray:
@@ -160,14 +161,17 @@ class CostByContext:
         self._curve = self._curve_at(level, rows)
 
     def export(self) -> list[Any]:
-        """As plain lists."""
-        curves = self._curves.copy().items()
-        return [[key, own.passes, [part.tolist() for part in own._state]] for key, own in curves]
+        """All of the model's curves, as plain lists."""
+        return [
+            [key, curve.passes, [part.tolist() for part in curve._state]]
+            for key, curve in self._curves.copy().items()
+        ]
 
     def restore(self, exported: list[Any]) -> None:
-        """Only the curves that have measured nothing themselves."""
+        """Load what `export` gave into the curves that have measured nothing themselves."""
         for key, passes, (mean, covariance, hopeful) in exported:
-            if not (curve := self._curve_at(*key)).passes:
+            curve = self._curve_at(*key)
+            if not curve.passes:
                 curve._state = np.array(mean), np.array(covariance), np.array(hopeful)
                 curve.passes = passes
 
@@ -197,7 +201,8 @@ class PaddedCost:
         return self._cost.passes
 
     def select(self, rows: int, context: float) -> None:
-        self._rows, self._held = rows, max(rows, self._held)
+        self._rows = rows
+        self._held = max(rows, self._held)
         self._cost.select(self._held, context)
 
     def of(self, tokens: np.ndarray) -> np.ndarray:

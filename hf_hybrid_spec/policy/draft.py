@@ -63,7 +63,8 @@ class Draft:
         sizes = [1] * (len(self) + 1)  # ROOT indexes the spare last entry
         for node in reversed(range(len(self))):
             sizes[self.parents[node]] += sizes[node]
-        numbers, beyond, free = [], [], [0] * len(sizes)
+        numbers, beyond = [], []
+        free = [0] * len(sizes)  # the number that each node's next child gets
         for node, parent in enumerate(self.parents):
             numbers.append(free[parent])
             free[node] = free[parent] + 1

@@ -42,13 +42,13 @@ class SmallModel(Protocol):
 
     @property
     def prefill_seconds(self) -> float:
-        """What it has spent on prompts so far."""
+        """The seconds that it has spent on prompts so far."""
 
     def max_depth(self) -> int:
         """The deepest draft that its context has room for."""
 
     def backlog(self) -> int:
-        """Tokens a row that its next pass must catch up on."""
+        """How many tokens of a row its next pass must catch up on."""
 
 
 class Drafter(SmallModel, Protocol):
@@ -56,17 +56,17 @@ class Drafter(SmallModel, Protocol):
     blockwise: bool  # whether one pass tells of every depth, so asking again in a step is free
 
     def evaluate(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, TopK]]:
-        """By request: its likeliest tokens after ROOT and after each node."""
+        """The model's likeliest tokens after ROOT and after each node, for each request."""
 
 
 class CascadeDrafter(Drafter, Protocol):
     """The target's 4-bit copy. A node that it has evaluated in this step is not run again."""
 
     def times(self, target: Cost, tokens: np.ndarray) -> np.ndarray:
-        """Of passes over these numbers of new nodes, in the units of the `target`'s cost."""
+        """The time of a pass over each of these numbers of new nodes, in the `target`'s units."""
 
     def prepare(self) -> bool:
-        """Called when a pass would pay. Whether the copy is there, or has now been made."""
+        """Called when a pass would pay. Returns whether the copy exists, or has now been made."""
 
 
 class Reviser(Protocol):

@@ -49,29 +49,29 @@ class Request:
     def matches(self, limit: int) -> tuple[list[Match], list[Match]]:
         """Matches in this request's own text, and in earlier outputs."""
         earlier = [] if self._history is None else self._history.index.matches(self.tokens, limit)
-        return self._own_index().matches(self.tokens, limit), earlier
+        return self._updated_index().matches(self.tokens, limit), earlier
 
     def copied(self) -> int:
         """How many of the output's last tokens follow a text that drafts could go on with."""
-        own, earlier = self.matches(1)
+        in_request, earlier = self.matches(1)
         predicted = [] if self._prediction is None else self._prediction.matches(self.tokens)
-        lengths = (match.length for match in (*own, *earlier, *predicted))
+        lengths = (match.length for match in (*in_request, *earlier, *predicted))
         return min(max(lengths, default=0), self.generated)
 
     def storages(self) -> tuple[Storage, Storage | None]:
-        """The same two indexes, for native code."""
+        """The indexes of this request's text and of earlier outputs, for native code."""
         earlier = None if self._history is None else self._history.index.storage
-        return self._own_index().storage, earlier
+        return self._updated_index().storage, earlier
 
     def hints(self, max_depth: int) -> list[Hint]:
         return [] if self._prediction is None else self._prediction.hints(self.output, max_depth)
 
     def grammar(self) -> Grammar | None:
-        """At the end of the output, if one holds there."""
+        """The request's grammar, moved to the end of the output, or None if none holds there."""
         return self._grammar if self._grammar and self._grammar.catch_up(self.output) else None
 
     def learn(self, outcome: Outcome, recycle: bool) -> None:
-        """From the pass that emitted the last tokens."""
+        """Keep the target's likeliest tokens from the pass that emitted the last `tokens`."""
         if recycle:
             self.recycled.update(self._context_at(len(self.tokens) - len(outcome.tokens)), outcome)
         nodes = [ROOT, *outcome.path][: len(outcome.tokens)]
@@ -86,6 +86,6 @@ class Request:
         first, second, third = (END, END, END, *self.tokens[max(end - 3, 0) : end])[-3:]
         return first, second, third
 
-    def _own_index(self) -> SuffixIndex:
+    def _updated_index(self) -> SuffixIndex:
         self._index.extend(self.tokens[len(self._index) :])
         return self._index

@@ -30,7 +30,10 @@ def configured_policy(context: PolicyContext) -> Policy:
 
 @dataclass
 class Speculator:
-    """Threads may share one. Dictionaries with a bool as the key are by whether a call samples."""
+    """Holds what calls learn, and makes each call's policy and requests. Threads may share one.
+
+    Dictionaries with a bool as the key are by whether a call samples.
+    """
 
     predictor: PayoffPredictor = field(default_factory=PayoffPredictor.default)
     history: History | None = field(default_factory=History)
@@ -58,7 +61,8 @@ class Speculator:
     def history_for(self, salt: str | None) -> History | None:
         if salt is None or self.history is None:
             return self.history
-        self.salted[salt] = history = self.salted.pop(salt, None) or History(_SALTED_TOKENS)
+        history = self.salted.pop(salt, None) or History(_SALTED_TOKENS)
+        self.salted[salt] = history
         for oldest in [*self.salted][:-_SALTS]:
             self.salted.pop(oldest, None)
         return history
@@ -76,5 +80,6 @@ class Speculator:
             store_of(self.history).admit(state.tokenizer)
         if config.cost is not None:  # a fixed curve is the same anywhere
             target = replace(target, cost=config.cost, padding=1.0)
-        models = drafter, reviser, self_drafter
-        return self.factory(PolicyContext(target, config, self.predictor, state, *models))
+        return self.factory(
+            PolicyContext(target, config, self.predictor, state, drafter, reviser, self_drafter)
+        )

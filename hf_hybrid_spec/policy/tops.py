@@ -32,7 +32,10 @@ def unpack(data: bytes, offset: int = 0) -> TopK:
 
 
 def top_tokens(logits: np.ndarray, maxima: np.ndarray, block: int, count: int) -> bytes:
-    """The `count` likeliest of each row of [rows, vocab], given the maximum of each block of it."""
+    """The `count` likeliest tokens of each row of `logits` [rows, vocab], packed by `LAYOUT`.
+
+    `maxima` has each row's largest logit in every run of `block` tokens.
+    """
     rows, vocab = logits.shape
     assert 0 < count <= TOP and maxima.shape == (rows, -(-vocab // block))
     logits, maxima = np.ascontiguousarray(logits, "f4"), np.ascontiguousarray(maxima, "f4")
@@ -44,14 +47,17 @@ def top_tokens(logits: np.ndarray, maxima: np.ndarray, block: int, count: int) -
 
 
 class PackedTops(Mapping[int, TopK]):
-    """By node, from ROOT on. Most are only recycled, and never become dictionaries."""
+    """The likeliest tokens after each node, from ROOT on.
+
+    They stay packed, as most are only recycled and never become dictionaries.
+    """
 
     def __init__(self, data: bytes) -> None:
         self.data = data
 
     @classmethod
     def of(cls, tops: Mapping[int, TopK], nodes: int) -> "PackedTops":
-        """With an entry for ROOT and for each of `nodes` nodes, empty where `tops` has none."""
+        """Pack an entry for ROOT and for each of `nodes` nodes, empty where `tops` has none."""
         if isinstance(tops, PackedTops) and len(tops) == nodes - ROOT:
             return tops
         return cls(b"".join([pack(tops.get(node)) for node in range(ROOT, nodes)]))

@@ -82,7 +82,7 @@ class Expander:
             return
         request, text = self._request, [*self._request.tokens, *node.path]
         indexes = (
-            request._own_index(),
+            request._updated_index(),
             *([request._history.index] if request._history is not None else []),
         )
         node.occurrences = [
@@ -135,15 +135,16 @@ class Expander:
             group = groups.get(token, [])
             about_copy: tuple[float, ...] = (0,) * 8
             if group:
-                own = earlier = own_count = 0
+                own_match = earlier = own_count = 0
                 for length, is_own, _, _ in reversed(group):
                     if is_own:
-                        own, own_count = length + depth, own_count + 1
+                        own_match, own_count = length + depth, own_count + 1
                     else:
                         earlier = length + depth
                 _, is_own, age, _ = group[0]
                 about_copy = (
-                    *(min(own, DEPTH), min(earlier, DEPTH), own_count, len(group) - own_count),
+                    *(min(own_match, DEPTH), min(earlier, DEPTH)),
+                    *(own_count, len(group) - own_count),
                     *(weights[token] / total, min(rank, SIBLINGS), min(age, 2048) * is_own),
                     is_own and age > generated + depth,
                 )

@@ -35,11 +35,11 @@ def test_the_plan_is_the_best_of_all_ways_to_share_out_slots(padding, seed):
     rows, cost = drawn(seed)
 
     def goodput(counts):
-        tokens = 3 + sum(sum(own[:k]) for own, k in zip(rows, counts, strict=True))
+        tokens = 3 + sum(sum(row[:k]) for row, k in zip(rows, counts, strict=True))
         return tokens / cost.of(3 + sum(counts) + padding * (3 * max(counts) - sum(counts)))
 
     plan = planned(rows, TargetInfo(cost, padding=padding))
-    best = max(map(goodput, itertools.product(*(range(len(own) + 1) for own in rows))))
+    best = max(map(goodput, itertools.product(*(range(len(row) + 1) for row in rows))))
     assert goodput(plan.counts.tolist()) == pytest.approx(best)
     assert plan.tokens / plan.time == pytest.approx(best)
 

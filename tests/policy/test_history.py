@@ -129,7 +129,7 @@ def test_threads_draft_from_a_history_that_others_fill_and_clear():
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(4) as pool:
-            drafts = [draft for own in pool.map(work, range(4)) for draft in own]
+            drafts = [draft for from_thread in pool.map(work, range(4)) for draft in from_thread]
     finally:
         sys.setswitchinterval(interval)
     assert all(draft.tokens == text[5 : 5 + len(draft)] for draft in drafts)

@@ -128,9 +128,12 @@ def test_the_published_rules_choose_one_source(prompt, threshold, source):
         if threshold is None
         else {"policy": "threshold", "threshold": threshold}
     )
-    drafts = proposed(
-        prompt, drafter=lambda own: made.append(Oracle(own, NOVEL)) or made[0], **rule
-    )
+
+    def new_oracle(request):
+        made.append(Oracle(request, NOVEL))
+        return made[0]
+
+    drafts = proposed(prompt, drafter=new_oracle, **rule)
     assert set(drafts[0].sources) == {source}
     assert (made[0].passes > 0) == (source == MODEL)
 
@@ -155,10 +158,10 @@ def test_a_companion_is_skipped_while_its_cost_outweighs_its_gain(seconds, least
     output = list(range(1000, 3000))
     recording = Recording(Trace("", "", "", len(output), [1], output, [], []), None)
     companion = Shrugging(recording.request, output, seconds)
-    own = PolicyContext(
+    context = PolicyContext(
         TargetInfo(FixedCost(CPU)),
         drafter=Oracle(recording.request, output),
         reviser=CompanionReviser(companion, CompanionBlend()),
     )
-    steps = len(recording.decode(Goodput(own)))
+    steps = len(recording.decode(Goodput(context)))
     assert least * (steps - 1) <= companion.passes <= most * steps

@@ -57,7 +57,7 @@ def test_an_edit_costs_little_more_than_the_tokens_that_it_writes(drops, writes)
 def test_a_useless_prediction_costs_little():
     rng = random.Random(0)
     output, prediction = (rng.choices(range(10, 400), k=400) for _ in "op")
-    cost = [CPU.of(np.array(widths(output, each))).sum() for each in ([prediction], [])]
+    cost = [CPU.of(np.array(widths(output, texts))).sum() for texts in ([prediction], [])]
     assert cost[0] < 1.03 * cost[1]
 
 

@@ -53,11 +53,11 @@ def test_the_default_trusts_a_long_match_and_doubts_a_short_one():
 
 def test_features_do_not_depend_on_the_ids():
     renamed = features([100_000 - 7 * token for token in LONG_MATCH])
-    for own, other, names in zip(
+    for original, other, names in zip(
         features(LONG_MATCH), renamed, (CHAIN_FEATURES, NODE_FEATURES), strict=True
     ):
-        assert own.shape == (1, len(names))
-        assert own.tolist() == other.tolist()
+        assert original.shape == (1, len(names))
+        assert original.tolist() == other.tolist()
 
 
 def test_shapes_come_from_the_text():

@@ -20,12 +20,12 @@ def decode(monkeypatch):
     monkeypatch.undo()  # here the throttle is at work
     monkeypatch.setattr(throttle.time, "perf_counter", lambda: clock[0])
 
-    def decode(tokens, own, right=lambda place: False):
+    def decode(tokens, overhead, right=lambda place: False):
         places, start, request = [], clock[0], Request(0, [1], tokens, None)
 
         class Slow(Policy):
             def propose(self, max_depth):
-                clock[0] += own() if callable(own) else own
+                clock[0] += overhead() if callable(overhead) else overhead
                 places.append(request.generated)
                 return {0: Draft.chain([2] * 4)}
 
@@ -43,12 +43,12 @@ def decode(monkeypatch):
     return decode
 
 
-@pytest.mark.parametrize("own", [0.1, 2.6])
+@pytest.mark.parametrize("overhead", [0.1, 2.6])
 @pytest.mark.parametrize(("calls", "tokens"), [(1, 2000), (100, 20)])
 def test_drafts_that_never_pay_cost_under_three_percent_and_are_still_tried(
-    decode, own, calls, tokens
+    decode, overhead, calls, tokens
 ):
-    runs = [decode(tokens, own) for _ in range(calls)]
+    runs = [decode(tokens, overhead) for _ in range(calls)]
     assert sum(seconds for seconds, _ in runs) < 1.03 * calls * tokens
     assert sum(len(places) for _, places in runs) > 5
 

@@ -34,8 +34,8 @@ def text(rng, length):
 def emit(request, tokens, rng):
     shares = [sorted((rng.random() ** 4 for _ in range(8)), reverse=True) for _ in tokens]
     tops = {
-        node: dict(zip(rng.sample(range(20), 8), np.array(own) / sum(own), strict=True))
-        for node, own in enumerate(shares, ROOT)
+        node: dict(zip(rng.sample(range(20), 8), np.array(row) / sum(row), strict=True))
+        for node, row in enumerate(shares, ROOT)
     }
     request.tokens += tokens
     path = list(range(len(tokens) - 1))

@@ -17,7 +17,7 @@ _TRUST = np.array([30.0, 120.0, 30.0, 120.0, 4.0, 20.0, 20.0, 4.0, 20.0, 4.0, 60
 
 
 class Calibration(OnlineLogistic):
-    """native/estimation.h makes its inputs, asks it and updates it."""
+    """The regression that gives a node its chance. native/estimation.h asks it and updates it."""
 
     def __init__(self) -> None:
         super().__init__(_PRIOR, _TRUST)

@@ -57,15 +57,18 @@ def card(about: dict[str, Any], features: dict[str, list[str]], usage: str) -> s
         counts = ", ".join(f"{name} {count}" for name, count in about["workloads"].items())
         start = "Tuned from the default predictor" if about["tuned"] else "Trained from scratch"
         data = f"{start} on {about['tokens']:,} output tokens. Traces by workload: {counts}."
+    figures = "No prompts were held apart."
+    if "evaluation" in about:
+        figures = _figures(about["evaluation"])
     return _CARD.format(
         library=LIBRARY,
         targets=", ".join(about.get("targets", ["any model"])),
         usage=usage,
         data=data,
-        figures=_figures(about["evaluation"])
-        if "evaluation" in about
-        else "No prompts were held apart.",
-        **{name: ", ".join(f"`{feature}`" for feature in own) for name, own in features.items()},
+        figures=figures,
+        **{
+            network: ", ".join(f"`{name}`" for name in names) for network, names in features.items()
+        },
     )
 
 

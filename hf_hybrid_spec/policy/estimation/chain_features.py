@@ -33,7 +33,7 @@ class RecentChains:
         self._accepted: deque[int] = deque([0], maxlen=8)
 
     def note(self, accepted: int | None) -> None:
-        """`accepted` is None where the cache's draft was not chosen."""
+        """Record a pass. `accepted` is None where the cache's draft was not chosen."""
         self._chosen.append(accepted is not None)
         if accepted is not None:
             self._accepted.append(accepted)
@@ -84,7 +84,8 @@ def _support(head: list[int], found: tuple[list[Match], list[Match]], generated:
 
 def _confidence(head: list[int], request: Request) -> tuple[float, float, float]:
     """How sure the target was of these tokens when it last saw the three before each."""
-    context, known = request.context, []
+    context = request.context
+    known = []
     for token in head:
         if top := request.recycled.after_last(context, 3):
             known.append(top.get(token, 0.0))

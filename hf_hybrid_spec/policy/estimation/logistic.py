@@ -12,14 +12,14 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
 
 
 def log_odds(chances: np.ndarray) -> np.ndarray:
-    """A little short of infinite at 0 and 1."""
+    """The inverse of `sigmoid`, softened so that it is finite at 0 and 1."""
     return np.log((chances + 0.002) / (1.002 - chances))
 
 
 class OnlineLogistic:
-    """Updated by one Newton step a pass. `trust` is the precision of each prior weight.
+    """A logistic regression that takes one Newton step a pass. Threads may share one.
 
-    Threads may share one.
+    `trust` is the precision of each prior weight.
     """
 
     def __init__(self, prior: np.ndarray, trust: np.ndarray) -> None:
@@ -36,5 +36,6 @@ class OnlineLogistic:
 
     def update(self, inputs: np.ndarray, labels: np.ndarray) -> None:
         samples = np.zeros((len(inputs), _INPUTS + 1))
-        samples[:, : inputs.shape[1]], samples[:, -1] = inputs, labels
+        samples[:, : inputs.shape[1]] = inputs
+        samples[:, -1] = labels
         library().logistic_update(self.state.ctypes.data, samples.ctypes.data, len(samples))

@@ -15,7 +15,7 @@ class PayoffNetwork:
     layers: list[tuple[np.ndarray, np.ndarray]]  # weight [inputs, outputs] and bias
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
-        """[rows, features] to [rows]."""
+        """The network's one output for each row of `features` [rows, features]."""
         if len(features) > _BLOCK:
             blocks = range(0, len(features), _BLOCK)
             return np.concatenate([self(features[start : start + _BLOCK]) for start in blocks])
@@ -26,14 +26,17 @@ class PayoffNetwork:
 
     def native(self, inputs: int) -> structs.Network:
         """A copy for one thread's native code, with hidden layers widened to whole tiles."""
-        widths, parts, given = [inputs], [], inputs
+        widths = [inputs]
+        parts = []
+        given = inputs  # the width of the last layer so far, before it was widened
         for index, (weight, bias) in enumerate(self.layers, 1):
             if bias.ndim != 1 or weight.shape != (given, len(bias)):
                 raise ValueError(f"Layer {index} of the `predictor` does not fit its inputs.")
             given = len(bias)
             outputs = given if index == len(self.layers) else given + -given % _TILE
             layer = np.zeros((widths[-1] + 1, outputs), np.float32)
-            layer[: len(weight), :given], layer[-1, :given] = weight, bias
+            layer[: len(weight), :given] = weight
+            layer[-1, :given] = bias
             parts.append(layer.ravel())
             widths.append(outputs)
         if not parts or given != 1:
@@ -56,7 +59,8 @@ class PayoffNetwork:
         cls, tensors: dict[str, np.ndarray], name: str, inputs: int
     ) -> "PayoffNetwork":
         layers: list[tuple[np.ndarray, np.ndarray]] = []
-        while (prefix := f"{name}.{len(layers)}") + ".weight" in tensors:
+        while f"{name}.{len(layers)}.weight" in tensors:
+            prefix = f"{name}.{len(layers)}"
             weight, bias = tensors[f"{prefix}.weight"], tensors.get(f"{prefix}.bias")
             if bias is None or bias.ndim != 1 or weight.shape != (inputs, len(bias)):
                 raise ValueError(f"{prefix} has a missing or misshapen tensor")
@@ -65,5 +69,5 @@ class PayoffNetwork:
             layers.append((weight.astype(np.float32), bias.astype(np.float32)))
             inputs = len(bias)
         if inputs != 1:
-            raise ValueError(f"{prefix}.weight is missing")
+            raise ValueError(f"{name}.{len(layers)}.weight is missing")
         return cls(layers)

@@ -64,9 +64,8 @@ class PayoffPredictor:
         try:
             config = _read_config(folder / CONFIG)
             tensors = load((folder / WEIGHTS).read_bytes())
-            chain, node = (
-                PayoffNetwork.from_tensors(tensors, n, len(f)) for n, f in _FEATURES.items()
-            )
+            chain = PayoffNetwork.from_tensors(tensors, "chain", len(CHAIN_FEATURES))
+            node = PayoffNetwork.from_tensors(tensors, "node", len(NODE_FEATURES))
             return cls(chain, node, config.get("about"))
         except (FileNotFoundError, SafetensorError, ValueError) as error:
             raise ValueError(f"Cannot load a `predictor` from {name_or_path}: {error}.") from error

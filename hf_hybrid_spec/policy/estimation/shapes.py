@@ -25,7 +25,7 @@ _KNOWN = 1 << len(SHAPES)
 
 
 class TokenShapes(dict[int, int]):
-    """Token id to shape bits, decoded on first sight. Without `decode`, no token has a shape."""
+    """Maps a token to its shape bits, decoding it on first sight. Without `decode`, all are 0."""
 
     def __init__(self, decode: Callable[[int], str] | None = None) -> None:
         self._decode = decode
@@ -40,7 +40,7 @@ class TokenShapes(dict[int, int]):
         self.table[tokens] = [self[token] | _KNOWN for token in tokens]
 
     def of(self, tokens: Iterable[int]) -> np.ndarray:
-        """[tokens, shapes] of zeros and ones."""
+        """Whether each token has each shape, as [tokens, shapes] of zeros and ones."""
         return _BITS[[self[token] for token in tokens]]
 
 

@@ -48,13 +48,15 @@ _lock = threading.Lock()
 
 @functools.cache
 def library() -> SimpleNamespace:
-    """The functions by name."""
+    """The compiled library's functions, as attributes."""
     compiled = libraries.load("drafting", vars(structs))
     functions: dict[str, Callable[..., Any]] = {
         name: PYFUNCTYPE(*types)((name, compiled)) for name, types in _SIGNATURES.items()
     }
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
-        functions = {name: functools.partial(_locked, own) for name, own in functions.items()}
+        functions = {
+            name: functools.partial(_locked, function) for name, function in functions.items()
+        }
     return SimpleNamespace(**functions)
 
 

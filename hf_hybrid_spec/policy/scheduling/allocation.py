@@ -16,7 +16,8 @@ class SlotPlan(structs.Plan):
 
     def __init__(self, target: TargetInfo, max_rows: int, width: int) -> None:
         super().__init__(padding=target.padding, width=width, lockstep=target.lockstep)
-        self._cost, self._sizes = target.cost, np.arange(1, max_rows * (width + 1) + 2)
+        self._cost = target.cost
+        self._sizes = np.arange(1, max_rows * (width + 1) + 2)
         self._times = np.empty(len(self._sizes))
         self.nodes = np.empty((max_rows, width), RANKED)
         self.lengths, self.counts = np.zeros((2, max_rows), np.int32)

@@ -27,7 +27,7 @@ def extend(
     spent: float,
     constrain: Callable[[], None],
 ) -> None:
-    """For as long as another pass is expected to pay.
+    """Extend the trees with passes of the copy, for as long as another is expected to pay.
 
     `spent` is the step's drafting time so far. `constrain` applies the rows' grammars.
     """
@@ -61,7 +61,7 @@ def _next_pass(
     unseen = [(id, node) for id, tree in trees.items() for node in _unseen(tree)]
     if not unseen:
         return {}, 0.0
-    unseen.sort(key=lambda item: -item[1].path_probability)  # which keeps parents first
+    unseen.sort(key=lambda pair: -pair[1].path_probability)  # which keeps parents first
     progress = np.cumsum([node.path_probability for _, node in unseen])
     times = drafter.times(context.target.cost, np.arange(1, len(unseen) + 1))
     count = int(np.argmax(progress / times)) + 1

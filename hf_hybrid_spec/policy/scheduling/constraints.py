@@ -12,25 +12,32 @@ _SURE = 0.7  # a hint that starts below this is a guess, and yields to the other
 
 
 class Constraints:
-    """For one pass. Only what gets into the plan is put to a grammar."""
+    """Applies the rows' grammars for one pass. Only what gets into the plan is put to a grammar."""
 
     def __init__(
         self, forest: DraftForest, trees: dict[Id, DraftTree], requests: dict[Id, Request]
     ) -> None:
         self._forest = forest
-        self._rows = [(tree, own) for id, tree in trees.items() if (own := requests[id].grammar())]
+        self._rows = [
+            (tree, grammar) for id, tree in trees.items() if (grammar := requests[id].grammar())
+        ]
         self._checked, self._hinted = set[int](), set[int]()  # nodes, by index
 
     def apply(self) -> None:
-        """Afterwards the plan holds no token that is forbidden."""
+        """Add the grammars' hints, and plan anew until the plan holds no forbidden token."""
         rounds = HINT_ROUNDS
         while sum(self._visit_plan(*row, hints=rounds > 0) for row in self._rows):
+            if rounds > 0:
+                self._forest.grow()
+            else:
+                self._forest.replan()
             rounds -= 1
-            (self._forest.grow if rounds >= 0 else self._forest.replan)()
 
     def _visit_plan(self, tree: DraftTree, grammar: Grammar, hints: bool) -> bool:
-        """Returns whether the tree has changed."""
-        planned, waiting, changed = {node.index for node in tree.planned()}, [tree.root], False
+        """Forbid and hint below each planned node. Returns whether the tree has changed."""
+        planned = {node.index for node in tree.planned()}
+        waiting = [tree.root]
+        changed = False
         while waiting:
             node = waiting.pop()
             grammar.return_to(max(node.depth - 1, 0))

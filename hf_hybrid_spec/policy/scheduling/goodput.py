@@ -91,8 +91,11 @@ class Goodput(Policy):
             if miss <= 0 or (seconds and not gate.pays(turn, miss, rate * seconds)):
                 break
             self._merge(drafter, forest, asked)
-            while drafter.blockwise and (rest := self._unseen(drafter, max_depth))[1] > 0:
-                self._merge(drafter, forest, rest[0])
+            while drafter.blockwise:  # its one pass has told of every depth
+                deeper, deeper_miss = self._unseen(drafter, max_depth)
+                if not deeper_miss > 0:
+                    break
+                self._merge(drafter, forest, deeper)
             spent += seconds
             gate.observe(turn, miss, plan.tokens - tokens - rate * (plan.time - time))
         return spent
@@ -100,7 +103,9 @@ class Goodput(Policy):
     def _unseen(self, drafter: Drafter, max_depth: int) -> tuple[Queries, float]:
         """What to ask the draft model now, and the chance that the target leaves a tree there."""
         trees = self._trees
-        asked = {id: own.draft(_worth_asking(own, drafter, max_depth)) for id, own in trees.items()}
+        asked = {
+            id: tree.draft(_worth_asking(tree, drafter, max_depth)) for id, tree in trees.items()
+        }
         miss = sum(
             trees[id].miss_probability(n for n in (trees[id].root, *nodes) if not n.evaluated)
             for id, (_, nodes) in asked.items()
@@ -111,7 +116,8 @@ class Goodput(Policy):
         tops = drafter.evaluate({id: draft for id, (draft, _) in asked.items()})
         for id, (_, nodes) in asked.items():
             tree = self._trees[id]
-            tree.merge((n, tops[id][i]) for i, n in enumerate([tree.root, *nodes], ROOT))
+            views = enumerate([tree.root, *nodes], ROOT)
+            tree.merge((node, tops[id][index]) for index, node in views)
         forest.grow()
 
     def _price(self, model: SmallModel, drafts: dict[Id, Draft]) -> float:

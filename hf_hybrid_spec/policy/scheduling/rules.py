@@ -57,7 +57,9 @@ class OneSourceRule(Policy):
 
     def _hinted(self, id: Id, depth: int, grammar: Grammar | None) -> tuple[list[int], str]:
         """The likely part of the request's own hints, which come before either source."""
-        hints = self.requests[id].hints(depth)[:1] + ([grammar.hint(depth)] if grammar else [])
+        hints = self.requests[id].hints(depth)[:1]
+        if grammar:
+            hints.append(grammar.hint(depth))
         for tokens, chances, source in hints:
             if likely := sum(path > 0.5 for path in accumulate(chances, mul)):
                 return tokens[:likely], source
@@ -97,20 +99,19 @@ def model_drafts(context: PolicyContext, depths: dict[int, int]) -> dict[int, Dr
     for depth in range(max(depths.values(), default=0)):
         if drafter is None or depth >= drafter.max_depth():
             break
-        asked = {row: Draft.tree(own) for row, own in expanded.items() if depth < depths[row]}
+        asked = {row: Draft.tree(paths) for row, paths in expanded.items() if depth < depths[row]}
         for row, tops in drafter.evaluate(asked).items():
-            children = {
-                (*path, token): chances[row][path] * share
-                for node, path in enumerate([(), *expanded[row]], ROOT)
-                if len(path) == depth
-                for token, share in islice(tops[node].items(), branches)
-            }
+            children: dict[Path, float] = {}
+            for node, path in enumerate([(), *expanded[row]], ROOT):
+                if len(path) == depth:
+                    for token, share in islice(tops[node].items(), branches):
+                        children[(*path, token)] = chances[row][path] * share
             chances[row] |= children
             expanded[row] += nlargest(branches, children, children.__getitem__)
     most = min(HEAD_NODES, context.config.max_draft_tokens)
     return {  # ties keep their order, so parents come first
-        row: Draft.tree(nlargest(1 + most, own, own.__getitem__)[1:], source)
-        for row, own in chances.items()
+        row: Draft.tree(nlargest(1 + most, by_path, by_path.__getitem__)[1:], source)
+        for row, by_path in chances.items()
     }
 
 

@@ -37,8 +37,10 @@ class Throttle(Policy):
         self._models = [model for model in models if model is not None]
         self._ledger: Ledger | None = None
         self._balance = 0.0
-        self._advance = self._own = 0.0
-        self._rests, self._rested, self._looked = False, itertools.count(), itertools.count()
+        self._advance = 0.0
+        self._propose_seconds = 0.0
+        self._rests = False
+        self._rested, self._looked = itertools.count(), itertools.count()
 
     def add(self, request: Request) -> None:
         super().add(request)
@@ -62,23 +64,26 @@ class Throttle(Policy):
             return {id: Draft() for id in max_depth}
         start = self._clock()
         drafts = self._policy.propose(max_depth)
-        self._own = self._clock() - start
+        self._propose_seconds = self._clock() - start
         return drafts
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
-        ledger, saved = self._ledger, 0.0
+        ledger = self._ledger
         if seconds is None or ledger is None:
             self._policy.observe(outcomes, seconds)
             return
         if self._rests:
+            saved = 0.0
             if next(self._rested) % _OBSERVE_EVERY == 0:
                 self._cost.observe(len(outcomes), seconds)
             for id, outcome in outcomes.items():
                 self.requests[id].learn(outcome, recycle=False)
         else:
-            prices, start = self._prices(outcomes), self._clock()
+            plain, wide = self._prices(outcomes)
+            start = self._clock()
             self._policy.observe(outcomes, seconds)
-            saved = self._saved(outcomes, ledger, self._own + self._clock() - start, *prices)
+            policy_seconds = self._propose_seconds + self._clock() - start
+            saved = self._saved(outcomes, ledger, policy_seconds, plain, wide)
             if self._balance + saved > MAX_CARRIED:
                 ledger.patience = Ledger.patience
         ledger.balance = min(max(self._balance + saved + ALLOWANCE, -MAX_DEBT), MAX_CREDIT)
@@ -93,7 +98,10 @@ class Throttle(Policy):
         return ledger
 
     def _is_copying(self, ledger: Ledger, rows: dict[Id, int]) -> bool:
-        """Each rest that this ends makes it ask for a longer copy, until drafts pay."""
+        """Whether at least half of the rows are copying a known text, which ends a rest.
+
+        Each rest that this ends makes it ask for a longer copy, until drafts pay.
+        """
         if next(self._looked) % _LOOK_EVERY or SUFFIX not in self._context.config.sources:
             return False
         copying = sum(self.requests[id].copied() >= ledger.patience for id in rows)
@@ -103,22 +111,30 @@ class Throttle(Policy):
         return True
 
     def _prices(self, outcomes: dict[Id, Outcome]) -> np.ndarray:
-        """Of a plain step and of this pass, by the curve before it learns of any stall in this."""
-        rows, widths = len(outcomes), [1 + len(outcome.draft) for outcome in outcomes.values()]
+        """The times of a plain step and of this pass, before the curve learns of a stall in it."""
+        rows = len(outcomes)
+        widths = [1 + len(outcome.draft) for outcome in outcomes.values()]
         size = charged(sum(widths), rows * max(widths), self._context.target.padding)
         return self._cost.of(np.array([rows, size]))
 
     def _saved(
-        self, outcomes: dict[Id, Outcome], ledger: Ledger, own: float, plain: float, wide: float
+        self,
+        outcomes: dict[Id, Outcome],
+        ledger: Ledger,
+        policy_seconds: float,
+        plain: float,
+        wide: float,
     ) -> float:
-        """A pause or a one-off, such as indexing the prompt, must not count against drafting.
+        """The plain steps that this step has saved, which is negative if it lost time.
 
-        So passes are priced by the curve, and our own time by the less of its last two readings.
+        A pause or a one-off, such as indexing the prompt, must not count against drafting. So
+        passes are priced by the curve, and the policy's time by the less of its last two readings.
         """
-        own, ledger.own_seconds = min(own, ledger.own_seconds), own
-        tokens = sum(len(each.tokens) for each in outcomes.values())
-        return tokens / len(outcomes) - (wide + own) / plain
+        overhead = min(policy_seconds, ledger.policy_seconds)
+        ledger.policy_seconds = policy_seconds
+        tokens = sum(len(outcome.tokens) for outcome in outcomes.values())
+        return tokens / len(outcomes) - (wide + overhead) / plain
 
     def _clock(self) -> float:
-        """It stands still during a drafter's prefill, which is done once and has its own gate."""
+        """The time, less the drafters' prefills, which are done once and have their own gate."""
         return time.perf_counter() - sum(model.prefill_seconds for model in self._models)

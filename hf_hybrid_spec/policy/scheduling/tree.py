@@ -45,7 +45,8 @@ class RowState(structs.Tree):
 
     def __init__(self, request: Request, sources: frozenset[str]) -> None:
         super().__init__(copy_rate_fast=0.5, copy_rate_slow=0.5, hit_rate=0.5)
-        self.request, self.copies = request, SUFFIX in sources
+        self.request = request
+        self.copies = SUFFIX in sources
         self._table = request.recycled  # native code points at it
         self.recycled = self._table.address if RECYCLED in sources else None
         self.storages: tuple[Storage, Storage | None] | None = None
@@ -55,7 +56,9 @@ class DraftForest:
     """The trees of up to `max_rows` rows, and the plan that chooses from them. For one thread."""
 
     def __init__(self, context: PolicyContext, max_rows: int = 1) -> None:
-        self.native, self.max_rows, self._shapes = library(), max_rows, context.state.shapes
+        self.native = library()
+        self.max_rows = max_rows
+        self._shapes = context.state.shapes
         width = int(min(context.config.max_draft_tokens, MAX_WIDTH))
         capacity = _SPARE_NODES + max_rows * (1 + _NODES_PER_SLOT * width)
         self.plan = SlotPlan(context.target, max_rows, width)
@@ -70,7 +73,8 @@ class DraftForest:
         )
         memory = np.empty(capacity * sizeof(Node), np.uint8)
         self.nodes = (Node * capacity).from_buffer(memory.data)
-        self._scratch, self._rows = np.empty(capacity, np.int32), np.zeros(max_rows, np.uintp)
+        self._scratch = np.empty(capacity, np.int32)
+        self._rows = np.zeros(max_rows, np.uintp)
         self._struct.point(nodes=memory, trees=self._rows, scratch=self._scratch)
         self._struct.point(shapes=self._shapes.table, calibration=context.state.calibration.state)
         self.address = addressof(self._struct)
@@ -83,7 +87,7 @@ class DraftForest:
         self._states = [state for state, _ in rows]  # native code points at them
         self._rows[: len(rows)] = [addressof(state) for state in self._states]
         self._struct.count = self._struct.scored = len(rows)
-        trees = [DraftTree(self, row, *own) for row, own in enumerate(rows)]
+        trees = [DraftTree(self, row, state, depth) for row, (state, depth) in enumerate(rows)]
         self.plan.reset(len(rows))
         return trees
 
@@ -126,10 +130,10 @@ class DraftTree:
         self.max_depth = state.max_depth = max(min(max_depth, forest.plan.width), 0)
         state.generated = state.request.generated
         # Matches point into these, and another thread may give the history new ones.
-        own, earlier = state.storages = state.request.storages()
-        self._native.plant(
-            forest.address, row, own.address, earlier and earlier.address, state.copies
-        )
+        state.storages = state.request.storages()
+        current, earlier = state.storages
+        earlier_address = None if earlier is None else earlier.address
+        self._native.plant(forest.address, row, current.address, earlier_address, state.copies)
         for hint in state.request.hints(self.max_depth):
             self.add_hint(self.root, hint)
 
@@ -138,14 +142,16 @@ class DraftTree:
         return self._forest.nodes[self._row]
 
     def children(self, node: Node) -> list[Node]:
-        children, index = [], node.first_child
+        children = []
+        index = node.first_child
         while index >= 0:
-            children.append(child := self._forest.nodes[index])
+            child = self._forest.nodes[index]
+            children.append(child)
             index = child.next_sibling
         return children
 
     def add_hint(self, node: Node, hint: Hint) -> None:
-        """The forest must be scored afterwards."""
+        """Hang the hint's chain under `node`. The forest must be scored afterwards."""
         chain = int32s(hint.tokens), array("d", hint.chances).tobytes(), len(hint.tokens)
         place = self._forest.address, byref(self._state), byref(node)
         self._native.add_hint(*place, *chain, _SOURCES.index(hint.source))
@@ -158,17 +164,19 @@ class DraftTree:
 
         Proposals weaker than `least` are left out. The tree must be new.
         """
-        families, node = [], self.root
+        families = []
+        node = self.root
         for token in tokens:
             self._native.expand(self._forest.address, byref(self._state), byref(node), least)
             families.append(self.children(node))
-            if not (found := [child for child in families[-1] if child.token == token]):
+            found = [child for child in families[-1] if child.token == token]
+            if not found:
                 break
             node = found[0]
         return families
 
     def planned(self) -> list[Node]:
-        """Best first."""
+        """The nodes that the next pass is to verify, best first."""
         plan = self._forest.plan
         return self._views(plan.nodes[self._row, : plan.counts[self._row]])
 
@@ -185,7 +193,8 @@ class DraftTree:
         found: dict[int, Node] = {}
         for node in nodes:
             while node.depth and node.index not in found:
-                found[node.index], node = node, self._forest.nodes[node.parent]
+                found[node.index] = node
+                node = self._forest.nodes[node.parent]
         return list(found.values())
 
     def miss_probability(self, nodes: Iterable[Node]) -> float:
@@ -200,7 +209,11 @@ class DraftTree:
     def merge(self, views: Iterable[tuple[Node, TopK]], source: str = MODEL) -> None:
         """Add a drafter's view of what follows each node. The copy's replaces a draft model's."""
         forest, number = self._forest, _SOURCES.index(source)
-        new = [(n, top) for n, top in views if n.evaluated < number and n.depth < self.max_depth]
+        new = [
+            (node, top)
+            for node, top in views
+            if node.evaluated < number and node.depth < self.max_depth
+        ]
         for node, _ in new:
             self._native.grow(forest.address, byref(self._state), byref(node))
         forest.score()
@@ -241,7 +254,8 @@ class DraftTree:
         """The nodes that spell the longest prefix of `tokens`."""
         path = [self.root]
         for token in tokens:
-            if not (found := [child for child in self.children(path[-1]) if child.token == token]):
+            found = [child for child in self.children(path[-1]) if child.token == token]
+            if not found:
                 break
             path += found
         return path[1:]

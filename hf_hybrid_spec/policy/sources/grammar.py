@@ -28,31 +28,37 @@ class Matcher(Protocol):
 
 class Spelling(Protocol):
     def tokens_with_ends(self, text: str) -> Sequence[tuple[int, int]]:
-        """Its tokens in the middle of a text, each with the characters spelled by its end."""
+        """The tokens of `text` within a longer text, each with the offset at which it ends."""
 
     def decode(self, tokens: list[int]) -> str: ...
 
 
 class Grammar:
-    """`fork` copies the matcher that constrains the output, which has yet to see the last token.
+    """Follows one output through its grammar, and looks ahead of it for the drafts.
 
+    `fork` copies the matcher that constrains the output, which has yet to see the last token.
     Without a `spelling` there are no hints.
     """
 
     def __init__(self, fork: Callable[[], Matcher | None], spelling: Spelling | None) -> None:
         self._fork, self._spelling = fork, spelling
         self._matcher: Matcher | None = None
-        self._seen, self._tail, self._path = 0, list[int](), list[int]()
+        self._seen = 0  # how many of the output's tokens it has followed
+        self._tail: list[int] = []  # the last of those
+        self._path: list[int] = []  # the tokens that it has looked ahead by
         self._counts = {kind: [chance * _TRUST, _TRUST] for kind, chance in _PRIOR.items()}
         self._guesses: dict[Path, tuple[int, str]] = {}  # since the last token: a token, its kind
 
     def catch_up(self, output: list[int]) -> bool:
         """Go to the end of `output`. Returns whether the grammar holds there."""
-        new, self._seen, self._tail = output[self._seen :], len(output), output[-_TAIL:]
+        new = output[self._seen :]
+        self._seen = len(output)
+        self._tail = output[-_TAIL:]
         for depth, token in enumerate(new):
             if guess := self._guesses.get(tuple(new[:depth])):
-                counts = self._counts[guess[1]]
-                counts[:] = counts[0] + (token == guess[0]), counts[1] + 1
+                guessed, kind = guess
+                hits, tries = self._counts[kind]
+                self._counts[kind] = [hits + (token == guessed), tries + 1]
         self._guesses = {}
         if self._matcher is None or not all(map(self._matcher.accept, new)):
             # A processor may switch its grammar on late, or change it.
@@ -76,53 +82,70 @@ class Grammar:
     def allowed(self, tokens: Sequence[int]) -> int:
         """How many of `tokens` may follow in a row."""
         start = len(self._path)
-        all(map(self.accept, tokens))
+        for token in tokens:
+            if not self.accept(token):
+                break
         count = len(self._path) - start
         self.return_to(start)
         return count
 
     def hint(self, max_depth: int) -> Hint:
         """The forced text, carried on through JSON's marks up to the next open value."""
-        hint, path = Hint([], [], GRAMMAR), tuple(self._path)
+        hint = Hint([], [], GRAMMAR)
+        path = tuple(self._path)
         if self._spelling is None or path in self._guesses:
             return hint
         text, kinds = self._walk(self._spelling.decode(self._tail + self._path))
         self.return_to(len(path))
-        spelled, start = self._spelling.tokens_with_ends(text)[:max_depth], 0
+        spelled = self._spelling.tokens_with_ends(text)[:max_depth]
+        start = 0
         for token, end in spelled[: self.allowed([token for token, _ in spelled])]:
-            own = ["forced", *kinds[start:end], *["last"] * (end == len(text) and start > 0)]
-            kind, start = min(own, key=_PRIOR.__getitem__), end
+            token_kinds = ["forced", *kinds[start:end]]
+            if end == len(text) and start > 0:
+                token_kinds.append("last")
+            kind = min(token_kinds, key=_PRIOR.__getitem__)
             self._guesses[(*path, *hint.tokens)] = token, kind
+            hits, tries = self._counts[kind]
             hint.tokens.append(token)
-            hint.chances.append(self._counts[kind][0] / self._counts[kind][1])
+            hint.chances.append(hits / tries)
+            start = end
         return hint
 
     def _walk(self, before: str) -> tuple[str, list[str]]:
-        """The text, and the kind of each of its characters."""
+        """The forced and guessed text that follows `before`, and the kind of each character."""
         assert self._matcher is not None
         text, kinds = "", list[str]()
         for _ in range(_STRETCHES):
             stretch, kind = self._matcher.forced(), "forced"
             if not stretch:
                 stretch, kind = self._guess(before + text, first=not text)
-            if not ((tokens := self._spell(stretch)) and all(map(self.accept, tokens))):
+            tokens = self._spell(stretch)
+            if not (tokens and all(map(self.accept, tokens))):
                 break
             text += stretch
-            kinds += [kind, *["only mark" if kind != "forced" else kind] * (len(stretch) - 1)]
+            later_kind = "forced" if kind == "forced" else "only mark"
+            kinds += [kind] + [later_kind] * (len(stretch) - 1)
         return text, kinds
 
     def _guess(self, before: str, first: bool) -> tuple[str, str]:
-        """Schemas leave the space around each mark open, so little of JSON is strictly forced."""
+        """The likely next mark, with the space before it, and the kind of that guess.
+
+        Schemas leave the space around each mark open, so little of JSON is strictly forced.
+        """
         if self._allows("~"):  # in open text
-            return '"' * (first and not before.endswith('"')), "end of text"
+            quote = '"' if first and not before.endswith('"') else ""
+            return quote, "end of text"
         marks = [mark for mark in _MARKS if self._allows(mark)]
-        gap = _gap(before, "".join(marks[:1]))
-        gap = next((each for each in (gap, " " * bool(gap)) if self._allows(each)), "")
+        mark = marks[0] if marks else ""
+        gap = _gap(before, mark)
+        if gap and not self._allows(gap):
+            gap = " " if self._allows(" ") else ""
         is_only = len(marks) < 2 and not (marks and self._allows("1"))
-        return gap + "".join(marks[:1]), "only mark" if is_only else "mark"
+        return gap + mark, "only mark" if is_only else "mark"
 
     def _allows(self, text: str) -> bool:
-        return self.allowed(tokens := self._spell(text)) == len(tokens) > 0
+        tokens = self._spell(text)
+        return bool(tokens) and self.allowed(tokens) == len(tokens)
 
     def _spell(self, text: str) -> list[int]:
         assert self._spelling is not None
@@ -139,8 +162,12 @@ def _gap(before: str, mark: str) -> str:
     elif not indents:
         gap = ""
     else:
-        step, line = min(indents, key=len), re.findall(r"(?:^|\n)([ \t]*)", body)[-1]
+        step = min(indents, key=len)
+        indent = re.findall(r"(?:^|\n)([ \t]*)", body)[-1]  # of the last line
         opens, closes = last in ("{", "["), mark in ("}", "]")
-        indent = line + step if opens else line.removeprefix(step) if closes else line
+        if opens:
+            indent += step
+        elif closes:
+            indent = indent.removeprefix(step)
         gap = f"\n{indent}" if opens != closes or last == "," else ""
     return gap[len(before) - len(body) :]

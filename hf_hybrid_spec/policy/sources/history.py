@@ -20,7 +20,8 @@ class HistoryStore:
     """What a History holds."""
 
     def __init__(self, max_tokens: int) -> None:
-        self.max_tokens, self._lock = max_tokens, threading.Lock()
+        self.max_tokens = max_tokens
+        self._lock = threading.Lock()
         self.dependents = WeakSet[Any]()  # cleared with it, for as long as they live
         self.folders: dict[Path, Any] = {}  # that hold its text. They may outlive their generators.
         self.clear()
@@ -39,7 +40,8 @@ class HistoryStore:
         self.index = SuffixIndex(contents.tokens)
         self.index.sort()
         self.recycled = RecycledTokens(contents.max_tokens, records_of(contents.recycled))
-        self._tokenizers, self._loaded = frozenset(contents.tokenizers), True
+        self._tokenizers = frozenset(contents.tokenizers)
+        self._loaded = True
 
     def to_bytes(self, tokenizer: Any) -> bytes:
         with self._lock:
@@ -57,7 +59,7 @@ class HistoryStore:
             dependent.clear()
 
     def add(self, texts: Iterable[list[int]], since: RecycledTokens | None = None) -> None:
-        """Nothing is added if the store was cleared after `since` was its `recycled`."""
+        """Add `texts`, unless the store has been cleared after `since` was its `recycled`."""
         tokens: list[int] = []
         for ids in filter(None, texts):
             tokens += ids[1 - self.max_tokens :]
@@ -116,9 +118,9 @@ class History:
 
     def warm(self, texts: str | Iterable[str | Sequence[int]], tokenizer: Any = None) -> None:
         """Add texts, or lists of token ids, as if the model had written them."""
-        ids = [
-            _token_ids(text, tokenizer) for text in ([texts] if isinstance(texts, str) else texts)
-        ]
+        if isinstance(texts, str):
+            texts = [texts]
+        ids = [_token_ids(text, tokenizer) for text in texts]
         self._store.admit(fingerprint(tokenizer))
         self._store.add(ids)
         self._store.index.sort()

@@ -59,12 +59,17 @@ class Contents:
                 and (tokens.ndim, tokens.dtype.kind, ids.dtype.kind) == (1, "i", "i")
                 and (contexts.ndim, contexts.dtype.kind) == (2, "i")
                 and contexts.shape[1] <= 3
-                and all((own == own.astype(np.int32)).all() for own in (tokens, contexts, ids))
+                and all(
+                    (array == array.astype(np.int32)).all() for array in (tokens, contexts, ids)
+                )
                 and ((ids >= 0) == ((probs >= 0) & (probs <= 1))).all()
             ):
                 raise ValueError("its tensors are damaged")
             rows = zip(*map(_unpadded, (contexts, ids, probs)), strict=True)
-            recycled = [(tuple(c), dict(zip(i, p, strict=True))) for c, i, p in rows]
+            recycled = [
+                (tuple(context), dict(zip(top_ids, top_probs, strict=True)))
+                for context, top_ids, top_probs in rows
+            ]
             return cls(header["max_tokens"], list(header["tokenizers"]), tokens, recycled)
         except (SafetensorError, KeyError, TypeError) as error:
             raise ValueError(f"it is cut short, damaged or no history ({error})") from error

@@ -26,7 +26,10 @@ class _Place(NamedTuple):
 
 
 class Prediction:
-    """One request's. It learns how closely the output follows, so a poor one costs little."""
+    """Drafts from the texts that one request's output is expected to copy.
+
+    It learns how closely the output follows them, so a poor prediction costs little.
+    """
 
     def __init__(self, texts: Sequence[Sequence[int]]) -> None:
         self._text = [token for text in texts for token in (END, *text)] + [END]
@@ -38,13 +41,17 @@ class Prediction:
             for bits, chance in enumerate(chances)
         }
         self._left = 1, 0  # where the output last followed a text: there, and in the output
-        self._asked, self._places = 0, list[_Place]()
+        self._asked = 0  # the length of the output at the last call of `hints`
+        self._places: list[_Place] = []  # those that it then hinted from
 
     def hints(self, output: list[int], max_depth: int) -> list[Hint]:
         """What may follow `output`, which extends that of the last call. The likeliest is first."""
         self._learn(output[self._asked :])
-        self._asked, self._places = len(output), []
-        hints, firsts, rest = list[Hint](), {END}, 1.0
+        self._asked = len(output)
+        self._places = []
+        hints: list[Hint] = []
+        firsts = {END}  # the tokens that no further hint may start with
+        rest = 1.0  # the chance that all hints so far are wrong
         for place in sorted(self._find(output), key=self._rank, reverse=True):
             if len(hints) < _HINTS and self._text[place.at] not in firsts:
                 firsts.add(self._text[place.at])
@@ -54,12 +61,14 @@ class Prediction:
         return [hint for hint in hints if hint.tokens]
 
     def matches(self, tokens: list[int]) -> list[Match]:
-        """The longest, if there is one."""
+        """The longest match of the end of `tokens` in the texts, if there is one."""
         return self._index.matches(tokens, 1)
 
     def _find(self, output: list[int]) -> list[_Place]:
-        text, context = self._text, [END, *output[-DEPTH:]]
-        left, missed = self._left[0], len(output) - self._left[1]
+        text = self._text
+        context = [END, *output[-DEPTH:]]
+        left, left_in_output = self._left
+        missed = len(output) - left_in_output
         lengths = {left + missed: 0, left: 0} if missed <= _NEAR else {}  # a change, an insertion
         near = range(max(left - 1, 1), min(left + min(missed, DEPTH) + _NEAR, len(text)))
         for at in near:
@@ -82,11 +91,14 @@ class Prediction:
         """A longer match wins, if by enough to make up for being elsewhere."""
         return (place.length + 0.5) * (1 + 2 * place.near), -abs(place.at - self._left[0])
 
-    def _hint(self, place: _Place, path: float, max_depth: int) -> Hint:
-        hint, share = Hint([], [], PREDICTION), path
+    def _hint(self, place: _Place, share: float, max_depth: int) -> Hint:
+        """The text from `place` on. `share` is the chance that the likelier hints leave to it."""
+        hint = Hint([], [], PREDICTION)
+        path_chance = share
         for depth, token in enumerate(self._text[place.at : place.at + max_depth]):
             chance = self._chance(place.kind(depth))
-            if token == END or (path := path * chance) < _MIN_CHANCE:
+            path_chance *= chance
+            if token == END or path_chance < _MIN_CHANCE:
                 break
             hint.tokens.append(token)
             hint.chances.append(chance if depth else chance * share)
@@ -101,8 +113,9 @@ class Prediction:
         for place in self._places:
             agreed = _agreeing(zip(self._text[place.at : place.at + len(new)], new, strict=False))
             for depth in range(min(agreed + 1, len(new))):
-                counts = self._counts[place.kind(depth)]
-                counts[:] = counts[0] + (depth < agreed), counts[1] + 1
+                kind = place.kind(depth)
+                hits, tries = self._counts[kind]
+                self._counts[kind] = [hits + (depth < agreed), tries + 1]
             if agreed:
                 if place.length + agreed >= _FOUND * (1 if place.near else 2):
                     self._left = place.at + agreed, self._asked + agreed

@@ -31,7 +31,8 @@ class RecycledTokens:
     """
 
     def __init__(self, max_entries: int = MAX_ENTRIES, records: bytes = b"") -> None:
-        self._native, count = library(), len(records) // _RECORD_BYTES
+        self._native = library()
+        count = len(records) // _RECORD_BYTES
         capacity = min(max(max_entries, count, 1), MAX_ENTRIES)
         self._table = structs.Recycled(capacity=capacity, mask=2 ** capacity.bit_length() - 1)
         self.address = addressof(self._table)
@@ -56,7 +57,7 @@ class RecycledTokens:
         return unpack(top.raw)
 
     def entries(self) -> list[Entry]:
-        """Oldest first."""
+        """Every run of tokens with what followed it, oldest first."""
         records = self.records()
         return [
             (
@@ -67,7 +68,7 @@ class RecycledTokens:
         ]
 
     def update(self, context: Context, outcome: Outcome) -> None:
-        """From a pass whose draft came after `context`."""
+        """Record the target's likeliest tokens from a pass whose draft came after `context`."""
         draft, size = outcome.draft, len(outcome.draft)
         if len(draft.parents) != size:
             raise ValueError("A draft needs one parent for each token.")

@@ -24,7 +24,8 @@ class Storage(structs.Index):
 
     def __init__(self, capacity: int) -> None:
         self.padded = np.full(DEPTH + capacity + DEPTH, END, np.int32)
-        self.text, self.address = self.padded[DEPTH:-DEPTH], addressof(self)
+        self.text = self.padded[DEPTH:-DEPTH]
+        self.address = addressof(self)
         order, scratch = np.empty((2, capacity), np.int32)
         self.point(tokens=self.text, order=order, scratch=scratch)
 
@@ -67,19 +68,24 @@ class SuffixIndex:
 
     def forget(self, count: int) -> None:
         """Drop the first `count` tokens, and the rest of the document that the last is in."""
-        tokens, end = self.tokens, count - 1
-        while end < len(tokens) and not (ends := tokens[end : end + 1024] == END).any():
-            end += 1024
-        self.storage.start += end + int(ends.argmax()) + 1 if end < len(tokens) else len(tokens)
+        tokens = self.tokens
+        for start in range(count - 1, len(tokens), 1024):
+            ends = tokens[start : start + 1024] == END
+            if ends.any():
+                self.storage.start += start + int(ends.argmax()) + 1
+                return
+        self.storage.start += len(tokens)
 
     def sort(self) -> None:
-        """Do now what the next search would."""
+        """Sort the new tokens in now, which the next search would otherwise do."""
         storage = self.storage
         library().index_sort(storage.address)
 
     def matches(self, context: Sequence[int], limit: int) -> list[Match]:
         """The `limit` longest matches that have a continuation, longest and then newest first."""
-        storage, tail, found = self.storage, context[-DEPTH:], np.empty((limit, 3), np.int32)
+        storage = self.storage
+        tail = context[-DEPTH:]
+        found = np.empty((limit, 3), np.int32)
         count = library().index_matches(
             storage.address, int32s(tail), len(tail), limit, found.ctypes.data
         )
