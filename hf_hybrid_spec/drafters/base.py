@@ -13,9 +13,11 @@ from hf_hybrid_spec.target.taps import HiddenStateTap
 
 
 class BaseDrafter:
-    """The engine's Follower and the policy's Drafter."""
+    """A drafter, which is a `Follower` to the engine and a `Drafter` to the policy."""
 
-    trees, stepwise, blockwise = True, False, False
+    trees = True
+    stepwise = False
+    blockwise = False
     cost: Cost | None = None
     prefill_seconds = 0.0
     tap: HiddenStateTap | None = None  # for the target's hidden states, if it drafts from them
@@ -51,7 +53,8 @@ class BaseDrafter:
         raise NotImplementedError
 
     def add(self, sequence: Sequence) -> None:
-        self.sequences[sequence.id], self.known[sequence.id] = sequence, {}
+        self.sequences[sequence.id] = sequence
+        self.known[sequence.id] = {}
 
     def follow(self, id: Id, hidden: Tensor) -> None:
         pass
@@ -60,30 +63,37 @@ class BaseDrafter:
         del self.sequences[id], self.known[id]
 
     def scores(self, id: Id, path: Path) -> Tensor:
-        """[target vocabulary], after these drafted tokens of the current step."""
+        """The scores [target vocabulary] after these drafted tokens of the current step."""
         return self.known[id][path][1]
 
     def expect(self, places: list[tuple[Id, Path]]) -> None:
-        """Before the pass that these are to be noted after, so that it needs only one upload."""
-        own = [(self.sequences[id].sampler, path) for id, path in places]
-        is_idle = all(sampler.is_argmax or sampler.prompt.is_cpu for sampler, _ in own)
-        is_staged = not is_idle and all(sampler.config.stages is not None for sampler, _ in own)
-        self._expected = places, Scorer(own) if is_staged else None
+        """Get ready to `note` these places. Called before their pass, it shares its one upload."""
+        rows = [(self.sequences[id].sampler, path) for id, path in places]
+        is_idle = all(sampler.is_argmax or sampler.prompt.is_cpu for sampler, _ in rows)
+        is_staged = not is_idle and all(sampler.config.stages is not None for sampler, _ in rows)
+        self._expected = places, Scorer(rows) if is_staged else None
 
     def note(self, logits: Tensor, places: list[tuple[Id, Path]]) -> None:
-        """Take [places, target vocabulary], as each sequence's processors and noise see it."""
+        """Make `places` known from their `logits` [places, target vocabulary].
+
+        The scores that are kept are those after each sequence's processors and noise.
+        """
         if self._expected is None or self._expected[0] is not places:
             self.expect(places)
         assert self._expected is not None
-        scorer, self._expected = self._expected[1], None
-        scores, samplers = logits, [self.sequences[id].sampler for id, _ in places]
+        _, scorer = self._expected
+        self._expected = None
+        samplers = [self.sequences[id].sampler for id, _ in places]
+        scores = logits
         if scorer is not None:
             scores = scorer(logits.clone())
         elif not all(sampler.is_argmax for sampler in samplers):
             previews = zip(samplers, logits, places, strict=True)
-            scores = torch.stack([own.preview(row, path) for own, row, (_, path) in previews])
+            scores = torch.stack(
+                [sampler.preview(row, path) for sampler, row, (_, path) in previews]
+            )
         tops = self.top_k(scores) if self.reader is None else [TopK()] * len(places)
-        for (id, path), top, own in zip(places, tops, scores, strict=True):
-            self.known[id][path] = {token: share for token, share in top.items() if share > 0}, own
+        for (id, path), top, row in zip(places, tops, scores, strict=True):
+            self.known[id][path] = {token: share for token, share in top.items() if share > 0}, row
         if self.reader is not None:
             self.reader()

@@ -32,13 +32,15 @@ from hf_hybrid_spec.target.taps import HiddenStateTap, final_norm, layer_stack
 
 
 class DFlashDrafter(StateDrafter):
-    """The cache holds keys and values of the target's states. A block's own are then forgotten.
+    """Drafts with a DFlash network, in one pass a step.
 
+    The cache holds keys and values of the target's states. A block's own are then forgotten.
     A place in the block does not depend on the tokens before it, so all nodes of one depth get the
     same scores, from which the scheduler grows its tree, best first.
     """
 
-    stepwise, blockwise = False, True
+    stepwise = False
+    blockwise = True
 
     def __init__(self, network: Any, pairing: Pairing) -> None:
         config, target = network.config, pairing.target
@@ -47,7 +49,8 @@ class DFlashDrafter(StateDrafter):
         super().__init__(taking_masks(network), network.norm.weight, tap, pairing)
         self._store = RowCache(network.norm.weight)
         self.depth = config.block_size - 1
-        last, norm = target.config.num_hidden_layers, final_norm(target.module)
+        last = target.config.num_hidden_layers
+        norm = final_norm(target.module)
         self._norms = [norm if state == last else nn.Identity() for state in states]
         self._embeddings = _without_norm(target.module.get_input_embeddings())
         parameters = inspect.signature(type(network).forward).parameters
@@ -56,30 +59,31 @@ class DFlashDrafter(StateDrafter):
         self._first: dict[tuple[Id, int], Path] = {}  # the first path of each length to be asked
 
     def begin(self, id: Id, states: Tensor) -> None:
-        end, cache = len(self.sequences[id].request.tokens), DynamicCache()
+        end = len(self.sequences[id].request.tokens)
+        cache = DynamicCache()
         positions = torch.arange(end - 1 - len(states), end)[None]
         masks = dict.fromkeys((FULL, SLIDING))
         self._forward([[0]], self._features(states)[None], positions, masks, cache)
-        tensors = [own for layer in cache.layers for own in (layer.keys, layer.values)]
-        self._store.join(id, [own[0, :, : len(states) - 1] for own in tensors])
+        tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+        self._store.join(id, [tensor[0, :, : len(states) - 1] for tensor in tensors])
 
     def catch_up(self, states: dict[Id, Tensor]) -> None:
         """Each row's slots hold its cache, its new states, padding, and then its block."""
         config, store = self.network.config, self._store
-        context, counts = store.padded({id: self._features(own) for id, own in states.items()})
+        context, counts = store.padded({id: self._features(row) for id, row in states.items()})
         texts = [self.sequences[id].request.tokens for id in store.ids]
         width, size = context.shape[1], config.block_size
-        cached, new, anchors = (
-            torch.tensor(each)[:, None]
-            for each in (store.lengths, counts, [len(text) - 1 for text in texts])
-        )
+        cached = torch.tensor(store.lengths)[:, None]
+        new = torch.tensor(counts)[:, None]
+        anchors = torch.tensor([len(text) - 1 for text in texts])[:, None]
         block = torch.arange(size)
         positions = torch.cat([anchors - new + torch.arange(width), anchors + block], 1)
         slots = torch.arange(max(store.lengths) + width + size)
         in_block = (slots >= cached + width) & (slots < cached + width + size)
         visible = (in_block | (slots < cached + new))[:, None].expand(-1, size, -1)
         offsets = slots - cached - torch.where(in_block, width, new)  # from the block's start
-        ahead, starts, masks = offsets[:, None] - block[:, None], {}, {}
+        ahead = offsets[:, None] - block[:, None]  # [rows, block, slots]
+        starts, masks = {}, {}
         for kind in dict.fromkeys(config.layer_types):
             reach = config.sliding_window if kind == SLIDING else len(slots)
             is_causal = kind in getattr(config, "causal_layer_types", ())
@@ -96,7 +100,8 @@ class DFlashDrafter(StateDrafter):
         logits *= getattr(config, "output_multiplier", 1.0)
         if cap := getattr(config, "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
-        self._blocks, self._first = dict(zip(store.ids, logits, strict=True)), {}
+        self._blocks = dict(zip(store.ids, logits, strict=True))
+        self._first = {}
 
     def end(self, id: Id) -> None:
         self._store.leave(id)
@@ -105,7 +110,8 @@ class DFlashDrafter(StateDrafter):
     def expand(self, level: Level) -> None:
         places = [(id, path) for id, paths in level.items() for path in paths]
         firsts = [self._first.setdefault((id, len(path)), path) for id, path in places]
-        if new := [place for place, first in zip(places, firsts, strict=True) if place[1] == first]:
+        new = [place for place, first in zip(places, firsts, strict=True) if place[1] == first]
+        if new:
             self.note(torch.stack([self._blocks[id][len(path)] for id, path in new]), new)
         for (id, path), first in zip(places, firsts, strict=True):
             self.known[id][path] = self.known[id][first]
@@ -159,8 +165,8 @@ def _check(model: Any, pairing: Pairing) -> None:
 def _load(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
     saved = stored_config(name)
     if "dflash_config" not in saved:
-        is_one = {"block_size", "mask_token_id", "target_layer_ids"} <= saved.keys()
-        return load_model(name, argument, dtype, device, AutoModel) if is_one else None
+        is_dflash = {"block_size", "mask_token_id", "target_layer_ids"} <= saved.keys()
+        return load_model(name, argument, dtype, device, AutoModel) if is_dflash else None
     place = pick_device(device)
     with loading(argument, name):
         return z_lab.load(name, saved, pick_dtype(dtype, str(place))).to(place)

@@ -23,7 +23,8 @@ class EarlyExit:
 
 
 def _check(exit: EarlyExit, pairing: Pairing) -> None:
-    total, model = pairing.target.config.num_hidden_layers, pairing.target.module
+    model = pairing.target.module
+    total = pairing.target.config.num_hidden_layers
     if exit.layers >= total:
         raise ValueError(f"`{_ARGUMENT}` must be from 1 to {total - 1} here, not {exit.layers}.")
     if layer_stack(model) is None:
@@ -32,8 +33,8 @@ def _check(exit: EarlyExit, pairing: Pairing) -> None:
 
 def _open(exit: EarlyExit, pairing: Pairing) -> ModelDrafter:
     module = pairing.target.module
-    own = knowledge_of(module).once(exit, lambda: first_layers(module, exit.layers))
-    return ModelDrafter(own, replace(pairing, argument=_ARGUMENT))
+    shallow = knowledge_of(module).once(exit, lambda: first_layers(module, exit.layers))
+    return ModelDrafter(shallow, replace(pairing, argument=_ARGUMENT))
 
 
 KIND = DrafterKind(f"`{_ARGUMENT}`", lambda value: isinstance(value, EarlyExit), _check, _open)

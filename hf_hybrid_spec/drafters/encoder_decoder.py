@@ -30,11 +30,12 @@ def _recognises(model: Any) -> bool:
 
 
 def _check(model: Any, pairing: Pairing) -> None:
-    target, own = pairing.target, find_tokenizer(model.name_or_path)
+    target = pairing.target
+    draft_tokenizer = find_tokenizer(model.name_or_path)
     if not target.has_encoder:
         raise ValueError(f"`{ASSISTANT}` is {_NAME}, and can only draft for another.")
-    if own is not None and pairing.tokenizer is not None:
-        differs = not same_tokens(pairing.tokenizer, own)
+    if draft_tokenizer is not None and pairing.tokenizer is not None:
+        differs = not same_tokens(pairing.tokenizer, draft_tokenizer)
     else:
         differs = abs(CausalLM(model).vocab_size - target.vocab_size) > MAX_PADDING
     if differs:
@@ -42,10 +43,13 @@ def _check(model: Any, pairing: Pairing) -> None:
 
 
 def _open(model: Any, pairing: Pairing) -> BaseDrafter:
-    target, needs, model = pairing.target, pairing.needs, placed(model, pairing.target)
+    target, needs = pairing.target, pairing.needs
+    model = placed(model, target)
     rows, given = target.extra.rows, target.extra.prompt
     if model.config.is_encoder_decoder:
-        inputs = {n: given[n].to(model.device) for n in ("attention_mask",) if n in given}
+        inputs = {}
+        if "attention_mask" in given:
+            inputs["attention_mask"] = given["attention_mask"].to(model.device)
         with linear.attached(model), linear.active(needs.fast, needs.measured):
             inputs["encoder_outputs"] = _encoded(model, target.extra, inputs)
     else:
@@ -59,7 +63,8 @@ def _open(model: Any, pairing: Pairing) -> BaseDrafter:
 
 
 def _encoded(model: Any, extra: ExtraInputs, inputs: dict[str, Any]) -> Any:
-    source, reads_ids = extra.source, model.main_input_name == "input_ids"
+    source = extra.source
+    reads_ids = model.main_input_name == "input_ids"
     if (
         source is None
         or source.is_floating_point() == reads_ids
@@ -75,8 +80,8 @@ def _load(name: str, argument: str, dtype: str | None, device: str | None) -> An
     config = stored_config(name)
     if not config.get("is_encoder_decoder"):
         return None
-    hears = compat.is_speech_model(config.get("model_type"))
-    auto = AutoModelForSpeechSeq2Seq if hears else AutoModelForSeq2SeqLM
+    is_speech = compat.is_speech_model(config.get("model_type"))
+    auto = AutoModelForSpeechSeq2Seq if is_speech else AutoModelForSeq2SeqLM
     return load_model(name, argument, dtype, device, auto)
 
 

@@ -18,26 +18,32 @@ from hf_hybrid_spec.target.taps import KEYS, OUTPUT, VALUES, HiddenStateTap, fin
 _TYPES = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
-def _lenders(target: Any) -> dict[str, Any]:
-    """By type of layer: the attention whose keys and values the assistant reads."""
-    return {m.layer_type: m for m in target.modules() if getattr(m, "store_full_length_kv", False)}
+def _shared_attention(target: Any) -> dict[str, Any]:
+    """For each type of layer, the target's attention whose keys and values the assistant reads."""
+    return {
+        module.layer_type: module
+        for module in target.modules()
+        if getattr(module, "store_full_length_kv", False)
+    }
 
 
 class _SharedStatesTap(HiddenStateTap):
-    """For each token: the lenders' keys and values, and then the last hidden state.
+    """Gives each token's shared keys and values, and then its last hidden state.
 
     They are taken on their way into the cache, so it does not matter how a runner stores them.
     """
 
-    def __init__(self, lenders: list[Any], norm: nn.Module) -> None:
+    def __init__(self, attentions: list[Any], norm: nn.Module) -> None:
         super().__init__([], ())
-        self.places = [(module, True) for module in (*lenders, norm)]
-        self.names = *((part, own.layer_idx) for own in lenders for part in (KEYS, VALUES)), OUTPUT
+        self.places = [(module, True) for module in (*attentions, norm)]
+        shared = [(part, module.layer_idx) for module in attentions for part in (KEYS, VALUES)]
+        self.names = (*shared, OUTPUT)
 
     def hear(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         heard = self.heard[module, True]
         if module is self.places[-1][0]:  # the target skips the tokens that need no logits
-            output, width = call(*args, **kwargs), self.heard[self.places[0]][-1].shape[1]
+            output = call(*args, **kwargs)
+            width = self.heard[self.places[0]][-1].shape[1]
             heard.append(nn.functional.pad(output, (0, 0, width - output.shape[1], 0)))
             return output
         cache = next(kwargs[name] for name in CACHE_KEYWORDS if name in kwargs)
@@ -51,18 +57,23 @@ class _SharedStatesTap(HiddenStateTap):
 
 
 class Gemma4Drafter(StateDrafter):
-    """Every node stands at the last token's position, and sees only the tokens before that.
+    """Drafts with a Gemma 4 assistant, one level of the tree in each pass.
 
+    Every node stands at the last token's position, and sees only the tokens before that.
     It knows its path through its parent's output, so the nodes of a level go side by side.
     """
 
     def __init__(self, network: Any, pairing: Pairing) -> None:
         target = pairing.target
-        self._lenders = _lenders(target.module)
-        tap = _SharedStatesTap(list(self._lenders.values()), final_norm(target.module))
+        self._attentions = _shared_attention(target.module)
+        tap = _SharedStatesTap(list(self._attentions.values()), final_norm(target.module))
         super().__init__(taking_masks(network), network.model.norm.weight, tap, pairing)
         self._store = RowCache(network.model.norm.weight)
-        self._sizes = [own.k_proj.out_features for own in self._lenders.values() for _ in "kv"]
+        self._sizes = [
+            module.k_proj.out_features
+            for module in self._attentions.values()
+            for _ in (KEYS, VALUES)
+        ]
         self._embeddings = target.module.get_input_embeddings()
         self._inputs: dict[str, Any] = {}  # those that all passes of a step share
         self._states: dict[Id, dict[Path, Tensor]] = {}  # for the children of each path
@@ -72,19 +83,21 @@ class Gemma4Drafter(StateDrafter):
 
     def begin(self, id: Id, states: Tensor) -> None:
         states = states[None, :-1].to(self.device, self.dtype)
-        self._store.join(id, [own[0] for own in self._keys_and_values(states)])
+        self._store.join(id, [tensor[0] for tensor in self._keys_and_values(states)])
 
     def catch_up(self, states: dict[Id, Tensor]) -> None:
-        store, (batch, counts) = self._store, self._store.padded(states)
-        self._roots |= {id: batch[store.ids.index(id), len(own) - 1] for id, own in states.items()}
+        store = self._store
+        batch, counts = store.padded(states)
+        self._roots |= {id: batch[store.ids.index(id), len(row) - 1] for id, row in states.items()}
         self._states |= {id: {} for id in states}
         ends = [length + count for length, count in zip(store.lengths, counts, strict=True)]
         store.begin(batch.shape[1])
         slots = torch.arange(max(store.lengths) + batch.shape[1])
         back = torch.tensor(ends)[:, None, None] - 1 - slots  # how far before each row's end
-        tensors, pairs, masks = self._keys_and_values(batch), {}, {}
+        tensors = self._keys_and_values(batch)
+        pairs, masks = {}, {}
         window = self.network.config.get_text_config().sliding_window
-        for index, kind in enumerate(self._lenders):
+        for index, kind in enumerate(self._attentions):
             reach = window if kind == SLIDING else len(slots)
             start = max(min(ends) - 1 - reach, 0)
             places = 2 * index, 2 * index + 1
@@ -93,7 +106,7 @@ class Gemma4Drafter(StateDrafter):
         store.append(counts)
         lasts = [[len(self.sequences[id].request.tokens) - 1] for id in store.ids]
         self._inputs = {
-            "shared_kv_states": {kind: tuple(own) for kind, own in pairs.items()},
+            "shared_kv_states": {kind: tuple(pair) for kind, pair in pairs.items()},
             "attention_mask": masks,
             "position_ids": torch.tensor(lasts, device=self.device),
         }
@@ -103,9 +116,11 @@ class Gemma4Drafter(StateDrafter):
         del self._roots[id], self._states[id]
 
     def expand(self, level: Level) -> None:
-        width, ids, states = max(map(len, level.values())), [], []
+        width = max(map(len, level.values()))
+        ids, states = [], []
         for id in self._store.ids:
-            last, root = self.sequences[id].request.tokens[-1], self._roots[id][sum(self._sizes) :]
+            last = self.sequences[id].request.tokens[-1]
+            root = self._roots[id][sum(self._sizes) :]
             paths = level.get(id, []) + [()] * (width - len(level.get(id, [])))
             ids.append([path[-1] if path else last for path in paths])
             states += [self._states[id][path[:-1]] if path else root for path in paths]
@@ -123,9 +138,9 @@ class Gemma4Drafter(StateDrafter):
         self.note(output.logits.flatten(0, 1)[list(places.values())], list(places))
 
     def _keys_and_values(self, states: Tensor) -> list[Tensor]:
-        """Each lender's, [rows, heads, tokens, head size], from what the tap gave."""
+        """Split what the tap gave into keys and values, each [rows, heads, tokens, head size]."""
         parts = states[..., : sum(self._sizes)].split(self._sizes, 2)
-        sizes = [own.head_dim for own in self._lenders.values() for _ in "kv"]
+        sizes = [module.head_dim for module in self._attentions.values() for _ in (KEYS, VALUES)]
         return [
             part.unflatten(2, (part.shape[2] // size, size)).transpose(1, 2)
             for part, size in zip(parts, sizes, strict=True)
@@ -146,13 +161,14 @@ def _recognises(model: Any) -> bool:
 
 
 def _check(model: Any, pairing: Pairing) -> None:
-    config, target, lenders = model.config, pairing.target, _lenders(pairing.target.module)
+    config, target = model.config, pairing.target
+    sizes = {kind: module.head_dim for kind, module in _shared_attention(target.module).items()}
     needed = {layer.self_attn.layer_type: layer.self_attn.head_dim for layer in model.model.layers}
-    if not lenders:
+    if not sizes:
         fault = f"shared keys and values, which {type(target.module).__name__} does not give"
     elif config.backbone_hidden_size != target.config.hidden_size:
         fault = f"a hidden size of {config.backbone_hidden_size}, not {target.config.hidden_size}"
-    elif not needed.items() <= (sizes := {k: own.head_dim for k, own in lenders.items()}).items():
+    elif not needed.items() <= sizes.items():
         fault = f"the head sizes {needed}, not {sizes}"
     else:
         return

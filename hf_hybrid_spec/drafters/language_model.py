@@ -19,16 +19,18 @@ def _recognises(model: Any) -> bool:
 
 
 def _tokenizers(model: Any, pairing: Pairing) -> tuple[Any, Any] | None:
-    """The target's and the model's, if both are known."""
+    """The tokenizers of the target and of the draft model, if both are known."""
     if pairing.tokenizer is None:
         return None
-    own = pairing.own_tokenizer
-    own = find_tokenizer(model.name_or_path) if own is None else own
-    return None if own is None else (pairing.tokenizer, own)
+    draft_tokenizer = pairing.own_tokenizer
+    if draft_tokenizer is None:
+        draft_tokenizer = find_tokenizer(model.name_or_path)
+    return None if draft_tokenizer is None else (pairing.tokenizer, draft_tokenizer)
 
 
 def _check(model: Any, pairing: Pairing) -> None:
-    tokenizers, argument = _tokenizers(model, pairing), pairing.argument
+    argument = pairing.argument
+    tokenizers = _tokenizers(model, pairing)
     if tokenizers and argument != ASSISTANT and not same_tokens(*tokenizers):
         raise mismatch(model, argument)
     if not tokenizers and pairing.target is not None:
@@ -39,11 +41,13 @@ def _check(model: Any, pairing: Pairing) -> None:
 
 
 def _open(model: Any, pairing: Pairing) -> BaseDrafter:
-    target, tokenizers = pairing.target, _tokenizers(model, pairing)
+    target = pairing.target
+    tokenizers = _tokenizers(model, pairing)
     if not tokenizers or same_tokens(*tokenizers):
         return ModelDrafter(placed(model, target), pairing)
     words = translation(*tokenizers, target.vocab_size if target else len(pairing.tokenizer))
-    return TranslatingDrafter(ModelDrafter(placed(model, target), pairing, words.own_size), words)
+    inner = ModelDrafter(placed(model, target), pairing, words.draft_vocab_size)
+    return TranslatingDrafter(inner, words)
 
 
 def _load(name: str, argument: str, dtype: str | None, device: str | None) -> Any:
@@ -55,8 +59,10 @@ def _load(name: str, argument: str, dtype: str | None, device: str | None) -> An
 
 def _stock(model: Any, tokenizer: Any) -> dict[str, Any] | None:
     """With two tokenizers, Transformers' loop may cut down the model's output layer for good."""
-    own = find_tokenizer(model.name_or_path)
-    is_same = tokenizer is None or own is None or same_tokens(tokenizer, own)
+    draft_tokenizer = find_tokenizer(model.name_or_path)
+    is_same = (
+        tokenizer is None or draft_tokenizer is None or same_tokens(tokenizer, draft_tokenizer)
+    )
     return {ASSISTANT: model} if is_same else None
 
 

@@ -15,8 +15,13 @@ from hf_hybrid_spec.target.notices import Refusal
 
 # The first that recognises a drafter, or loads a name, has it.
 KINDS = (
-    *(early_exit.KIND, mtp.KIND, eagle3.KIND, dflash.KIND, gemma4.KIND),
-    *(encoder_decoder.KIND, language_model.KIND),
+    early_exit.KIND,
+    mtp.KIND,
+    eagle3.KIND,
+    dflash.KIND,
+    gemma4.KIND,
+    encoder_decoder.KIND,
+    language_model.KIND,
 )
 
 
@@ -34,7 +39,8 @@ def load_drafter(name: str, argument: str, dtype: str | None, device: str | None
     loaded = (kind.load(name, argument, dtype, device) for kind in KINDS)
     drafter = next(drafter for drafter in loaded if drafter is not None)
     with loading(argument, name):
-        if (kind := kind_of(drafter)).needs_target and "assistant" not in argument:
+        kind = kind_of(drafter)
+        if kind.needs_target and "assistant" not in argument:
             raise ValueError(f"it is {kind.name}, which can only be the assistant")
     return drafter
 
@@ -54,7 +60,10 @@ def resolve_drafter(value: Any, argument: str) -> Any:
 
 
 def open_drafter(drafter: Any, pairing: Pairing) -> BaseDrafter:
-    """A `Refusal` says why a drafter that suits the target must sit out this one call."""
+    """Check `drafter` against the target, and set it up for one call.
+
+    A `Refusal` says why a drafter that suits the target must sit out this one call.
+    """
     kind = kind_of(drafter, pairing.argument)
     if kind.needs_target and pairing.target is None:
         raise ValueError(f"Drafting with {kind.name} needs the target: use generate(), unchanged.")

@@ -29,15 +29,16 @@ class RowCache(RaggedKVCache):
         self.select(kept)
 
     def padded(self, states: dict[Id, Tensor]) -> tuple[Tensor, list[int]]:
-        """[rows, tokens, width], and each row's number of tokens."""
+        """`states` as one batch [rows, tokens, width], and each row's number of tokens."""
         blank = next(iter(states.values()))[:0]
         rows = [states.get(id, blank) for id in self.ids]
         batch = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
         return batch.to(self._like), list(map(len, rows))
 
     def mask(self, visible: Tensor) -> Tensor:
-        """[rows, 1, queries, slots], additive, from [rows, queries, slots]."""
-        hidden, dtype = ~visible.to(self._like.device)[:, None], self._like.dtype
+        """The additive mask [rows, 1, queries, slots] for `visible` [rows, queries, slots]."""
+        hidden = ~visible.to(self._like.device)[:, None]
+        dtype = self._like.dtype
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
     def append(self, counts: list[int]) -> None:
@@ -52,5 +53,6 @@ class CacheView:
         self._store, self._starts = store, starts
 
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> list[Tensor]:
-        pair = enumerate((keys, values), 2 * list(self._starts).index(layer))
-        return [self._store.write(index, own, self._starts[layer]) for index, own in pair]
+        index = 2 * list(self._starts).index(layer)
+        start = self._starts[layer]
+        return [self._store.write(index, keys, start), self._store.write(index + 1, values, start)]

@@ -25,7 +25,10 @@ Level = dict[Id, list[Path]]
 
 
 class StateDrafter(BaseDrafter):
-    """A row's states run up to the token before its last, and wait here until it is asked."""
+    """A drafter that follows the target's hidden states.
+
+    A row's states run up to the token before its last, and wait here until the drafter is asked.
+    """
 
     stepwise = True
     depth = UNLIMITED  # of its deepest draft
@@ -34,7 +37,8 @@ class StateDrafter(BaseDrafter):
         """`weight` is on the device, and of the dtype, that the network's inputs must have."""
         super().__init__()
         self.network, self.target, self.tap = network, pairing.target, tap
-        self.device, self.dtype, self._needs = weight.device, weight.dtype, pairing.needs
+        self.device, self.dtype = weight.device, weight.dtype
+        self._needs = pairing.needs
         key = MeasuredCost, self.device, self.dtype, pairing.needs.fast, torch.get_num_threads()
         curve = knowledge_of(network).once(key, lambda: MeasuredCost(knee_of(self.device.type)))
         self.cost = curve if pairing.needs.measured else None
@@ -57,7 +61,7 @@ class StateDrafter(BaseDrafter):
         raise NotImplementedError
 
     def expand(self, level: Level) -> None:
-        """Make these paths `known`. If `stepwise`, their parents are."""
+        """Make these paths `known`. If the drafter is `stepwise`, their parents already are."""
         raise NotImplementedError
 
     def end(self, id: Id) -> None:
@@ -89,26 +93,34 @@ class StateDrafter(BaseDrafter):
                 self.begin(id, states)
                 self._begun.add(id)
                 self.waiting[id] = [states[-1:]]
-            start, behind, before = time.perf_counter(), self.backlog(), self._passes
+            start = time.perf_counter()
             self.prefill_seconds += start - began
-            is_typical = behind or all(len(own) <= _MAX_TIMED for own in self.waiting.values())
+            behind = self.backlog()
+            passes_before = self._passes
+            is_typical = behind or all(len(parts) <= _MAX_TIMED for parts in self.waiting.values())
             if self.waiting:
                 waiting, self.waiting = self.waiting, {}
                 self.known |= {id: {} for id in waiting}
-                self.catch_up({id: torch.cat(own) for id, own in waiting.items()})
-                self._passes += self.blockwise
+                self.catch_up({id: torch.cat(parts) for id, parts in waiting.items()})
+                if self.blockwise:
+                    self._passes += 1
             while level := self._next_level(drafts):
                 self.expand(level)
-                self._passes += self.stepwise
-        if self.cost is not None and is_typical and self._passes > before:
+                if self.stepwise:
+                    self._passes += 1
+        if self.cost is not None and is_typical and self._passes > passes_before:
             size = len(drafts) * (1 + behind + max(map(len, drafts.values())))
             self.cost.observe(size, time.perf_counter() - start)
 
     def top_k(self, scores: Tensor) -> list[TopK]:
-        """Shares of the whole vocabulary, since much may lie outside the top."""
+        """The likeliest tokens of each row of `scores`, with their probabilities.
+
+        Those are shares of the whole vocabulary, since much may lie outside the top.
+        """
         shares, tokens = scores.float().softmax(1).nan_to_num().topk(min(TOP, scores.shape[1]))
         tokens, shares = torch.stack([tokens.int(), shares.view(torch.int32)]).cpu()  # one read
-        return list(map(dict, map(zip, tokens.tolist(), shares.view(torch.float32).tolist())))
+        rows = zip(tokens.tolist(), shares.view(torch.float32).tolist(), strict=True)
+        return [dict(zip(row_tokens, row_shares, strict=True)) for row_tokens, row_shares in rows]
 
     def note(self, logits: Tensor, places: list[tuple[Id, Path]]) -> None:
         if extra := self.target.vocab_size - logits.shape[1]:  # a negative pad cuts
@@ -126,7 +138,7 @@ class StateDrafter(BaseDrafter):
 
 
 def taking_masks(network: Any) -> Any:
-    """The network, or else the same weights under sdpa."""
+    """The network if its attention takes a 4D mask, or else a twin of it under sdpa."""
     if compat.attention(network.config) in TAKE_MASKS:
         return network
 

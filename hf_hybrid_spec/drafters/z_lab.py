@@ -22,19 +22,23 @@ _SHARED_SETTINGS = (
 
 
 def load(name: str, saved: dict[str, Any], dtype: str) -> Any:
-    """`saved` is its config.json, which is Qwen3's with a `dflash_config`."""
-    own, layers = _DEFAULTS | saved | saved["dflash_config"], Qwen3Config.from_dict(saved)
+    """Load a checkpoint. `saved` is its config.json, which is Qwen3's with a `dflash_config`."""
+    settings = _DEFAULTS | saved | saved["dflash_config"]
+    layers = Qwen3Config.from_dict(saved)
     for key in _REQUIRED:
-        if own.get(key) is None:
+        if settings.get(key) is None:
             raise ValueError(f"its config.json has no `{key}`")
     # Unless it says otherwise, a block is causal in the layers that have a window.
-    causal = own.get("is_causal", own.get("causal"))
+    causal = settings.get("is_causal", settings.get("causal"))
+    causal_layer_types = [SLIDING]
+    if causal is not None:
+        causal_layer_types = [FULL, SLIDING] if causal else []
     config = AutoConfig.for_model(
         "muse_glimmer_assistant",
         **{key: getattr(layers, key) for key in _SHARED_SETTINGS},
-        **{key: own[key] for key in (*_REQUIRED, *_DEFAULTS)},
+        **{key: settings[key] for key in (*_REQUIRED, *_DEFAULTS)},
         sliding_window=(saved.get("sliding_window") or 1) - 1,  # theirs counts the query's place
-        causal_layer_types=[SLIDING] if causal is None else [FULL, SLIDING] * bool(causal),
+        causal_layer_types=causal_layer_types,
     )
     tensors = {_NAMES.get(key, key): tensor for key, tensor in read_tensors(name).items()}
     options = {"config": config, "state_dict": tensors, "dtype": dtype, "output_loading_info": True}

@@ -72,8 +72,8 @@ def test_the_drafter_reads_the_text_as_its_own_tokenizer_spells_it(styles, monke
 
     def watched(self, drafts):
         run(self, drafts)
-        own = self._inner.sequences[0].request.tokens + list(self._open[0])
-        read[ours.decode(self.sequences[0].request.tokens)] = own
+        tokens = self._inner.sequences[0].request.tokens + list(self._open[0])
+        read[ours.decode(self.sequences[0].request.tokens)] = tokens
 
     monkeypatch.setattr(TranslatingDrafter, "run", watched)
     model.generate(
@@ -84,13 +84,13 @@ def test_the_drafter_reads_the_text_as_its_own_tokenizer_spells_it(styles, monke
         assistant_tokenizer=theirs,
         candidate_generator=ModelCandidateGenerator(drafter, cost=tiny.FLAT, max_draft_tokens=1),
     )
-    whole = {text: own for text, own in read.items() if "\ufffd" not in text}
+    whole = {text: tokens for text, tokens in read.items() if "\ufffd" not in text}
     assert len(whole) > 10 and any("猫猫猫猫猫 a" in text for text in whole)
-    for text, own in whole.items():
-        assert theirs.decode(own).strip() == text.strip()
+    for text, tokens in whole.items():
+        assert theirs.decode(tokens).strip() == text.strip()
         expected = theirs.encode(text)
         if "猫猫" not in text:  # a word of many tokens is cut before it has ended
-            assert own[-len(expected) // 2 :] == expected[-len(expected) // 2 :]
+            assert tokens[-len(expected) // 2 :] == expected[-len(expected) // 2 :]
 
 
 def test_the_middle_of_a_word_gets_no_space_from_a_tokenizer_that_adds_one():

@@ -44,8 +44,8 @@ def rigged(pair, share, seconds=0.5, seed=0):
         return states[given["position_ids"] + 1]
 
     if "use_mtp" in pair.asking:
-        for own in pair.network.layers:
-            own.register_forward_hook(layer, with_kwargs=True)
+        for module in pair.network.layers:
+            module.register_forward_hook(layer, with_kwargs=True)
     else:
         hook = block if "speculation_type" in pair.asking else single_position
         pair.network.register_forward_hook(hook, with_kwargs=True)

@@ -100,8 +100,8 @@ class QwenMtp(torch.nn.Module):
                 continue
             parts = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
             for index, expert in enumerate(tensor):
-                for part, own in zip(parts, expert.chunk(len(parts)), strict=True):
-                    yield f"{home}.{index}.{part}.weight", own.clone()
+                for part, weight in zip(parts, expert.chunk(len(parts)), strict=True):
+                    yield f"{home}.{index}.{part}.weight", weight.clone()
 
 
 def with_vision(text):

@@ -199,7 +199,9 @@ def test_rows_that_end_early_in_lockstep_and_a_prefilled_cache(make):
 
 def test_a_block_takes_one_pass_a_step_and_becomes_a_tree(monkeypatch):
     pair, drafts, after = with_dflash(), [], Draft.after
-    monkeypatch.setattr(Draft, "after", lambda own, stem: drafts.append(own) or after(own, stem))
+    monkeypatch.setattr(
+        Draft, "after", lambda draft, stem: drafts.append(draft) or after(draft, stem)
+    )
     generator = ModelCandidateGenerator(pair.network, cost=tiny.FLAT)
     tiny.assert_same(pair.target, ONE, generator)
     assert generator.last_stats.drafter_passes < generator.last_stats.target_passes
@@ -217,7 +219,7 @@ def test_rows_join_and_leave_and_prefixes_are_reused(compared, make):
     generator = HybridCandidateGenerator(pair.assistant, cost=tiny.FLAT, max_draft_tokens=12)
     texts, two = compared(pair, 3), type("Batching", (), {"max_requests_per_batch": 2})
     ours = pair.target.generate_batch(rows, config, two, candidate_generator=generator)
-    assert [own.generated_tokens for own in ours.values()] == [row.tolist() for row in plain]
+    assert [output.generated_tokens for output in ours.values()] == [row.tolist() for row in plain]
     assert len(texts) > 1
     assert generator.last_stats.reused_tokens or generator.last_stats.runner == "chains"
 

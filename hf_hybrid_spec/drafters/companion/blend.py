@@ -20,20 +20,20 @@ class CompanionBlend:
         self._blend = OnlineLogistic(_PRIOR, _TRUST)
 
     def chances(self, views: np.ndarray) -> np.ndarray:
-        """For [n, 3] of S, A and the chance before."""
+        """The revised chance for each row of `views` [n, 3]: S, A and the chance before."""
         return self._blend(self._inputs(views))
 
     def revise(self, families: list[tuple[list[Node], Agreement]]) -> dict[int, View]:
-        """What the judged child loses or gains goes to or from its siblings.
+        """Change the chance of the judged child in each family. Returns their views, by index.
 
-        Returns the judged nodes' views, by index.
+        What that child loses or gains goes to or from its siblings.
         """
-        judged = [
-            (child, children, (overlap, ratio, child.conditional_probability))
-            for children, (token, overlap, ratio) in families
-            for child in children
-            if child.token == token
-        ]
+        judged = []
+        for children, (token, overlap, ratio) in families:
+            for child in children:
+                if child.token == token:
+                    view = overlap, ratio, child.conditional_probability
+                    judged.append((child, children, view))
         chances = self.chances(np.array([view for _, _, view in judged]).reshape(-1, 3))
         for (node, children, _), chance in zip(judged, chances.tolist(), strict=True):
             scale = (1 - chance) / max(1 - node.conditional_probability, 1e-6)
@@ -43,7 +43,7 @@ class CompanionBlend:
         return {node.index: view for node, _, view in judged}
 
     def learn(self, outcomes: list[tuple[View, bool]]) -> None:
-        """From judged nodes whose parents were accepted, and whether they were too."""
+        """Learn from the judged nodes whose parents were accepted, and whether they were too."""
         if outcomes:
             samples = np.array([(*view, accepted) for view, accepted in outcomes])
             self._blend.update(self._inputs(samples[:, :3]), samples[:, 3])

@@ -31,7 +31,7 @@ class Bins:
 
     @classmethod
     def of(cls, points: np.ndarray) -> "Bins":
-        """`points` is [samples, 2]."""
+        """The cells for `points` [samples, 2], of S and A."""
         count = int(min(max((len(points) / _PER_CELL) ** 0.5, 1), _MAX_BINS))
         cuts = np.arange(1, count) / count
         edges = np.quantile(points[:, 0], cuts) if len(points) else cuts
@@ -59,7 +59,7 @@ class AgreementTable:
         self._rebin()
 
     def chances(self, points: np.ndarray) -> np.ndarray:
-        """For [n, 2] of S and A."""
+        """The chance of acceptance at each of `points` [n, 2], of S and A."""
         bins, counts, hits = self._state
         cells = bins.cells(points)
         prior = sigmoid(_PRIOR[0] + points @ _PRIOR[1:])
@@ -72,8 +72,10 @@ class AgreementTable:
             self._rebin()
 
     def _rebin(self) -> None:
-        samples, self._unbinned = self.samples, 0
+        samples = self.samples
+        self._unbinned = 0
         bins = Bins.of(samples[:, :2])
         cells = bins.cells(samples[:, :2])
-        counts, hits = (np.bincount(cells, each, len(bins)) for each in (None, samples[:, 2]))
+        counts = np.bincount(cells, minlength=len(bins))
+        hits = np.bincount(cells, samples[:, 2], minlength=len(bins))
         self._state = bins, counts, hits

@@ -35,7 +35,10 @@ def is_head(name_or_path: PathLike) -> bool:
 def read_tensors(name_or_path: PathLike, **options: Unpack[hub.Download]) -> dict[str, Tensor]:
     for pattern in _SAFE, _PICKLED:
         if files := sorted(hub.download(name_or_path, [pattern], **options).glob(pattern)):
-            return {name: tensor for file in files for name, tensor in _read_file(file).items()}
+            tensors: dict[str, Tensor] = {}
+            for file in files:
+                tensors |= _read_file(file)
+            return tensors
     raise ValueError("it has neither model.safetensors nor pytorch_model.bin")
 
 

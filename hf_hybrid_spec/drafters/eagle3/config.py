@@ -43,7 +43,8 @@ class HeadConfig:
 
         Positions with several axes count as ordinary ones, as all their axes agree in text.
         """
-        config, rope = copy.deepcopy(self.layer), self.layer.rope_parameters
+        config = copy.deepcopy(self.layer)
+        rope = self.layer.rope_parameters
         config.head_dim = int(config.head_dim * rope.get("partial_rotary_factor", 1))
         config.rope_parameters["partial_rotary_factor"] = config.partial_rotary_factor = 1.0
         return config
@@ -75,7 +76,8 @@ class HeadConfig:
             if kind not in _LAYERS:
                 raise ValueError(f"its layer is of the type {kind!r}, not llama or qwen3")
         else:
-            values, kind = saved, "qwen3" if saved.get("model_type") == "qwen3" else "llama"
+            values = saved
+            kind = "qwen3" if saved.get("model_type") == "qwen3" else "llama"
             # The flat layout's trainers count from the first layer's output, so their lowest
             # state is 1. One that starts at 2 has already been renumbered for vLLM.
             ids = [i + 1 for i in ids] if ids and ids[0] != 2 else ids
@@ -125,5 +127,5 @@ def usual_layer_ids(layers: int) -> list[int]:
 
 
 def describes_head(saved: dict[str, Any]) -> bool:
-    """By its keys, because `architectures` varies."""
+    """Whether a config.json is a head's. Its keys tell, because `architectures` varies."""
     return not {_KIND, "draft_vocab_size", "eagle_config"}.isdisjoint(saved)

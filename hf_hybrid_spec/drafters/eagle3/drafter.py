@@ -43,12 +43,12 @@ class HeadDrafter(StateDrafter):
         ids, positions = Upload([[tokens], [list(range(len(tokens)))]], self.device).get()
         states = self._project(states)
         pair = self.network.keys_and_values(states[None], self._embed(ids), positions)
-        self._store.join(id, [own[0, :, :-1] for own in pair])
+        self._store.join(id, [tensor[0, :, :-1] for tensor in pair])
         self._uncached[id] = states[:0]
 
     def catch_up(self, states: dict[Id, Tensor]) -> None:
-        for id, own in states.items():
-            self._uncached[id] = torch.cat([self._uncached[id], self._project(own)])
+        for id, row in states.items():
+            self._uncached[id] = torch.cat([self._uncached[id], self._project(row)])
             self._outputs[id] = {}
 
     def end(self, id: Id) -> None:
@@ -57,15 +57,18 @@ class HeadDrafter(StateDrafter):
 
     def expand(self, level: Level) -> None:
         """Only the new nodes go through the layer. Their ancestors just lend keys and values."""
-        feeds, rows = {id: self._feed(id, new) for id, new in level.items()}, self._store.ids
-        self.expect(places := [(id, path) for id, new in level.items() for path in new])
+        rows = self._store.ids
+        feeds = {id: self._feed(id, new) for id, new in level.items()}
+        places = [(id, path) for id, new in level.items() for path in new]
+        self.expect(places)
         count = max(map(len, level.values()))
         ends = {id: (index + 1) * count for index, id in enumerate(rows)}
         outputs = rows_of(
             self._forward(feeds, count).flatten(0, 1),
             (ends[id] - back for id, new in level.items() for back in range(len(new), 0, -1)),
         )
-        if any(counts := [len(self._uncached[id]) - 1 if id in level else 0 for id in rows]):
+        counts = [len(self._uncached[id]) - 1 if id in level else 0 for id in rows]
+        if any(counts):
             self._store.append(counts)
             self._uncached |= {id: self._uncached[id][-1:] for id in level}
         for (id, path), output in zip(places, outputs, strict=True):
@@ -78,42 +81,46 @@ class HeadDrafter(StateDrafter):
         states, tokens = self._uncached[id], self.sequences[id].request.tokens
         if new == [()]:
             return states, Draft.chain(tokens[-len(states) :])
-        paths = [*{path[:depth]: None for path in new for depth in range(1, len(path))}, *new]
+        ancestors = dict.fromkeys(path[:depth] for path in new for depth in range(1, len(path)))
+        paths = [*ancestors, *new]
         parents = [self._outputs[id][path[:-1]] for path in paths]
         return torch.stack([states[-1], *parents]), Draft.tree(paths).after(tokens[-1:])
 
     def _forward(self, feeds: dict[Id, tuple[Tensor, Draft]], count: int) -> Tensor:
         """Put keys and values after each row's end, and run its last `count` nodes."""
         head, store, device = self.network, self._store, self.device
-        states, _ = store.padded({id: own for id, (own, _) in feeds.items()})
+        states, _ = store.padded({id: row for id, (row, _) in feeds.items()})
         trees = [feeds[id][1] if id in feeds else Draft() for id in store.ids]
         width, window = states.shape[1], head.config.window
         ids = [tree.tokens for tree in trees]
-        depths = [[n + d for d in t.depths()] for n, t in zip(store.lengths, trees, strict=True)]
-        table = [[own + [0] * (width - len(own)) for own in rows] for rows in (ids, depths)]
+        depths = [
+            [length + depth for depth in tree.depths()]
+            for length, tree in zip(store.lengths, trees, strict=True)
+        ]
+        table = [[row + [0] * (width - len(row)) for row in rows] for rows in (ids, depths)]
         # Each row's last nodes, after as many repeats of its root as it takes to make up the count.
         last = [[max(len(tree) - back, 0) for back in range(count, 0, -1)] for tree in trees]
-        uploads = Upload(table, device), Upload(last, device)
+        table_upload, last_upload = Upload(table, device), Upload(last, device)
         mask = TreeMask(trees, width, store.lengths, window, device)
         visible = visible_slots(store.lengths, width, window, device)
         store.begin(width, visible.stop)
-        (tokens, positions), nodes = (each.get() for each in uploads)
-        inputs = states, self._embed(tokens), positions
-        keys, values = (
-            store.write(index, own, visible.start)
-            for index, own in enumerate(head.keys_and_values(*inputs))
-        )
+        tokens, positions = table_upload.get()
+        nodes = last_upload.get()
+        embedded = self._embed(tokens)
+        keys, values = head.keys_and_values(states, embedded, positions)
+        keys = store.write(0, keys, visible.start)
+        values = store.write(1, values, visible.start)
         chosen = torch.arange(len(trees), device=device)[:, None], nodes
-        return head(
-            *(each[chosen] for each in inputs), keys, values, mask.build(visible, keys.dtype, nodes)
-        )
+        inputs = states[chosen], embedded[chosen], positions[chosen]
+        return head(*inputs, keys, values, mask.build(visible, keys.dtype, nodes))
 
     def _project(self, states: Tensor) -> Tensor:
         return self.network.project(states.to(self.device, self.dtype))
 
     def _embed(self, ids: Tensor) -> Tensor:
-        if (own := self.network.embed_tokens) is not None:
-            return own(ids.masked_fill(ids >= own.num_embeddings, 0))
+        embeddings = self.network.embed_tokens
+        if embeddings is not None:
+            return embeddings(ids.masked_fill(ids >= embeddings.num_embeddings, 0))
         embedded = self.target.module.get_input_embeddings()(ids.to(self.target.device))
         return embedded.to(self.device, self.dtype)
 

@@ -28,8 +28,10 @@ class Eagle3Head(nn.Module):
         self, config: HeadConfig, own_embeddings: bool = False, own_lm_head: bool = True
     ) -> None:
         super().__init__()
-        self.config, sizes = config, config.layer
-        width, features = sizes.hidden_size, config.states * config.target_hidden_size
+        self.config = config
+        sizes = config.layer
+        width = sizes.hidden_size
+        features = config.states * config.target_hidden_size
 
         def norm(size: int) -> nn.Module:
             return compat.llama("LlamaRMSNorm")(size, sizes.rms_norm_eps)
@@ -109,8 +111,12 @@ class Eagle3Head(nn.Module):
     def keys_and_values(
         self, states: Tensor, embedded: Tensor, positions: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """[rows, heads, tokens, head size], from two of [rows, tokens, width]."""
-        attention, joined = self.layers[0].self_attn, self._joined(states, embedded)
+        """The tokens' keys and values, each [rows, heads, tokens, head size].
+
+        `states` and `embedded` are [rows, tokens, width].
+        """
+        attention = self.layers[0].self_attn
+        joined = self._joined(states, embedded)
         keys = self._rotated(self._heads(attention.k_proj(joined)), "k_norm", positions)
         return keys, self._heads(attention.v_proj(joined))
 
@@ -124,7 +130,8 @@ class Eagle3Head(nn.Module):
         mask: Tensor,
     ) -> Tensor:
         """The next states. `keys` and `values` include those of these tokens themselves."""
-        layer, joined = self.layers[0], self._joined(states, embedded)
+        layer = self.layers[0]
+        joined = self._joined(states, embedded)
         queries = self._rotated(self._heads(layer.self_attn.q_proj(joined)), "q_norm", positions)
         if queries.is_cpu:
             seen = nn.functional.scaled_dot_product_attention(
@@ -138,18 +145,21 @@ class Eagle3Head(nn.Module):
         return self.norm(states) if self.config.norm_output else states
 
     def logits(self, states: Tensor, borrowed: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """Over the draft vocabulary. A head without an output layer needs a `borrowed` one."""
+        """The logits over the draft vocabulary. A head with no output layer uses `borrowed`."""
         layer: Any = borrowed if self.lm_head is None else self.lm_head
         return layer(states if self.config.norm_output else self.norm(states))
 
     def over_target(self, logits: Tensor, vocab_size: int) -> Tensor:
-        """[tokens, draft vocabulary] as [tokens, `vocab_size`]."""
+        """Spread `logits` [tokens, draft vocabulary] over the target's `vocab_size` tokens."""
         ids = self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
         size = len(logits), max(vocab_size, self.config.layer.vocab_size)
         return logits.new_full(size, -torch.inf).index_copy_(1, ids, logits)[:, :vocab_size]
 
     def place_rotary(self) -> None:
-        """Its frequencies are no part of the module, and would be uploaded for every pass."""
+        """Move the rotary frequencies to the head's device.
+
+        They are no part of the module, and would otherwise be uploaded for every pass.
+        """
         self._rotary[0].to(self.fc.weight.device)
 
     def _joined(self, states: Tensor, embedded: Tensor) -> Tensor:

@@ -22,8 +22,10 @@ def check_head(head: Eagle3Head, target: Any) -> None:
 def tap_for(config: HeadConfig, target: Any) -> HiddenStateTap:
     """A tap on the states that a head reads, unless it was made for another target."""
     text = target.config.get_text_config(decoder=True)
-    layers, kinds = text.num_hidden_layers, config.target_architectures
-    ids, stack = config.state_ids(layers), layer_stack(target)
+    layers = text.num_hidden_layers
+    kinds = config.target_architectures
+    ids = config.state_ids(layers)
+    stack = layer_stack(target)
     if text.hidden_size != config.target_hidden_size:
         fault = f"a hidden size of {config.target_hidden_size}, not {text.hidden_size}"
     elif abs(text.vocab_size - config.layer.vocab_size) > min(MAX_PADDING, text.vocab_size // 50):

@@ -1,4 +1,4 @@
-"""The MTP source."""
+"""Drafting with a target's multi-token prediction (MTP) layers."""
 
 from typing import Any
 
@@ -31,20 +31,21 @@ class MtpDrafter(StateDrafter):
             self.depth = len(self._layers)
 
     def backlog(self) -> int:
-        return max((sum(map(len, own)) for own in self.waiting.values()), default=0)
+        return max((sum(map(len, parts)) for parts in self.waiting.values()), default=0)
 
     def begin(self, id: Id, states: Tensor) -> None:
-        text, states = self.sequences[id].request.tokens, self._features(states)[:-1]
+        text = self.sequences[id].request.tokens
+        states = self._features(states)[:-1]
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
             outputs[id] = {}
             states = _shifted(layer.join(id, Span(states, text, len(text) - 1)), outputs, id)
 
     def catch_up(self, states: dict[Id, Tensor]) -> None:
         texts = {id: self.sequences[id].request.tokens for id in states}
-        states = {id: self._features(own) for id, own in states.items()}
+        states = {id: self._features(row) for id, row in states.items()}
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
-            feeds = {id: Span(own, texts[id], len(texts[id])) for id, own in states.items()}
-            states = {id: _shifted(own, outputs, id) for id, own in layer.extend(feeds).items()}
+            spans = {id: Span(row, texts[id], len(texts[id])) for id, row in states.items()}
+            states = {id: _shifted(row, outputs, id) for id, row in layer.extend(spans).items()}
 
     def end(self, id: Id) -> None:
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
@@ -53,9 +54,10 @@ class MtpDrafter(StateDrafter):
 
     def expand(self, level: Level) -> None:
         last = len(self._layers) - 1
-        places = {(id, path): min(len(path), last) for id, own in level.items() for path in own}
+        places = {(id, path): min(len(path), last) for id, paths in level.items() for path in paths}
         for index in sorted(set(places.values())):
-            if nodes := self._unrun(index, [place for place in places if places[place] == index]):
+            nodes = self._unrun(index, [place for place in places if places[place] == index])
+            if nodes:
                 for id, new in self._layers[index].branch(nodes).items():
                     self._outputs[index][id] |= new
         states = torch.stack([self._outputs[i][id][path] for (id, path), i in places.items()])
@@ -67,7 +69,8 @@ class MtpDrafter(StateDrafter):
         nodes: Nodes = {}
         for id, path in places:
             for depth in range(1, len(path) + 1):
-                state = self._outputs[index - (depth <= index)][id].get(path[: depth - 1])
+                parent_layer = index - 1 if depth <= index else index
+                state = self._outputs[parent_layer][id].get(path[: depth - 1])
                 if state is not None and path[:depth] not in self._outputs[index][id]:
                     nodes.setdefault(id, {})[path[:depth]] = state
         return nodes

@@ -54,7 +54,8 @@ def _open(_: str, pairing: Pairing) -> MtpDrafter:
     target, module = pairing.target, pairing.target.module
     device = next(module.get_decoder().layers[-1].parameters()).device
     device = target.device if device.type == "meta" else device
-    networks, key = knowledge_of(module).once(MTP, dict[Any, Any]), (device, target.dtype)
+    networks = knowledge_of(module).once(MTP, dict[Any, Any])
+    key = device, target.dtype
     if key not in networks:
         with loading("the MTP layers of", module.name_or_path):
             network = compat.MtpModel.from_pretrained(_declaring(module), device_map={"": device})

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +20,8 @@ Nodes = dict[Id, dict[Path, Tensor]]  # a state for each path, parents first
 
 @dataclass(frozen=True)
 class Span:
+    """A run of emitted tokens in a row's `text`, with the layer's input for each."""
+
     states: Tensor  # [tokens, width]: one for each of the tokens that come before `end`
     text: list[int]
     end: int
@@ -35,7 +36,7 @@ class Span:
 
 
 class Layer:
-    """It may hold any kind of state, so each row has a cache and passes of its own."""
+    """An MTP layer with any kind of state, so each row has a cache and passes of its own."""
 
     def __init__(self, network: Any, index: int, device: torch.device) -> None:
         """`device` is where the target's embeddings take their ids."""
@@ -44,20 +45,22 @@ class Layer:
         self._caches: dict[Id, Any] = {}
         self._inputs: Nodes = {}
 
-    def join(self, id: Id, feed: Span) -> Tensor:
+    def join(self, id: Id, span: Span) -> Tensor:
         self._caches[id] = MtpCache(config=self.network.config)
-        return self.extend({id: feed})[id]
+        return self.extend({id: span})[id]
 
     def leave(self, id: Id) -> None:
         del self._caches[id], self._inputs[id], self.ends[id]
 
-    def extend(self, feeds: dict[Id, Span]) -> dict[Id, Tensor]:
+    def extend(self, spans: dict[Id, Span]) -> dict[Id, Tensor]:
         """The outputs for emitted tokens, which stay in the cache."""
         outputs = {}
-        for id, feed in feeds.items():
-            self.ends[id], self._inputs[id], outputs[id] = feed.end, {}, feed.states
-            if len(feed.states):
-                given = feed.states[None], [feed.tokens], [feed.positions], self._caches[id]
+        for id, span in spans.items():
+            self.ends[id] = span.end
+            self._inputs[id] = {}
+            outputs[id] = span.states
+            if len(span.states):
+                given = span.states[None], [span.tokens], [span.positions], self._caches[id]
                 outputs[id] = self.forward(*given)[0]
         return outputs
 
@@ -70,17 +73,20 @@ class Layer:
             for depth in sorted(set(map(len, leaves))):
                 chains = [lineage(path, inputs) for path in new if path in leaves]
                 chains = [chain for chain in chains if len(chain[-1]) == depth]
-                states = torch.stack([torch.stack([inputs[p] for p in own]) for own in chains])
+                states = torch.stack(
+                    [torch.stack([inputs[path] for path in chain]) for chain in chains]
+                )
                 tokens = [[path[-1] for path in chain] for chain in chains]
-                positions = [[self.ends[id] + len(path) - 1 for path in own] for own in chains]
+                positions = [[self.ends[id] + len(path) - 1 for path in chain] for chain in chains]
                 rows = self.forward(states, tokens, positions, self._copies(id, len(chains)))
                 for chain, row in zip(chains, rows, strict=True):
                     outputs[id] |= dict(zip(chain, row, strict=True))
         return outputs
 
     def forward(self, states: Tensor, tokens: Any, positions: Any, cache: Any) -> Tensor:
-        ids, at = torch.tensor(tokens, device=self._device), torch.tensor(positions)
-        return self.network.forward_layer(self.index, states, at.to(states.device), cache, ids)
+        ids = torch.tensor(tokens, device=self._device)
+        position_ids = torch.tensor(positions).to(states.device)
+        return self.network.forward_layer(self.index, states, position_ids, cache, ids)
 
     def _copies(self, id: Id, count: int) -> Any:
         cache = copy.copy(self._caches[id])
@@ -91,47 +97,58 @@ class Layer:
 
 
 class AttentionLayer(Layer):
-    """It holds only keys and values, so all rows and nodes share a pass, and no node runs twice."""
+    """An MTP layer with only keys and values: rows and nodes share a pass, and none runs twice."""
 
     def __init__(self, network: Any, index: int, device: torch.device, window: int | None) -> None:
         super().__init__(network, index, device)
-        self._store, self._window = RowCache(network.layers[index].enorm.weight), window or 2**31
+        self._store = RowCache(network.layers[index].enorm.weight)
+        self._window = window or 2**31
         self._drafted: dict[Id, dict[Path, int]] = {}  # their slots, after the emitted tokens'
 
-    def join(self, id: Id, feed: Span) -> Tensor:
-        """Under the network's own masks. With no token, a blank one shows the cache's shape."""
-        count, cache = len(feed.states), _Recorder(config=self.network.config)
-        own = feed if count else Span(feed.states.new_zeros(1, feed.states.shape[1]), feed.text, 1)
-        outputs = self.forward(own.states[None], [own.tokens], [own.positions], cache)
+    def join(self, id: Id, span: Span) -> Tensor:
+        """Start a row, under the network's own masks."""
+        count = len(span.states)
+        cache = _Recorder(config=self.network.config)
+        # With no token, a blank one shows the cache's shape.
+        fed = span if count else Span(span.states.new_zeros(1, span.states.shape[1]), span.text, 1)
+        outputs = self.forward(fed.states[None], [fed.tokens], [fed.positions], cache)
         self._store.join(id, [tensor[0, :, :count] for tensor in cache.written])
-        self.ends[id], self._drafted[id] = feed.end, {}
+        self.ends[id] = span.end
+        self._drafted[id] = {}
         return outputs[0, :count]
 
     def leave(self, id: Id) -> None:
         self._store.leave(id)
         del self._drafted[id], self.ends[id]
 
-    def extend(self, feeds: dict[Id, Span]) -> dict[Id, Tensor]:
+    def extend(self, spans: dict[Id, Span]) -> dict[Id, Tensor]:
         store = self._store
-        for id, feed in feeds.items():
+        for id, span in spans.items():
             store.lengths[store.ids.index(id)] -= len(self._drafted[id])
-            self.ends[id], self._drafted[id] = feed.end, {}
-        states = {id: feed.states for id, feed in feeds.items()}
-        if not (width := max(map(len, states.values()))):
+            self.ends[id] = span.end
+            self._drafted[id] = {}
+        states = {id: span.states for id, span in spans.items()}
+        width = max(map(len, states.values()))
+        if not width:
             return states
         places = torch.tensor(store.lengths)[:, None] + torch.arange(width)
-        tokens = {id: list(zip(f.tokens, f.positions, strict=True)) for id, f in feeds.items()}
+        tokens = {
+            id: list(zip(span.tokens, span.positions, strict=True)) for id, span in spans.items()
+        }
         return self._pass(states, tokens, places, places + 1, [])
 
     def branch(self, nodes: Nodes) -> Nodes:
-        store, width = self._store, max(map(len, nodes.values()))
+        store = self._store
+        width = max(map(len, nodes.values()))
         emitted, places, seen = [], [], []
         for row, id in enumerate(store.ids):
             slots, new = self._drafted[id], nodes.get(id, {})
-            emitted.append([count := store.lengths[row] - len(slots)])
+            count = store.lengths[row] - len(slots)
+            emitted.append([count])
             slots |= {path: slot for slot, path in enumerate(new, store.lengths[row])}
             chains = [lineage(path, slots) for path in new]
-            places.append([count + len(own) - 1 for own in chains] + [count] * (width - len(new)))
+            padding = [count] * (width - len(new))
+            places.append([count + len(chain) - 1 for chain in chains] + padding)
             for column, chain in enumerate(chains):
                 seen += [(row, column, slots[path]) for path in chain[-self._window :]]
         states = {id: torch.stack(list(new.values())) for id, new in nodes.items()}
@@ -147,12 +164,15 @@ class AttentionLayer(Layer):
         limits: Tensor,
         seen: list[tuple[int, int, int]],
     ) -> dict[Id, Tensor]:
-        """`tokens` come with their positions, and `places` are the slots they would have as chains.
+        """Run the layer once over all rows, and return each row's outputs.
 
+        `tokens` come with their positions, and `places` are the slots they would have as chains.
         Each sees its window of the slots before its limit, and those that `seen` gives it.
         """
-        store, (batch, counts) = self._store, self._store.padded(states)
-        width, start = batch.shape[1], max(int(places.min()) + 1 - self._window, 0)
+        store = self._store
+        batch, counts = store.padded(states)
+        width = batch.shape[1]
+        start = max(int(places.min()) + 1 - self._window, 0)
         slots = torch.arange(max(store.lengths) + width)
         visible = (slots < limits[..., None]) & (slots > places[..., None] - self._window)
         if seen:
@@ -160,13 +180,14 @@ class AttentionLayer(Layer):
         # Padding repeats a token that is run anyway, since no mask would stop another's NaN.
         padding = max(tokens.values(), key=len)[:1] * width
         rows = [(tokens.get(id, []) + padding)[:width] for id in store.ids]
-        ids, positions = ([[pair[part] for pair in row] for row in rows] for part in (0, 1))
+        ids = [[token for token, _ in row] for row in rows]
+        positions = [[position for _, position in row] for row in rows]
         cache = _Masked(store, {self.index: start})
         cache.mask = store.mask(visible[..., start:])
         store.begin(width)
         outputs = self.forward(batch, ids, positions, cache)
         store.append(counts)
-        return {id: outputs[store.ids.index(id), : len(own)] for id, own in states.items()}
+        return {id: outputs[store.ids.index(id), : len(row)] for id, row in states.items()}
 
 
 class _Recorder(MtpCache):
@@ -191,11 +212,13 @@ def layers_of(network: Any, device: torch.device) -> Iterator[list[Layer]]:
             return {"attention_mask": cache.mask}
         return type(network).create_masks_for_mtp_layer(network, index, embedded, cache, positions)
 
-    kinds, layers = getattr(network.config, "layer_types", None), list[Layer]()
-    for index, held in enumerate(MtpCache(config=network.config).layers):
-        make: Any = Layer
-        if type(held) in PLAIN_LAYERS and (not kinds or kinds[index] in (FULL, SLIDING)):
-            make = partial(AttentionLayer, window=getattr(held, "sliding_window", None))
-        layers.append(make(network, index, device))
+    kinds = getattr(network.config, "layer_types", None)
+    layers: list[Layer] = []
+    for index, cache_layer in enumerate(MtpCache(config=network.config).layers):
+        if type(cache_layer) in PLAIN_LAYERS and (not kinds or kinds[index] in (FULL, SLIDING)):
+            window = getattr(cache_layer, "sliding_window", None)
+            layers.append(AttentionLayer(network, index, device, window))
+        else:
+            layers.append(Layer(network, index, device))
     with patched([((vars(network), "create_masks_for_mtp_layer"), masks)]):
         yield layers

@@ -59,14 +59,14 @@ def test_s_and_a_equal_an_uncached_recomputation(model, inputs, monkeypatch):
     def spy(self, drafts):
         result = judge(self, drafts)
         for node, path in enumerate(drafts[0].paths(), -1):
-            seen.append((self._own.sequences[0].sampler.ids(path), result[0][node]))
+            seen.append((self._companion.sequences[0].sampler.ids(path), result[0][node]))
         return result
 
     monkeypatch.setattr(ModelCompanion, "judge", spy)
     tiny.assert_same(model, inputs, judged(drafter, companion))
     assert len(seen) > 20
     for ids, (token, overlap, ratio) in seen:
-        q, c = (own(ids).logits[0, -1].softmax(0).detach() for own in (drafter, companion))
+        q, c = (module(ids).logits[0, -1].softmax(0).detach() for module in (drafter, companion))
         assert token == q.argmax()
         expected = float(q.minimum(c).sum()), min(1, float(c[token] / q[token]))
         assert (overlap, ratio) == pytest.approx(expected, abs=1e-4)
@@ -89,7 +89,7 @@ def test_the_table_is_saved_with_the_generator(model, inputs, tmp_path):
     options = {"assistant_model": model, "companion_model": model}
     loaded = HybridCandidateGenerator.from_pretrained(tmp_path, **options)
     saved, read = (
-        each._setup.companion_tables[False].table.samples for each in (generator, loaded)
+        holder._setup.companion_tables[False].table.samples for holder in (generator, loaded)
     )
     assert len(saved) > 10
     assert read.tolist() == saved.tolist()
@@ -134,7 +134,7 @@ def trimmed(monkeypatch):
 def naive(p, q, c):
     """Drop the drawn token if its A is under 1, and otherwise use the usual ratio test."""
     drawn = torch.multinomial(q, 1)
-    at = lambda own: own.gather(1, drawn)  # noqa: E731
+    at = lambda chances: chances.gather(1, drawn)  # noqa: E731
     residual = torch.multinomial((p - q).clamp(min=1e-12), 1)
     tested = torch.where(torch.rand(drawn.shape) < at(p) / at(q), drawn, residual)
     return torch.where(at(c) < at(q), torch.multinomial(p, 1), tested)
@@ -159,7 +159,7 @@ def test_the_two_token_case(trimmed):
     assert generator.last_stats.accepted["model"] > 100
     assert binomtest(int(ours[:, 3:].sum()), count).pvalue > 0.01
 
-    p, q = (torch.tensor([each]).expand(count, 2) for each in ([0.5, 0.5], [0.9, 0.1]))
+    p, q = (torch.tensor([shares]).expand(count, 2) for shares in ([0.5, 0.5], [0.9, 0.1]))
     biased = naive(p, q, p)
     assert biased.float().mean() == pytest.approx(0.55, abs=0.02)
     assert binomtest(int(biased.sum()), count).pvalue < 1e-4
@@ -174,7 +174,7 @@ def test_trimming_keeps_the_distribution_where_the_naive_rule_does_not(trimmed):
 
     drawn = torch.empty(len(ours), 0).long()
     for _ in range(exact.STEPS):
-        p, q = (exact.chances(own, drawn)[:, -1] for own in (target, drafter))
+        p, q = (exact.chances(module, drawn)[:, -1] for module in (target, drafter))
         drawn = torch.cat([drawn, naive(p, q, p)], 1)
     assert exact.p_value(drawn) < 1e-4
 

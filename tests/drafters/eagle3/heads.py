@@ -35,17 +35,17 @@ def head(vocab=VOCAB, embeddings=False, layer=None, **changes):
 
 
 @torch.no_grad()
-def recomputed(model, own, ids, path, known=0):
+def recomputed(model, head, ids, path, known=0):
     """The head's logits after `ids` and then the drafted `path`, with no cache and no hook.
 
     It is not shown the features of the first `known` tokens.
     """
     states = model(torch.tensor([ids[:-1]]), output_hidden_states=True).hidden_states
-    layers = own.config.layer_ids or [2, 4, 5]
+    layers = head.config.layer_ids or [2, 4, 5]
     features = torch.cat([states[index][0, known:] for index in layers], 1)
     root = len(features) - 1
     features = torch.nn.functional.pad(features, (0, 0, 0, len(path)))  # rows that it cannot see
-    embed = own.embed_tokens or model.get_input_embeddings()
+    embed = head.embed_tokens or model.get_input_embeddings()
     embedded = embed(torch.tensor([*ids[1 + known :], *path]))
-    *_, logits = unrolled(own, features, embedded, len(path) + 1, root)
+    *_, logits = unrolled(head, features, embedded, len(path) + 1, root)
     return logits[0]

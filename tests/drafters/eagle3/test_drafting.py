@@ -146,9 +146,9 @@ def test_the_papers_rule_keeps_the_likeliest_of_an_expanded_tree(said, monkeypat
     tiny.assert_same(heads.target(), ONE, generator)
     first = next(draft for draft in drafts if "model" in draft.sources)
     text, chances = min((text for text, _ in said), key=len), {(): 1.0}
-    for (own, path), scores in said.items():
-        if own == text:
-            shares, tokens = (each.tolist() for each in scores.softmax(0).topk(4))
+    for (prefix, path), scores in said.items():
+        if prefix == text:
+            shares, tokens = (tensor.tolist() for tensor in scores.softmax(0).topk(4))
             chances |= {(*path, t): chances[path] * p for t, p in zip(tokens, shares, strict=True)}
     assert len(chances) == 1 + 4 + 7 * 16
     assert set(first.paths()) == set(sorted(chances, key=chances.get)[-33:])
