@@ -38,7 +38,7 @@ MIN_GAIN = 0.005
 TRAINED, DEFAULT, SCORE = "this predictor", "default predictor", "suffix score"
 _FREE = frozenset([SUFFIX, RECYCLED])
 
-Case = tuple[Trace, History, TokenShapes]
+Case = tuple[Trace, History, TokenShapes]  # a trace held apart, and what its replay starts with
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,18 @@ class Quality:
 
     @classmethod
     def of(cls, network: PayoffNetwork | None, examples: Examples) -> "Quality":
-        """Without a network, the payoff is the suffix score."""
+        """Judge the payoffs that `network` predicts, or without one the suffix scores."""
         scores = np.expm1(examples.features[:, CHAIN_FEATURES.index("score")]).round(4)
         return cls(examples.labels >= THRESHOLD, network(examples.features) if network else scores)
 
     def figures(self) -> dict[str, float | None]:
-        taken, reached = self.payoffs >= THRESHOLD, self.reached
+        reached = self.reached
+        taken = self.payoffs >= THRESHOLD
+        ranking = float(average_precision_score(reached, self.payoffs)) if reached.any() else None
         return {
             "precision": float(reached[taken].mean()) if taken.any() else None,
             "recall": float(taken[reached].mean()) if reached.any() else None,
-            "ranking": float(average_precision_score(reached, self.payoffs))
-            if reached.any()
-            else None,
+            "ranking": ranking,
         }
 
 
@@ -84,7 +84,10 @@ class Evaluation:
     cost: FixedCost
 
     def verdict(self) -> str:
-        """Better means by MIN_GAIN, and by twice the standard error over the traces."""
+        """Say whether the predictor beats the default.
+
+        It must do so by MIN_GAIN, and by twice the standard error over the traces.
+        """
         gains = self.results[TRAINED].speeds - self.results[DEFAULT].speeds
         doubt = 2 * gains.std(ddof=1) / len(gains) ** 0.5 if len(gains) > 1 else np.inf
         change = f"{np.expm1(gains.mean()):+.1%} in simulated speed"
@@ -110,14 +113,19 @@ def split(corpora: list[Corpus], share: float) -> tuple[list[Corpus], list[list[
     for traces, _ in corpora:
         for trace in traces:
             tokens[_prompt(trace)] += len(trace.output_ids)
-    count = min(max(round(share * len(tokens)), share > 0), len(tokens) - 1, MAX_PROMPTS)
-    held, total = set(), 0
+    wanted = max(round(share * len(tokens)), 1) if share > 0 else 0
+    count = min(wanted, len(tokens) - 1, MAX_PROMPTS)
+    held = set()
+    total = 0
     for prompt in random.Random(0).sample(sorted(tokens), count):
         if total < MAX_TOKENS:
             held.add(prompt)
             total += tokens[prompt]
-    kept = [([t for t in traces if _prompt(t) not in held], shapes) for traces, shapes in corpora]
-    return kept, [[t for t in traces if _prompt(t) in held][:MAX_PROMPTS] for traces, _ in corpora]
+    kept, apart = [], []
+    for traces, shapes in corpora:
+        kept.append(([trace for trace in traces if _prompt(trace) not in held], shapes))
+        apart.append([trace for trace in traces if _prompt(trace) in held][:MAX_PROMPTS])
+    return kept, apart
 
 
 def compare(
@@ -128,33 +136,40 @@ def compare(
         history = warmed(traces if held else [])
         cases += [(trace, history, shapes) for trace in held]
     rng = random.Random(0)
-    nodes = Examples.join(node_examples(_start(case), case[2], _FREE, rng) for case in cases)
-    chains, results = held_out_chains(cases), {}
-    for name, own in (TRAINED, predictor), (DEFAULT, PayoffPredictor.default()), (SCORE, None):
-        network = parts_of(own).chain if own else None
-        reliability = _reliability(parts_of(own).node, nodes) if own and len(nodes.labels) else None
+    nodes = Examples.join(
+        node_examples(_start(trace, history), shapes, _FREE, rng)
+        for trace, history, shapes in cases
+    )
+    chains = held_out_chains(cases)
+    candidates = {TRAINED: predictor, DEFAULT: PayoffPredictor.default(), SCORE: None}
+    results = {}
+    for name, candidate in candidates.items():
+        network = parts_of(candidate).chain if candidate else None
+        reliability = None
+        if candidate and len(nodes.labels):
+            reliability = _reliability(parts_of(candidate).node, nodes)
         quality = Quality.of(network, held_out_examples(network, chains))
-        results[name] = Result(quality, reliability, _speeds(own, cases, cost))
+        results[name] = Result(quality, reliability, _speeds(candidate, cases, cost))
     return Evaluation(results, cost)
 
 
 def held_out_chains(cases: list[Case]) -> list[list[Drafted | None]]:
     """Every draft of these traces. Each starts from its history, and none sees another."""
-    return [drafted_chains(_start(case), case[2]) for case in cases]
+    return [drafted_chains(_start(trace, history), shapes) for trace, history, shapes in cases]
 
 
 def held_out_examples(
     network: PayoffNetwork | None, chains: list[list[Drafted | None]]
 ) -> Examples:
-    return Examples.join(chain_examples(each, THRESHOLD, network) for each in chains)
+    return Examples.join(chain_examples(drafts, THRESHOLD, network) for drafts in chains)
 
 
 def _prompt(trace: Trace) -> int:
     return hash(tuple(trace.prompt_ids))  # the hash of integers is the same in every process
 
 
-def _start(case: Case) -> Recording:
-    return Recording(case[0], copy_of(case[1]))
+def _start(trace: Trace, history: History) -> Recording:
+    return Recording(trace, copy_of(history))
 
 
 def _reliability(network: PayoffNetwork, nodes: Examples) -> np.ndarray:
@@ -165,13 +180,17 @@ def _reliability(network: PayoffNetwork, nodes: Examples) -> np.ndarray:
 
 
 def _speeds(predictor: PayoffPredictor | None, cases: list[Case], cost: FixedCost) -> np.ndarray:
-    """Under the default policy, or without a predictor under SuffixDecoding's rule."""
-    calibration, ratios = Calibration(), []
+    """The logarithm of each case's simulated speed over plain decoding.
+
+    It runs under the default policy, or without a predictor under SuffixDecoding's rule.
+    """
+    calibration = Calibration()
+    ratios = []
     speculator = Speculator(predictor or PayoffPredictor.default(), None)
     config = PolicyConfig(policy="goodput" if predictor else "score")
-    for case in cases:
-        state = TargetState(case[2], calibration=calibration)
-        widths = _start(case).decode(speculator.policy(config, TargetInfo(cost), state))
-        plain = cost.of(np.ones(len(case[0].output_ids) - 1)).sum()
+    for trace, history, shapes in cases:
+        state = TargetState(shapes, calibration=calibration)
+        widths = _start(trace, history).decode(speculator.policy(config, TargetInfo(cost), state))
+        plain = cost.of(np.ones(len(trace.output_ids) - 1)).sum()
         ratios.append(plain / cost.of(np.array(widths)).sum() if widths else 1.0)
     return np.log(ratios)

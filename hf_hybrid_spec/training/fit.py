@@ -32,13 +32,16 @@ Corpus = tuple[list[Trace], TokenShapes]  # one model's traces: a history never 
 
 
 def fit_predictor(corpora: list[Corpus], start: PayoffPredictor | None) -> PayoffPredictor:
-    """Tuning `start` takes less data and time, and keeps what these traces do not show."""
+    """Train a predictor on the traces, from scratch or by tuning `start`.
+
+    Tuning takes less data and time, and keeps what these traces do not show.
+    """
     chain, node = parts_of(start)[:2] if start else (None, None)
     return PayoffPredictor(fit_chains(corpora, chain), fit_nodes(corpora, node))
 
 
 def fit_chains(corpora: list[Corpus], start: PayoffNetwork | None = None) -> PayoffNetwork:
-    """The paper's network: squared error on the accepted length of the cache's chain."""
+    """Fit the paper's network, by squared error on the accepted length of the cache's chain."""
     rng = random.Random(SEED)
     most = MAX_TO_TUNE_CHAINS if start else MAX_TOKENS
     examples = Examples.join(
@@ -76,7 +79,7 @@ def fit_network(
     epochs: int,
     start: PayoffNetwork | None,
 ) -> PayoffNetwork:
-    """Two ReLU layers of `width`. The standardisation of the features is folded into the first."""
+    """Fit two ReLU layers of `width`, and fold the features' standardisation into the first."""
     if not len(examples.labels):
         raise ValueError("The traces hold no draft to learn from; record more or longer outputs.")
     torch.manual_seed(SEED)
@@ -104,5 +107,5 @@ def fit_network(
         layers[0].weight.div_(spread)
         layers[0].bias.sub_(layers[0].weight @ mean)
     return PayoffNetwork(
-        [(x.weight.detach().T.numpy().copy(), x.bias.detach().numpy()) for x in layers]
+        [(layer.weight.detach().T.numpy().copy(), layer.bias.detach().numpy()) for layer in layers]
     )

@@ -13,7 +13,8 @@ def png(evaluation: Evaluation) -> bytes:
     finding, calibration, speed = figure.subplots(1, 3)
     calibration.plot([0, 1], [0, 1], color="grey", linestyle="--", linewidth=1)
     for index, (name, result) in enumerate(evaluation.results.items()):
-        colour, quality = f"C{index}", result.quality
+        colour = f"C{index}"
+        quality = result.quality
         if quality.reached.any():
             precision, recall, _ = precision_recall_curve(quality.reached, quality.payoffs)
             finding.plot(recall, precision, color=colour)

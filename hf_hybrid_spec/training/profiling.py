@@ -18,17 +18,21 @@ OVERLAP, RATIO, ACCEPTED, CONFIDENCE = range(4)  # the columns of a profile
 def profile(
     trace: Trace, drafter: Any, companion: Any, target: Any = None, temperature: float = 0
 ) -> np.ndarray:
-    """[output positions, 4]. Under sampling, `target` draws with the same noise as the others."""
-    models = [CausalLM(m) for m in (drafter, companion, target) if m is not None]
-    ids = (trace.prompt_ids + trace.output_ids)[: min(m.position_limit for m in models)]
-    if (count := len(ids) - len(trace.prompt_ids)) < 1:
+    """S, A, acceptance and the drafter's confidence at each output position: [positions, 4].
+
+    Under sampling, `target` draws with the same noise as the others.
+    """
+    models = [CausalLM(module) for module in (drafter, companion, target) if module is not None]
+    ids = (trace.prompt_ids + trace.output_ids)[: min(model.position_limit for model in models)]
+    count = len(ids) - len(trace.prompt_ids)
+    if count < 1:
         return np.empty((0, 4), np.float32)
     vocab = min(model.vocab_size for model in models)
     scores = [_logits(model, ids[:-1], count)[:, :vocab] for model in models]
     emitted = torch.tensor(ids[-count:])
     if temperature:
         noise = -torch.empty_like(scores[0]).exponential_().log()
-        scores = [each / temperature + noise for each in scores]
+        scores = [logits / temperature + noise for logits in scores]
         emitted = scores[2].argmax(1)
     token, overlap, ratio, confidence = agreement(*scores[:2]).T
     return torch.stack([overlap, ratio, (token == emitted).float(), confidence], 1).numpy()
@@ -36,9 +40,8 @@ def profile(
 
 def _logits(model: CausalLM, ids: list[int], last: int) -> Tensor:
     known = [token if token < model.vocab_size else 0 for token in ids]
-    return (
-        model([0], [known], None, [list(range(len(ids)))], model.new_cache(), last)[0].float().cpu()
-    )
+    positions = list(range(len(ids)))
+    return model([0], [known], None, [positions], model.new_cache(), last)[0].float().cpu()
 
 
 def information(train: np.ndarray, test: np.ndarray) -> tuple[float, dict[str, float]]:
@@ -53,13 +56,15 @@ def information(train: np.ndarray, test: np.ndarray) -> tuple[float, dict[str, f
         "the drafter's top probability alone": _by_one(train, test, CONFIDENCE),
     }
     whole = _bits(np.full(len(labels), labels.mean()), labels)
-    return whole, {name: whole - _bits(own, labels) for name, own in chances.items()}
+    return whole, {name: whole - _bits(predicted, labels) for name, predicted in chances.items()}
 
 
 def _by_one(train: np.ndarray, test: np.ndarray, column: int) -> np.ndarray:
     bins = Bins.of(train[:, [column, column]])
-    known, asked = (bins.cells(each[:, [column, column]]) for each in (train, test))
-    counts, hits = (np.bincount(known, each, len(bins)) for each in (None, train[:, ACCEPTED]))
+    known = bins.cells(train[:, [column, column]])
+    asked = bins.cells(test[:, [column, column]])
+    counts = np.bincount(known, minlength=len(bins))
+    hits = np.bincount(known, train[:, ACCEPTED], minlength=len(bins))
     return ((hits + 10 * train[:, ACCEPTED].mean()) / (counts + 10))[asked]
 
 

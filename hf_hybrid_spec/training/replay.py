@@ -31,8 +31,8 @@ REPEATED = 0.15  # of the traces; a network that never saw an exact repeat would
 def copy_of(history: History) -> History:
     """A history that starts out the same and then goes its own way."""
     twin = History(history.max_tokens)
-    own, given = store_of(twin), store_of(history)
-    own.index, own.recycled = given.index.copy(), copy(given.recycled)
+    store_of(twin).index = store_of(history).index.copy()
+    store_of(twin).recycled = copy(store_of(history).recycled)
     return twin
 
 
@@ -85,7 +85,8 @@ class Recording:
 
 def warmed(traces: Iterable[Trace], start: History | None = None) -> History:
     """The history that a generator would have after writing these outputs. It adds to `start`."""
-    history, outputs = start or History(), []
+    history = start or History()
+    outputs = []
     for trace in traces:
         Recording(trace, history).skip_rest()
         outputs.append(trace.output_ids)
@@ -109,7 +110,8 @@ Drafted = tuple[float, np.ndarray, int]  # a chain's score, features and accepte
 
 def drafted_chains(recording: Recording, shapes: TokenShapes) -> list[Drafted | None]:
     """The cache's draft at every position, if it has one there."""
-    chains, recent = list[Drafted | None](), RecentChains()
+    chains: list[Drafted | None] = []
+    recent = RecentChains()
     recording.skip(1)
     while recording.ahead:
         chain, features = described_chain(recording.request, recording.max_depth, recent, shapes)
@@ -127,10 +129,12 @@ def chain_examples(
     The history features come from passes that take the draft when `network`, or without one its
     score, reaches `threshold`.
     """
-    recent, rows, labels = RecentChains(), [], []
+    recent = RecentChains()
+    rows, labels = [], []
     next_pass, taken = 0, None
     for position, chain in enumerate(chains):
-        if starts_pass := position == next_pass:
+        starts_pass = position == next_pass
+        if starts_pass:
             recent.note(taken)
             next_pass, taken = position + 1, None
         if chain is not None:
@@ -147,7 +151,8 @@ def node_examples(
 ) -> Examples:
     """The proposals after every recorded token, labelled with whether they came next."""
     context = PolicyContext(TargetInfo(FixedCost({1: 1.0})), state=TargetState(shapes))
-    forest, state = DraftForest(context), RowState(recording.request, sources)
+    forest = DraftForest(context)
+    state = RowState(recording.request, sources)
     features, labels = [np.empty((0, len(NODE_FEATURES)), "f4")], []
     recording.skip(1)
     while recording.ahead:
@@ -171,12 +176,14 @@ def sessions(
     With `warm`, one history grows over all of them; otherwise it is cleared every few.
     """
     history = History()
-    shuffled = rng.sample(sorted(traces, key=lambda t: (t.workload, t.id)), len(traces))
-    for trace in (own for own in shuffled for _ in range(1 + (rng.random() < REPEATED))):
-        if not warm and rng.random() < 0.3:
-            history.clear()
-        recording = Recording(trace, history)
-        (sources,) = rng.choices([(SUFFIX, RECYCLED), (SUFFIX,), (RECYCLED,)], [8, 1.5, 0.5])
-        yield recording, shapes if rng.random() < 0.9 else TokenShapes(), frozenset(sources)
-        recording.skip_rest()
-        recording.request.finish()
+    in_order = sorted(traces, key=lambda trace: (trace.workload, trace.id))
+    for trace in rng.sample(in_order, len(traces)):
+        times_sent = 2 if rng.random() < REPEATED else 1
+        for _ in range(times_sent):
+            if not warm and rng.random() < 0.3:
+                history.clear()
+            recording = Recording(trace, history)
+            (sources,) = rng.choices([(SUFFIX, RECYCLED), (SUFFIX,), (RECYCLED,)], [8, 1.5, 0.5])
+            yield recording, shapes if rng.random() < 0.9 else TokenShapes(), frozenset(sources)
+            recording.skip_rest()
+            recording.request.finish()

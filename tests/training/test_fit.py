@@ -59,9 +59,9 @@ def test_the_fit_learns_what_the_suffix_score_cannot_see():
 
     train, test = ([made_up(length) for length in (100, 200) * n] for n in (20, 3))
     network = fit_chains([(train, TokenShapes())])
-    chains = held_out_chains([(each, History(), TokenShapes()) for each in test])
+    chains = held_out_chains([(trace, History(), TokenShapes()) for trace in test])
     examples = held_out_examples(network, chains)
-    ours, score = (Quality.of(each, examples).figures() for each in (network, None))
+    ours, score = (Quality.of(judged, examples).figures() for judged in (network, None))
     assert min(ours["precision"], ours["recall"]) > 0.95
     assert ours["ranking"] > score["ranking"]
 

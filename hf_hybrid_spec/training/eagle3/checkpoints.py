@@ -12,8 +12,10 @@ _STEP = "step-"
 
 class Checkpoints:
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.folder, self.examples = folder, folder / "examples"
-        self._settings, self._path = {"format_version": 1, **settings}, folder / "settings.json"
+        self.folder = folder
+        self.examples = folder / "examples"
+        self._settings = {"format_version": 1, **settings}
+        self._path = folder / "settings.json"
         if self._path.exists():
             check_settings(
                 self._path, self._settings, f"The unfinished training in {folder.parent}"
@@ -34,7 +36,7 @@ class Checkpoints:
         return done
 
     def save(self, accelerator: Any, done: int) -> None:
-        """A checkpoint gets its name only when it is whole."""
+        """Replace the earlier checkpoints with a new one, which is named only when it is whole."""
         accelerator.save_state(self.folder / "partial")
         accelerator.wait_for_everyone()
         if accelerator.is_main_process:

@@ -32,7 +32,10 @@ class Recipe:
 
 
 class Training:
-    """A step depends only on its number, so a resumed run ends where an unbroken one does."""
+    """One run that trains a head.
+
+    A step depends only on its number, so a resumed run ends where an unbroken one does.
+    """
 
     def __init__(
         self, accelerator: Any, target: Any, texts: list[Text], recipe: Recipe, kept: Checkpoints
@@ -46,14 +49,12 @@ class Training:
         numbered = list(enumerate(texts))
         order = np.random.default_rng(0).permutation(len(texts)).tolist()
         apart = min(math.ceil(len(texts) / 25), 100)
-        self.held_out, self.texts = (
-            [numbered[i] for i in p] for p in (order[:apart], order[apart:])
-        )
-        sample = [self._teacher.example(*each) for each in self.texts[:_SAMPLE]]
+        self.held_out = [numbered[index] for index in order[:apart]]
+        self.texts = [numbered[index] for index in order[apart:]]
+        examples = [self._teacher.example(number, text) for number, text in self.texts[:_SAMPLE]]
+        sample = {name: torch.cat([example[name] for example in examples]) for name in examples[0]}
         torch.manual_seed(0)
-        self.head = new_head(
-            config, target, ids, {k: torch.cat([s[k] for s in sample]) for k in sample[0]}
-        )
+        self.head = new_head(config, target, ids, sample)
         weights = [weight for weight in self.head.parameters() if weight.requires_grad]
         groups = [
             {"params": [w for w in weights if w.ndim > 1], "weight_decay": WEIGHT_DECAY},
@@ -65,15 +66,17 @@ class Training:
         self.epoch_steps = math.ceil(
             len(self.texts) / recipe.batch_size / accelerator.num_processes
         )
-        self.steps, self.done = recipe.epochs * self.epoch_steps, kept.restore(accelerator)
+        self.steps = recipe.epochs * self.epoch_steps
+        self.done = kept.restore(accelerator)
 
     def run(self) -> Iterator[float]:
         """Yield the loss for each token after each step."""
-        saved, main = time.monotonic(), self._accelerator.is_main_process
+        saved = time.monotonic()
+        is_main = self._accelerator.is_main_process
         while self.done < self.steps:
             loss = self._step()
             self.done += 1
-            due = main and time.monotonic() - saved >= CHECKPOINT_SECONDS
+            due = is_main and time.monotonic() - saved >= CHECKPOINT_SECONDS
             if self._accelerator.reduce(loss.new_tensor(due)):  # all processes must agree
                 self._kept.save(self._accelerator, self.done)
                 saved = time.monotonic()
@@ -83,9 +86,8 @@ class Training:
     def agreement(self) -> list[float]:
         """By step, how often the head's likeliest token is the target's, on texts held apart."""
         student = Student(self.head)
-        counts = torch.stack([student(**self._teacher.example(*e))[1] for e in self.held_out]).sum(
-            0
-        )
+        examples = (self._teacher.example(number, text) for number, text in self.held_out)
+        counts = torch.stack([student(**example)[1] for example in examples]).sum(0)
         return (counts[:, 0] / counts[:, 1].clamp(min=1)).tolist()
 
     def _step(self) -> Tensor:
@@ -97,8 +99,8 @@ class Training:
         tokens = sum(len(text.ids) - text.start for _, text in batch)
         torch.manual_seed(self.done * accelerator.num_processes + accelerator.process_index)
         total = torch.zeros((), device=accelerator.device)
-        for each in batch:
-            example = self._teacher.example(*each)
+        for number, text in batch:
+            example = self._teacher.example(number, text)
             example["features"] = torch.nn.functional.dropout(example["features"], DROPOUT)
             loss = self._student(**example)[0]
             accelerator.backward(loss / tokens)

@@ -30,7 +30,10 @@ def config_for(target: Any, draft_vocab_size: int) -> HeadConfig:
     )
     ids = usual_layer_ids(layers) if layers > 6 else [1, 2, layers - 1]
     return HeadConfig(
-        *(layer, draft_vocab_size, width, ids),
+        layer,
+        draft_vocab_size,
+        target_hidden_size=width,
+        layer_ids=ids,
         norm_before_residual=True,
         fc_norm=True,
         norm_output=True,
@@ -44,7 +47,10 @@ def config_for(target: Any, draft_vocab_size: int) -> HeadConfig:
 def new_head(
     config: HeadConfig, target: Any, vocabulary: Tensor, sample: dict[str, Tensor]
 ) -> Eagle3Head:
-    """Its output layer is the target's, and stays so. `sample` is of the teacher's examples."""
+    """An untrained head, whose output layer is the target's and stays so.
+
+    `sample` is a few of the teacher's examples, joined.
+    """
     head: Any = Eagle3Head(config)
     head.d2t.copy_(vocabulary - torch.arange(len(vocabulary)))
     head.lm_head.weight.copy_(target.get_output_embeddings().weight[vocabulary])

@@ -24,16 +24,19 @@ class Teacher:
     ) -> None:
         self._tap = tap_for(config, target)
         self._model = CausalLM(target, tap=self._tap)
-        self._vocabulary, self._folder = vocabulary.to(self._model.device), folder
+        self._vocabulary = vocabulary.to(self._model.device)
+        self._folder = folder
 
     @torch.no_grad()
     def example(self, number: int, text: Text) -> dict[str, Tensor]:
-        """Row t has the features at t and the embedding of token t + 1.
+        """What the head is given for one text, and what it is to predict.
 
+        Row t has the features at t and the embedding of token t + 1.
         `tokens` and `shares` are the target's view of token t + 2, for the last rows only.
         """
-        ids, device = torch.from_numpy(text.ids).long()[:-1], self._model.device
-        path = self._folder and self._folder / f"{number}.safetensors"
+        device = self._model.device
+        ids = torch.from_numpy(text.ids).long()[:-1]
+        path = None if self._folder is None else self._folder / f"{number}.safetensors"
         if path and path.exists():
             example = safetensors.torch.load_file(path)
         else:
@@ -45,7 +48,8 @@ class Teacher:
         return example | {"features": example["features"].float(), "embedded": embedded.float()}
 
     def _compute(self, ids: Tensor, predicted: int) -> dict[str, Tensor]:
-        model, positions = self._model, torch.arange(len(ids))[None]
+        model = self._model
+        positions = torch.arange(len(ids))[None]
         logits = model([0], ids[None], None, positions, model.new_cache(), predicted)[0]
         features = self._tap.take()
         assert features is not None

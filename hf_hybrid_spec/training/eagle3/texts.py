@@ -18,7 +18,10 @@ class Text:
 
 
 def texts_of(traces: Iterable[Trace], vocab_size: int, context: int) -> list[Text]:
-    """Prompts teach too, except for an opening that another one shares, such as a system prompt."""
+    """The traces as texts to learn from.
+
+    Prompts teach too, except for an opening that another one shares, such as a system prompt.
+    """
     texts = []
     for trace in traces:
         ids = (trace.prompt_ids + trace.output_ids)[-min(MAX_TOKENS, context) :]
@@ -33,7 +36,8 @@ def texts_of(traces: Iterable[Trace], vocab_size: int, context: int) -> list[Tex
     for text in sorted(texts, key=lambda text: text.ids.tobytes()):
         length = min(len(before), text.start)
         shared = int((before[:length] == text.ids[:length]).cumprod().sum())
-        text.start, before = max(shared, 2), text.ids
+        text.start = max(shared, 2)
+        before = text.ids
     return texts
 
 

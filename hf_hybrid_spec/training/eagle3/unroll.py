@@ -28,8 +28,8 @@ def unrolled(
         count = len(roots) - step
         inputs = states[:, :count], embedded[:, first + step :], rows[None, first + step :]
         if step:
-            own = head.keys_and_values(*inputs)
-            keys, values = torch.cat([keys, own[0]], 2), torch.cat([values, own[1]], 2)
+            new_keys, new_values = head.keys_and_values(*inputs)
+            keys, values = torch.cat([keys, new_keys], 2), torch.cat([values, new_values], 2)
             sees = torch.cat([sees[:count], roots[:count] == roots[:count, None]], 1)
         states = head(*inputs, keys, values, sees)
         yield head.logits(states[0])
@@ -43,7 +43,7 @@ class Student(nn.Module):
     def forward(
         self, features: Tensor, embedded: Tensor, tokens: Tensor, shares: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The summed soft cross-entropy; and by step, [agreements with the target, rows]."""
+        """The summed soft cross-entropy, and each step's counts: rows that agree, and all rows."""
         loss, counts = features.new_zeros(()), features.new_zeros(STEPS, 2)
         steps = unrolled(self.head, features, embedded, STEPS, len(features) - len(tokens))
         for step, logits in enumerate(steps):
