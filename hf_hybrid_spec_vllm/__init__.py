@@ -31,7 +31,8 @@ def register() -> None:
 def _refuse_when_asked(version: str) -> None:
     """vLLM itself would only say that it does not know the method."""
     arguments: Any = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
-    if (create := getattr(arguments, "create_speculative_config", None)) is None:
+    create = getattr(arguments, "create_speculative_config", None)
+    if create is None:
         return
 
     @functools.wraps(create)

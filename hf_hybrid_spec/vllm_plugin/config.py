@@ -38,12 +38,14 @@ class CacheConfig(_KeepingSaltsApart):
         if spec.model in (None, cls.base_method):
             spec.model = cls.base_method
             return super().configure(spec)
-        method, spec.custom_method = spec.custom_method, None
+        method = spec.custom_method
+        spec.custom_method = None
         # vLLM tells a head by its name alone. With no method, it detects every other kind.
         saved = get_hf_file_to_dict("config.json", spec.model, spec.revision) or {}
         is_head = "draft_vocab_size" in saved or "eagle3" in str(saved.get("architectures")).lower()
         spec.method = "eagle3" if is_head else None
-        (Eagle3SpeculatorConfig if is_head else StandaloneARSpeculatorConfig).configure(spec)
+        drafter_config = Eagle3SpeculatorConfig if is_head else StandaloneARSpeculatorConfig
+        drafter_config.configure(spec)
         if spec.method not in ("eagle3", "draft_model"):
             raise ValueError(
                 f"The `model` of {method!r} must be an EAGLE-3 head or a draft model, and vLLM "

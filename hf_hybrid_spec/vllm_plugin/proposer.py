@@ -36,7 +36,8 @@ class Proposer:
     def __init__(
         self, options: Options, width: int, max_rows: int, vocab_size: int, tokenizer: Any = None
     ) -> None:
-        self.speculator, self._width = options.load(tokenizer), width
+        self.speculator = options.load(tokenizer)
+        self._width = width
         self.rows: dict[Id, RowState] = {}
         self._threshold = options.threshold or 0
         self._stop_tokens: dict[Id, Collection[int]] = {}
@@ -59,16 +60,20 @@ class Proposer:
         stop_tokens: Collection[int] = (),
         salt: str | None = None,
     ) -> None:
-        """After a preemption, `tokens` goes on past the prompt. Each `salt` has its own history."""
+        """Start a request in `slot`. Each `salt` has its own history.
+
+        After a preemption, `tokens` goes on past the prompt.
+        """
         if slot in self.rows:
             self._remove(slot)
         request = self.speculator.request(slot, tokens[:prompt_length], budget, salt=salt)
         request.tokens += tokens[prompt_length:]
         self.rows[slot] = RowState(request, self._config.sources)
-        self._stop_tokens[slot], self._turns[slot] = stop_tokens, None
+        self._stop_tokens[slot] = stop_tokens
+        self._turns[slot] = None
 
     def finish(self, slot: Id) -> None:
-        """Its output joins the history, without what a last step emitted past its end."""
+        """End a request. Its output joins the history, less what a step emitted past its end."""
         request, stop_tokens = self.rows[slot].request, self._stop_tokens[slot]
         output = request.output[: request.budget]
         stops = (length for length, token in enumerate(output, 1) if token in stop_tokens)
@@ -76,7 +81,7 @@ class Proposer:
         self._remove(slot)
 
     def keep_only(self, slots: Collection[Id]) -> None:
-        """The others were preempted, and will be added again if they resume."""
+        """Drop all other requests. They were preempted, and will be added again if they resume."""
         for slot in self.rows.keys() - slots:
             self._remove(slot)
 
@@ -87,13 +92,14 @@ class Proposer:
                 tree.learn(tokens)
 
     def propose(self, slots: Collection[Id]) -> dict[Id, Chain]:
-        """Chains of the full width. A request that is left to the drafter has none."""
+        """A chain of the full width for each request, except those left to the drafter."""
         slots = self._chosen(slots)
         rows = [(self.rows[slot], _room(self.rows[slot].request)) for slot in slots]
         self._trees = dict(zip(slots, self._forest.plant(rows), strict=True))
         if rows:
             self._forest.grow()
-        chains, self._payoffs = {}, {}
+        chains = {}
+        self._payoffs = {}
         for slot, tree in self._trees.items():
             nodes = tree.planned()
             chances = [node.conditional_probability for node in nodes]
@@ -108,10 +114,13 @@ class Proposer:
         return chains
 
     def _chosen(self, slots: Collection[Id]) -> list[Id]:
-        """A request that is copying keeps its place. No clock counts, as all ranks must agree."""
+        """The requests to draft for in this step. One that is copying keeps its place.
+
+        No clock counts, as all ranks must agree.
+        """
         if len(slots) <= MAX_DRAFTED_ROWS:
             return list(slots)
-        paying = (slot for slot, own in self._payoffs.items() if own >= 1 and slot in slots)
+        paying = (slot for slot, payoff in self._payoffs.items() if payoff >= 1 and slot in slots)
         best = sorted(paying, key=lambda slot: -self._payoffs[slot])
         chosen = dict.fromkeys(best[: MAX_DRAFTED_ROWS - _EXPLORED_ROWS])
         waiting = (slot for slot in self._turns if slot in slots and slot not in chosen)

@@ -25,7 +25,7 @@ class _Hooks:
         self.reset_state()
 
     def reset_state(self) -> None:
-        """Also after vLLM's warm-up requests, whose outputs must not stay in the history."""
+        """Start afresh. vLLM calls this after its warm-up, which must not stay in the history."""
         sizes = self._width, self._states.max_num_reqs, self._states.vocab_size
         self.proposer = Proposer(self._options, *sizes, self._tokenizer)
 
@@ -38,13 +38,15 @@ class _Hooks:
 
     def on_requests_finished(self, finished_req_ids: set[str]) -> None:
         for name in sorted(finished_req_ids):  # every rank must build the same history
-            if (slot := self._states.req_id_to_index.get(name)) in self.proposer.rows:
+            slot = self._states.req_id_to_index.get(name)
+            if slot in self.proposer.rows:
                 self.proposer.finish(slot)
         self.proposer.keep_only(self._states.index_to_req_id.keys())
 
     def _chains(self, batch: Any, num_sampled: Tensor, wanted: bool) -> dict[int, Chain | None]:
-        """By row of the batch, but for those still in their prefill. None: the drafter's."""
-        slots, ids = batch.idx_mapping.long(), self._states.all_token_ids.gpu
+        """The chain of each row that is past its prefill, or None to leave it to the drafter."""
+        slots = batch.idx_mapping.long()
+        ids = self._states.all_token_ids.gpu
         starts = self._states.total_len.gpu[slots] - num_sampled
         places = starts[:, None] + torch.arange(self._width + 1, device=slots.device)
         newest = ids[slots[:, None], places.clamp(max=ids.shape[1] - 1)]
@@ -57,10 +59,14 @@ class _Hooks:
         return {row: chains.get(slot) for row, (slot, count, *_) in enumerate(rows) if count}
 
     def _write(self, chains: dict[int, Chain | None], drafts: Tensor) -> Tensor:
-        if own := {row: chain for row, chain in chains.items() if chain is not None}:
-            rows, confidences = list(own), self.draft_token_confidence_probs
-            drafts[rows] = drafts.new_tensor([chain.tokens for chain in own.values()])
-            confidences[rows] = confidences.new_tensor([c.confidences for c in own.values()])
+        from_cache = {row: chain for row, chain in chains.items() if chain is not None}
+        if from_cache:
+            rows = list(from_cache)
+            drafts[rows] = drafts.new_tensor([chain.tokens for chain in from_cache.values()])
+            confidences = self.draft_token_confidence_probs
+            confidences[rows] = confidences.new_tensor(
+                [chain.confidences for chain in from_cache.values()]
+            )
         return drafts
 
 
@@ -69,7 +75,8 @@ class CacheOnly(_Hooks):
 
     def __init__(self, vllm_config: Any, req_states: Any, tokenizer: Any) -> None:
         super().__init__(vllm_config, req_states, tokenizer)
-        spec, shape = vllm_config.speculative_config, (req_states.max_num_reqs, self._width)
+        spec = vllm_config.speculative_config
+        shape = req_states.max_num_reqs, self._width
         self.enable_adaptive_verification = spec.enable_adaptive_verification
         self.draft_token_confidence_probs = torch.zeros(shape, device=req_states.device)
 
@@ -121,10 +128,12 @@ class CacheOrDrafter(_Hooks):
         self, idx_mapping: Tensor, num_sampled: Tensor, num_rejected: Tensor
     ) -> None:
         """vLLM fits the drafter's confidences to these counts, so the cache's are left out."""
-        own = self._from_drafter[idx_mapping]
-        self._drafter.observe_verification(idx_mapping, num_sampled * own, num_rejected * own)
+        from_drafter = self._from_drafter[idx_mapping]
+        self._drafter.observe_verification(
+            idx_mapping, num_sampled * from_drafter, num_rejected * from_drafter
+        )
 
 
 def _num_sampled(*args: Any, **kwargs: Any) -> Tensor:
-    """Of the arguments of `propose` that follow the batch."""
+    """Pick `num_sampled` from the arguments of `propose` that follow the batch."""
     return kwargs["num_sampled"] if "num_sampled" in kwargs else args[4]

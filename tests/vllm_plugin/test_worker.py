@@ -290,12 +290,14 @@ def test_bad_options(options, has_drafter, message):
 
 def test_a_large_batch_drafts_for_few_requests_and_finds_those_that_copy(monkeypatch):
     monkeypatch.setattr(proposer, "MAX_DRAFTED_ROWS", 6)
-    own, copying = proposer.Proposer(Options(), WIDTH, 40, 10_000), {17, 38}
+    cache, copying = proposer.Proposer(Options(), WIDTH, 40, 10_000), {17, 38}
     for slot in range(40):
-        own.add(slot, list(range(100, 160)), 60, 99)
+        cache.add(slot, list(range(100, 160)), 60, 99)
     for step in range(12):
-        own.observe({s: [100 + step if s in copying else 1000 + 50 * s + step] for s in range(40)})
-        chains = own.propose(range(40))
+        cache.observe(
+            {s: [100 + step if s in copying else 1000 + 50 * s + step] for s in range(40)}
+        )
+        chains = cache.propose(range(40))
         assert len(chains) == 6
     assert {slot for slot, chain in chains.items() if chain.tokens[0] == 112} == copying
 

@@ -114,7 +114,9 @@ def test_the_rule_uses_both_sources(run, expected, head, drafter, tmp_path):
     options = {name: str(tmp_path / file) for name, file in options.items()}
     config = {"model": head if drafter == "head" else MODEL, "num_speculative_tokens": 3}
     report = run(OURS | config | {"speculator_options": options}, "first", tokens=FEW_TOKENS)
-    assert report["first"]["outputs"] == {id: own[:FEW_TOKENS] for id, own in expected.items()}
+    assert report["first"]["outputs"] == {
+        id: output[:FEW_TOKENS] for id, output in expected.items()
+    }
     accepted = report["first"]["accepted"]
     assert sum(accepted["cache"]) > len(accepted["cache"]) and accepted["drafter"]
     if drafter == "draft model":  # the target itself, so only a stale KV cache could make it miss
@@ -161,7 +163,7 @@ def test_beside_the_methods_of_vllm(run, ours, expected, capsys):
     with capsys.disabled():
         print("\n\n| tokens a step | first | repeated |\n|---|---|---|")
         for name, report in reports.items():
-            first, repeated = (tokens_a_step(report[own]) for own in ("first", "repeated"))
+            first, repeated = (tokens_a_step(report[phase]) for phase in ("first", "repeated"))
             print(f"| `{name}` | {first:.2f} | {repeated:.2f} |")
 
 

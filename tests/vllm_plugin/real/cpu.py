@@ -42,7 +42,7 @@ def attention(query, key_cache, value_cache, output, query_start_loc, seq_lens, 
         places = table[seen // size].long(), seen % size
         keys, values = (cache.transpose(1, 2)[places] for cache in (key_cache, value_cache))
         output[start:end] = torch.nn.functional.scaled_dot_product_attention(
-            *(own.transpose(0, 1) for own in (query[start:end], keys, values)),
+            *(tensor.transpose(0, 1) for tensor in (query[start:end], keys, values)),
             attn_mask=seen <= torch.arange(length - (end - start), length)[:, None],
             scale=call["scale"],
             enable_gqa=True,

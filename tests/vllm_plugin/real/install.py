@@ -11,6 +11,6 @@ GPU_ONLY = (
 
 install = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
 subprocess.run([*install, "--no-deps", sys.argv[1]], check=True)
-needs = [own for own in requires("vllm") if not own.lower().startswith(GPU_ONLY)]
-needs = [own for own in needs if "extra ==" not in own]
+needs = [need for need in requires("vllm") if not need.lower().startswith(GPU_ONLY)]
+needs = [need for need in needs if "extra ==" not in need]
 subprocess.run([*install, "--no-warn-conflicts", *needs, *sys.argv[2:]], check=True)
