@@ -7,18 +7,18 @@ from typing import Any
 
 from hf_hybrid_spec.policy.cost import Cost, FixedCost
 from hf_hybrid_spec.policy.draft import MODEL, SELF, SOURCES, SUFFIX
-from hf_hybrid_spec.policy.drafter_gate import COMPANION_PRIOR_GAIN, SELF_PRIOR_GAIN, DrafterGate
+from hf_hybrid_spec.policy.drafter_gate import REVISER_PRIOR_GAIN, SELF_PRIOR_GAIN, DrafterGate
 from hf_hybrid_spec.policy.estimation.calibration import Calibration
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
-from hf_hybrid_spec.policy.protocols import Drafter, Reviser, SelfDrafter
+from hf_hybrid_spec.policy.protocols import CascadeDrafter, Drafter, Reviser
 
 POLICIES = ("goodput", "threshold", "score")
 
 
 @dataclass(frozen=True)
 class PolicyConfig:
-    """The generator's arguments of these names."""
+    """The user's choices about drafting. Each field is the generator's argument of that name."""
 
     sources: frozenset[str] = frozenset(SOURCES)
     policy: str = "goodput"
@@ -57,10 +57,10 @@ class TargetInfo:
 
 @dataclass
 class Ledger:
-    """What the Throttle keeps between calls."""
+    """What the Throttle keeps between calls, for batches of about one size."""
 
     balance: float = 0.0  # the time that drafting has saved, in plain steps
-    own_seconds: float = 0.0  # the policy's, in the last step that drafted
+    policy_seconds: float = 0.0  # what the policy itself took, in the last step that drafted
     patience: int = 4  # how many tokens the output must copy, to end a rest
 
 
@@ -73,19 +73,21 @@ class TargetState:
     calibration: Calibration = field(default_factory=Calibration)
     drafter_gate: DrafterGate = field(default_factory=DrafterGate)
     self_gate: DrafterGate = field(default_factory=lambda: DrafterGate(SELF_PRIOR_GAIN))
-    ledgers: dict[int, Ledger] = field(default_factory=dict)  # by the size of the batch
-    # None: the companion always runs.
+    ledgers: dict[int, Ledger] = field(default_factory=dict)  # by the batch size's bit length
+    # This gates the reviser. With None, it always runs.
     companion_gate: DrafterGate | None = field(
-        default_factory=lambda: DrafterGate(COMPANION_PRIOR_GAIN)
+        default_factory=lambda: DrafterGate(REVISER_PRIOR_GAIN)
     )
     saved_as: dict[str, str] = field(default_factory=dict)  # its entries in a `state_dir`, by kind
 
     def export(self) -> dict[str, Any]:
-        """As plain lists. What is known of a draft model is left out, as the next may differ."""
+        """The state as plain lists, less what is known of a draft model: the next may differ."""
         return {"calibration": self.calibration.state.tolist(), "copy": self.self_gate.yields}
 
     def restore(self, exported: dict[str, Any]) -> None:
-        self.calibration.state[:], self.self_gate.yields = exported["calibration"], exported["copy"]
+        calibration, yields = exported["calibration"], exported["copy"]
+        self.calibration.state[:] = calibration
+        self.self_gate.yields = yields
 
 
 @dataclass(frozen=True)
@@ -96,4 +98,4 @@ class PolicyContext:
     state: TargetState = field(default_factory=TargetState)
     drafter: Drafter | None = None
     reviser: Reviser | None = None
-    self_drafter: SelfDrafter | None = None
+    self_drafter: CascadeDrafter | None = None

@@ -1,11 +1,12 @@
 """What a policy owes the engine, and what it asks of the models that draft for it."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from hf_hybrid_spec.policy.cost import Cost
 from hf_hybrid_spec.policy.draft import Draft, Id, Outcome, TopK
+from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.request import Request
 
 
@@ -41,13 +42,13 @@ class SmallModel(Protocol):
 
     @property
     def prefill_seconds(self) -> float:
-        """What it has spent on prompts so far."""
+        """The seconds that it has spent on prompts so far."""
 
     def max_depth(self) -> int:
         """The deepest draft that its context has room for."""
 
     def backlog(self) -> int:
-        """Tokens a row that its next pass must catch up on."""
+        """How many tokens of a row its next pass must catch up on."""
 
 
 class Drafter(SmallModel, Protocol):
@@ -55,27 +56,34 @@ class Drafter(SmallModel, Protocol):
     blockwise: bool  # whether one pass tells of every depth, so asking again in a step is free
 
     def evaluate(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, TopK]]:
-        """By request: its likeliest tokens after ROOT and after each node."""
+        """The model's likeliest tokens after ROOT and after each node, for each request."""
 
 
-class SelfDrafter(Drafter, Protocol):
+class CascadeDrafter(Drafter, Protocol):
     """The target's 4-bit copy. A node that it has evaluated in this step is not run again."""
 
     def times(self, target: Cost, tokens: np.ndarray) -> np.ndarray:
-        """Of passes over these numbers of new nodes, in the units of the `target`'s cost."""
+        """The time of a pass over each of these numbers of new nodes, in the `target`'s units."""
 
     def prepare(self) -> bool:
-        """Called when a pass would pay. Whether the copy is there, or has now been made."""
+        """Called when a pass would pay. Returns whether the copy exists, or has now been made."""
 
 
 class Reviser(Protocol):
     """A second opinion on the chances in the trees, once the drafter has been consulted."""
 
     @property
-    def prefill_seconds(self) -> float: ...
+    def model(self) -> SmallModel:
+        """The model that gives the opinion, for which `revise` runs one pass."""
 
-    def revise(self, context: Any, forest: Any, trees: Any, spent: float, price: Any) -> None:
-        """Change chances and plan anew, if that is likely to pay. See `CompanionReviser`."""
+    def revise(self, drafts: dict[Id, Draft], children: dict[Id, list[list[Node]]]) -> None:
+        """Change the `conditional_probability` of any of the `children`.
 
-    def learn(self, id: Id, tree: Any, tokens: list[int]) -> None:
-        """From the tokens that a row has emitted after its tree was verified."""
+        They are each row's proposals after ROOT, and then after each node of its draft.
+        """
+
+    def learn(self, children: list[list[Node]], tokens: list[int]) -> None:
+        """Learn from the `tokens` that a row emitted in a step that was revised.
+
+        `children` has the proposals in each token's place, for as far as the row's tree reached.
+        """

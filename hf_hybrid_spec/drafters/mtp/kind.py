@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from hf_hybrid_spec.drafters.kind import Kind, Pairing
+from hf_hybrid_spec.drafters.kind import DrafterKind, Pairing
 from hf_hybrid_spec.drafters.mtp.drafter import MtpDrafter
 from hf_hybrid_spec.drafters.row_cache import FULL, TAKE_MASKS
 from hf_hybrid_spec.target import compat
@@ -54,7 +54,8 @@ def _open(_: str, pairing: Pairing) -> MtpDrafter:
     target, module = pairing.target, pairing.target.module
     device = next(module.get_decoder().layers[-1].parameters()).device
     device = target.device if device.type == "meta" else device
-    networks, key = knowledge_of(module).once(MTP, dict[Any, Any]), (device, target.dtype)
+    networks = knowledge_of(module).once(MTP, dict[Any, Any])
+    key = device, target.dtype
     if key not in networks:
         with loading("the MTP layers of", module.name_or_path):
             network = compat.MtpModel.from_pretrained(_declaring(module), device_map={"": device})
@@ -70,7 +71,7 @@ def _open(_: str, pairing: Pairing) -> MtpDrafter:
     return MtpDrafter(networks[key], pairing)
 
 
-KIND = Kind(
+KIND = DrafterKind(
     "the target's MTP layers",
     lambda value: isinstance(value, str) and value == MTP,
     _check,

@@ -8,7 +8,7 @@ from hf_hybrid_spec.policy.native import structs
 RANKED = np.dtype(structs.Ranked)
 
 
-class Plan(structs.Plan):
+class SlotPlan(structs.Plan):
     """Each row's `width` likeliest nodes, and how many of them the next pass verifies.
 
     `tokens` is what that pass is expected to emit over all rows, and `time` its cost.
@@ -16,7 +16,8 @@ class Plan(structs.Plan):
 
     def __init__(self, target: TargetInfo, max_rows: int, width: int) -> None:
         super().__init__(padding=target.padding, width=width, lockstep=target.lockstep)
-        self._cost, self._sizes = target.cost, np.arange(1, max_rows * (width + 1) + 2)
+        self._cost = target.cost
+        self._sizes = np.arange(1, max_rows * (width + 1) + 2)
         self._times = np.empty(len(self._sizes))
         self.nodes = np.empty((max_rows, width), RANKED)
         self.lengths, self.counts = np.zeros((2, max_rows), np.int32)

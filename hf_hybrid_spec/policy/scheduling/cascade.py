@@ -12,8 +12,8 @@ import numpy as np
 from hf_hybrid_spec.policy.context import PolicyContext
 from hf_hybrid_spec.policy.draft import ROOT, SELF, Id
 from hf_hybrid_spec.policy.native.structs import Node
-from hf_hybrid_spec.policy.protocols import SelfDrafter
-from hf_hybrid_spec.policy.scheduling.tree import BY_SELF, MAX_WIDTH, DraftTree, Forest
+from hf_hybrid_spec.policy.protocols import CascadeDrafter
+from hf_hybrid_spec.policy.scheduling.tree import BY_SELF, MAX_WIDTH, DraftForest, DraftTree
 
 MAX_PASSES = 16  # in one step
 MAX_NODES = 16  # that one pass looks at, for each row
@@ -22,12 +22,12 @@ MIN_CHANCE = 0.02  # of a node that is worth a look
 
 def extend(
     context: PolicyContext,
-    forest: Forest,
+    forest: DraftForest,
     trees: dict[Id, DraftTree],
     spent: float,
     constrain: Callable[[], None],
 ) -> None:
-    """For as long as another pass is expected to pay.
+    """Extend the trees with passes of the copy, for as long as another is expected to pay.
 
     `spent` is the step's drafting time so far. `constrain` applies the rows' grammars.
     """
@@ -52,7 +52,7 @@ def extend(
 
 
 def _next_pass(
-    context: PolicyContext, drafter: SelfDrafter, trees: dict[Id, DraftTree]
+    context: PolicyContext, drafter: CascadeDrafter, trees: dict[Id, DraftTree]
 ) -> tuple[dict[Id, list[Node]], float]:
     """The nodes of all rows that give the most progress for the time, and that time.
 
@@ -61,7 +61,7 @@ def _next_pass(
     unseen = [(id, node) for id, tree in trees.items() for node in _unseen(tree)]
     if not unseen:
         return {}, 0.0
-    unseen.sort(key=lambda item: -item[1].path_probability)  # which keeps parents first
+    unseen.sort(key=lambda pair: -pair[1].path_probability)  # which keeps parents first
     progress = np.cumsum([node.path_probability for _, node in unseen])
     times = drafter.times(context.target.cost, np.arange(1, len(unseen) + 1))
     count = int(np.argmax(progress / times)) + 1

@@ -8,9 +8,9 @@ from hf_hybrid_spec.policy.draft import RECYCLED, ROOT, Draft, Id, Outcome
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.protocols import Drafter, Policy, SmallModel
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling import cascade
+from hf_hybrid_spec.policy.scheduling import cascade, revision
 from hf_hybrid_spec.policy.scheduling.constraints import Constraints
-from hf_hybrid_spec.policy.scheduling.tree import DraftTree, Forest, RowState
+from hf_hybrid_spec.policy.scheduling.tree import DraftForest, DraftTree, RowState
 
 DRAFTER_PASSES = 12  # the most in one step
 DRAFTER_NEW_NODES = 8  # the most that one of those looks at for the first time, per row
@@ -27,8 +27,9 @@ class Goodput(Policy):
         super().__init__()
         self._context, self._config, self._target = context, context.config, context.target
         self._states: dict[Id, RowState] = {}
-        self._forest: Forest | None = None
+        self._forest: DraftForest | None = None
         self._trees: dict[Id, DraftTree] = {}
+        self._is_revised = False  # whether the reviser has run on these trees
 
     def add(self, request: Request) -> None:
         super().add(request)
@@ -41,10 +42,11 @@ class Goodput(Policy):
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         self._trees = {}
+        self._is_revised = False
         if not max_depth:
             return {}
         if self._forest is None or self._forest.max_rows < len(max_depth):
-            self._forest = Forest(self._context, len(self.requests))
+            self._forest = DraftForest(self._context, len(self.requests))
         forest = self._forest
         trees = forest.plant([(self._states[id], depth) for id, depth in max_depth.items()])
         self._trees = dict(zip(max_depth, trees, strict=True))
@@ -54,6 +56,10 @@ class Goodput(Policy):
         spent = 0.0
         if self._context.drafter is not None:
             spent = self._consult(self._context.drafter, forest)
+            if self._context.reviser is not None:
+                self._is_revised = revision.revise(
+                    self._context, forest, self._trees, spent, self._price
+                )
             constraints.apply()
         if self._context.self_drafter is not None:
             cascade.extend(self._context, forest, self._trees, spent, constraints.apply)
@@ -67,14 +73,15 @@ class Goodput(Policy):
         for id, outcome in outcomes.items():
             if (tree := self._trees.pop(id, None)) is not None:
                 tree.learn(outcome.tokens)
-                if self._context.reviser is not None:
-                    self._context.reviser.learn(id, tree, outcome.tokens)
+                if self._is_revised:
+                    revision.learn(self._context, tree, outcome.tokens)
             self.requests[id].learn(outcome, RECYCLED in self._config.sources)
 
-    def _consult(self, drafter: Drafter, forest: Forest) -> float:
+    def _consult(self, drafter: Drafter, forest: DraftForest) -> float:
         """Run the draft model over the plan while another pass should pay. Returns the time."""
-        gate, max_depth, spent = self._context.state.drafter_gate, drafter.max_depth(), 0.0
-        plan, trees = forest.plan, self._trees
+        gate, plan = self._context.state.drafter_gate, forest.plan
+        max_depth = drafter.max_depth()
+        spent = 0.0
         for turn in range(DRAFTER_PASSES if max_depth else 0):
             asked, miss = self._unseen(drafter, max_depth)
             drafts = {id: draft for id, (draft, _) in asked.items()}
@@ -84,30 +91,33 @@ class Goodput(Policy):
             if miss <= 0 or (seconds and not gate.pays(turn, miss, rate * seconds)):
                 break
             self._merge(drafter, forest, asked)
-            while drafter.blockwise and (rest := self._unseen(drafter, max_depth))[1] > 0:
-                self._merge(drafter, forest, rest[0])
+            while drafter.blockwise:  # its one pass has told of every depth
+                deeper, deeper_miss = self._unseen(drafter, max_depth)
+                if not deeper_miss > 0:
+                    break
+                self._merge(drafter, forest, deeper)
             spent += seconds
             gate.observe(turn, miss, plan.tokens - tokens - rate * (plan.time - time))
-        reviser = self._context.reviser
-        if reviser is not None and any(tree.root.evaluated for tree in trees.values()):
-            reviser.revise(self._context, forest, trees, spent, self._price)
         return spent
 
     def _unseen(self, drafter: Drafter, max_depth: int) -> tuple[Queries, float]:
         """What to ask the draft model now, and the chance that the target leaves a tree there."""
         trees = self._trees
-        asked = {id: own.draft(_worth_asking(own, drafter, max_depth)) for id, own in trees.items()}
+        asked = {
+            id: tree.draft(_worth_asking(tree, drafter, max_depth)) for id, tree in trees.items()
+        }
         miss = sum(
             trees[id].miss_probability(n for n in (trees[id].root, *nodes) if not n.evaluated)
             for id, (_, nodes) in asked.items()
         )
         return asked, miss
 
-    def _merge(self, drafter: Drafter, forest: Forest, asked: Queries) -> None:
+    def _merge(self, drafter: Drafter, forest: DraftForest, asked: Queries) -> None:
         tops = drafter.evaluate({id: draft for id, (draft, _) in asked.items()})
         for id, (_, nodes) in asked.items():
             tree = self._trees[id]
-            tree.merge((n, tops[id][i]) for i, n in enumerate([tree.root, *nodes], ROOT))
+            views = enumerate([tree.root, *nodes], ROOT)
+            tree.merge((node, tops[id][index]) for index, node in views)
         forest.grow()
 
     def _price(self, model: SmallModel, drafts: dict[Id, Draft]) -> float:
