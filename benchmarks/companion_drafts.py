@@ -14,7 +14,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from transformers import AutoModelForCausalLM
 
-from hf_hybrid_spec.backends.plan import Needs
+from hf_hybrid_spec.backends.needs import Needs
 from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.drafters.companion.model import ModelCompanion
 from hf_hybrid_spec.drafters.companion.table import AgreementTable

@@ -21,7 +21,7 @@ from hf_hybrid_spec.backends.cpu import quantized
 from hf_hybrid_spec.backends.cpu.cache import SequenceKV
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.backends.cpu.feed import Feed
-from hf_hybrid_spec.backends.cpu.kernels.structs import Kind
+from hf_hybrid_spec.backends.cpu.kernels.structs import OpKind
 from hf_hybrid_spec.target.model import sparsity_of
 
 SIDE = 1536  # of the matrices that measure the arithmetic rate
@@ -53,7 +53,7 @@ def main() -> None:
         raise SystemExit(f"The fused decoder steps aside: {decoder}")
     sparsity, ops = sparsity_of(model), decoder.weights.ops()
     # The weights that one token is multiplied by; of a mixture, those of its own experts.
-    products = (op for op in ops if op.kind in (Kind.MATMUL, Kind.EXPERTS))
+    products = (op for op in ops if op.kind in (OpKind.MATMUL, OpKind.EXPERTS))
     total, head = sum(op.out.width * op.matrix.columns for op in products), ops[-1].matrix.size
     size = total * model.dtype.itemsize
     cache, square = decoder.new_cache(), torch.randn(SIDE, SIDE)

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from hf_hybrid_spec.backends.plan import Plan
+from hf_hybrid_spec.backends import table
 from hf_hybrid_spec.policy.cost import MeasuredCost
 from hf_hybrid_spec.policy.scheduling import throttle
 from hf_hybrid_spec.runners import reuse
@@ -27,13 +27,16 @@ def steady_clock(request, monkeypatch):
     observe = MeasuredCost.observe
     if request.path.parent.name != "policy":
         monkeypatch.setattr(reuse, "MAX_OVERHEAD", math.inf)
-        monkeypatch.setattr(MeasuredCost, "observe", lambda own, n, _: observe(own, n, 1 + n / 50))
+        monkeypatch.setattr(
+            MeasuredCost, "observe", lambda cost, n, _: observe(cost, n, 1 + n / 50)
+        )
 
 
 @pytest.fixture
 def own_forward(monkeypatch):
     """As on a GPU: Llama-shaped models too run their own forward."""
-    monkeypatch.setattr(Plan, "_fused_decoder", lambda _: None)
+    others = [backend for backend in table.BACKENDS if backend.name != "fused"]
+    monkeypatch.setattr(table, "BACKENDS", others)
 
 
 @pytest.fixture(params=["fused", "own forward"])

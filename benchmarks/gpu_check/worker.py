@@ -14,7 +14,8 @@ from transformers import CompileConfig, StaticCache
 
 from benchmarks.gpu_check.scripted import EIGHT_B, ROWS, TINY, Scripted
 from hf_hybrid_spec import HybridCandidateGenerator
-from hf_hybrid_spec.backends.plan import Needs, plan
+from hf_hybrid_spec.backends.needs import Needs
+from hf_hybrid_spec.backends.table import choose_backend
 from hf_hybrid_spec.data.traces import Trace, read_traces
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.hf.plain import until_eos
@@ -92,7 +93,7 @@ class _Bench:
         """
         every = self._traces
         if rehearses:
-            every = [replace(own, prompt_ids=own.prompt_ids[5:]) for own in reversed(every)]
+            every = [replace(trace, prompt_ids=trace.prompt_ids[5:]) for trace in reversed(every)]
         result, model = Result(), self._model
         generator = HybridCandidateGenerator(fast_linear=not self._tiny, prefix_cache=False)
         options = self._options(method, rows, generator)
@@ -136,7 +137,8 @@ class _Bench:
         self._model.script(traces)
         call = self._model.get_compiled_call(self._config) if compiled else None
         with ExitStack() as stack:
-            runner = plan(self._model, Needs(batch=rows > 1, compiled=call), stack).new_runner()
+            backend = choose_backend(self._model, Needs(batch=rows > 1, compiled=call), stack)
+            runner = backend.new_runner()
             runner.prefill({id: trace.prompt_ids for id, trace in enumerate(traces)})
             for width in (width for width in WIDTHS if rows * width <= _MOST_TOKENS):
                 feeds, times = dict.fromkeys(range(rows), Draft.chain([100] * width)), []

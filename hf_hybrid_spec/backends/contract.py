@@ -39,18 +39,21 @@ class Runner(Verifier, Protocol):
     If the model has a `tap`, each `Forward` also has the hidden states that this names.
     """
 
-    # Whether the rows share one padded cache. They then keep equally many tokens, join only when
-    # none is left, and have no snapshots.
+    # Whether the rows share one padded cache. They then keep equally many tokens, and join only
+    # when none is left.
     lockstep: bool = False
 
     def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, Any] | None = None) -> Forward:
         """Add rows, or go on with the prompts of rows that it has.
 
-        `past` holds, for some new rows, the `Prefix` of their first tokens.
+        `past` holds, for some new rows, the `Prefix` of their first tokens. This is needed only
+        where the backend's `reads_prompts` can be true.
         """
+        raise NotImplementedError
 
     def snapshot(self, id: Id) -> Any:
-        """A row's `Prefix`, for the prefix cache."""
+        """A row's `Prefix`, for the prefix cache. Rows in lockstep are not asked for one."""
+        raise NotImplementedError
 
     @contextmanager
     def aside(self, id: Id) -> Iterator["Runner"]:
@@ -137,7 +140,7 @@ class Backend:
 
     @property
     def reads_prompts(self) -> bool:
-        """Whether the runner prefills the prompts. If not, the model does, and the runner adopts."""
+        """Whether the runner prefills the prompts, and does not adopt the model's own prefill."""
         return self.use.is_text
 
     @property

@@ -54,7 +54,7 @@ class ModelUse:
         self.verdicts = Verdicts(model, self.structure, self.is_batch)
 
     def passes_probe(self, trial: probe.Trial) -> bool:
-        """Remote code is probed at the call's length, since a short text cannot vouch for a mask."""
+        """Remote code is probed at the call's length, as a short text cannot vouch for a mask."""
         if self.max_columns == math.inf:
             return self.verdicts.passes(trial)
         longest = int(min(self.columns, self.max_columns))

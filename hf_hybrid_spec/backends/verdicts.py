@@ -9,7 +9,7 @@ from hf_hybrid_spec.target.model import CausalLM
 
 
 class Verdicts:
-    """A probe runs on a twin of the `CausalLM`, so that its passes are not counted as the call's."""
+    """A probe runs on a twin of the `CausalLM`, so its passes are not counted as the call's."""
 
     def __init__(self, model: CausalLM, structure: Structure, is_batch: bool) -> None:
         self._model, self._structure, self._is_batch = model, structure, is_batch

@@ -99,7 +99,7 @@ def _assisted(assistant: Any, tokenizer: Any) -> Method:
 
 def _always_judged(context: PolicyContext) -> Policy:
     """A policy that always asks the companion, to show what that does where it does not pay."""
-    return Goodput(replace(context, state=replace(context.state, companion_gate=None)))
+    return Goodput(replace(context, state=replace(context.state, reviser_gate=None)))
 
 
 def _ours(name: str, assistant: Any, companion: Any, options: dict[str, Any]) -> Method:

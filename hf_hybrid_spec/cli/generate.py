@@ -14,8 +14,8 @@ from hf_hybrid_spec.data.batches import decoding
 from hf_hybrid_spec.data.lines import MAX_RAW_ROW, read_pieces
 from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.data.schemas import response_schema
-from hf_hybrid_spec.hf.constraint import answer_rule, grammar_of_rule, json_rule
 from hf_hybrid_spec.hf.arguments import Arguments
+from hf_hybrid_spec.hf.constraint import answer_rule, grammar_of_rule, json_rule
 from hf_hybrid_spec.hf.errors import blaming
 from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.target.loading import load_tokenizer

@@ -28,7 +28,7 @@ class Pairing:
     stack: ExitStack
     prefixes: PrefixCache | None = None
     tokenizer: Any = None  # the target's, if it is known
-    own_tokenizer: Any = None  # the drafter's, if the call gave it
+    draft_tokenizer: Any = None  # the drafter's, if the call gave it
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def _tokenizers(model: Any, pairing: Pairing) -> tuple[Any, Any] | None:
     """The tokenizers of the target and of the draft model, if both are known."""
     if pairing.tokenizer is None:
         return None
-    draft_tokenizer = pairing.own_tokenizer
+    draft_tokenizer = pairing.draft_tokenizer
     if draft_tokenizer is None:
         draft_tokenizer = find_tokenizer(model.name_or_path)
     return None if draft_tokenizer is None else (pairing.tokenizer, draft_tokenizer)

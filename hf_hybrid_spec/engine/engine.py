@@ -114,7 +114,7 @@ class Engine:
         return self._passes >= (_OVERTAKING_PASSES if is_overtaken else 1)
 
     def _prefill(self, group: RowGroup | None) -> None:
-        """Run whole prompts, or one chunk of a long one. A prompt that ends gets its first token."""
+        """Run whole prompts or a chunk of a long one. A prompt that ends gets its first token."""
         if prompts := self._whole_prompts():
             forward: Forward | None = self._target.prefill(prompts)
         else:

@@ -39,7 +39,7 @@ class KeyedNoise:
         return struct.unpack("<2i", digest)
 
     def at(self, position: int, like: Tensor) -> Tensor:
-        """The noise [vocab] for a position. It is kept until the token at that position is drawn."""
+        """The noise [vocab] for a position. It is kept until that token is drawn."""
         if position not in self._drawn:
             first, second = self.key(position)
             self._drawn[position] = gumbel(first, second, like)

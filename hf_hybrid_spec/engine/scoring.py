@@ -124,7 +124,9 @@ class _Texts:
             prompt_end, output_end = sampler.prompt.shape[1], length - len(path)
             output_shift = starts[len(rows) + row] - prompt_end
             path_shift = starts[2 * len(rows) + place] - output_end
-            table.append((prompt_end, output_end, length - 1, starts[row], output_shift, path_shift))
+            table.append(
+                (prompt_end, output_end, length - 1, starts[row], output_shift, path_shift)
+            )
         device = self._prompts[0].device
         self._columns = max(lengths)
         self._table = Upload(table, device)

@@ -14,7 +14,7 @@ class RequestError(ValueError):
 
 @contextmanager
 def blaming(name: str | None) -> Iterator[None]:
-    """Turn the errors of code that reads a field, which may hold anything, into a `RequestError`."""
+    """Code that reads a field may fail in any way. In here, that becomes a `RequestError`."""
     try:
         yield
     except RequestError:

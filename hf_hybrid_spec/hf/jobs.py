@@ -115,7 +115,9 @@ class JobMaker:
             changes["cache_implementation"] = "dynamic"
         # generate() prepares the call, and then runs `custom_generate` in place of its own loop.
         with context.bypassed():
-            return self.model.generate(**call | changes, custom_generate=partial(self._collect, job))
+            return self.model.generate(
+                **call | changes, custom_generate=partial(self._collect, job)
+            )
 
     def _collect(
         self,

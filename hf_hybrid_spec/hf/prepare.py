@@ -180,7 +180,9 @@ def jobs_of(
             shared,
             tokens=[0 if token in marks else token for token in tokens] if marks else tokens,
             ids=prompts.ids[row : row + 1],
-            sampling=SamplingConfig(bool(prompts.config.do_sample), row_processors, stateless, stage_of),
+            sampling=SamplingConfig(
+                bool(prompts.config.do_sample), row_processors, stateless, stage_of
+            ),
             stream=row,
             prediction=[*shared.prediction, *filter(None, sources[row : row + 1])],
             grammar=grammar,

@@ -75,7 +75,7 @@ class TargetState:
     self_gate: DrafterGate = field(default_factory=lambda: DrafterGate(SELF_PRIOR_GAIN))
     ledgers: dict[int, Ledger] = field(default_factory=dict)  # by the batch size's bit length
     # This gates the reviser. With None, it always runs.
-    companion_gate: DrafterGate | None = field(
+    reviser_gate: DrafterGate | None = field(
         default_factory=lambda: DrafterGate(REVISER_PRIOR_GAIN)
     )
     saved_as: dict[str, str] = field(default_factory=dict)  # its entries in a `state_dir`, by kind

@@ -48,7 +48,7 @@ class Request:
 
     def index_text(self) -> None:
         """Index the text so far, which the first draft would otherwise have to."""
-        self._own_index()
+        self._updated_index()
 
     def matches(self, limit: int) -> tuple[list[Match], list[Match]]:
         """Matches in this request's own text, and in earlier outputs."""

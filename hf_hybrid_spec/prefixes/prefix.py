@@ -42,7 +42,7 @@ class Prefix(Protocol):
 
     @property
     def forgets(self) -> bool:
-        """Whether a sliding window or a recurrent layer keeps it from resuming at earlier tokens."""
+        """Whether a window or a recurrent layer keeps it from resuming at earlier tokens."""
 
     def span(self, start: int, forgets: bool) -> Span:
         """Its tokens from `start` on. With `forgets`, this leaves out what a checkpoint holds."""

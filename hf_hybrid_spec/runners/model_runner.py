@@ -83,7 +83,9 @@ class ModelRunner:
         return forward
 
     def prefill_in_chunks(self, id: Id, prompt: list[int], size: int) -> Iterator[Forward | None]:
-        make_room(self._model.device, self._model.bytes_needed({id: prompt}, self._use.needs.budget))
+        make_room(
+            self._model.device, self._model.bytes_needed({id: prompt}, self._use.needs.budget)
+        )
         forward = yield from prefill_chunks(self._runner, self._reuse, id, prompt, size)
         self._texts[id] = _Text(prompt)
         yield forward

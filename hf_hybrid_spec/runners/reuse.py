@@ -84,7 +84,7 @@ class PrefixReuse:
         return True
 
     def leaders(self, prompts: dict[Id, list[int]]) -> dict[Id, list[int]]:
-        """Of sorted prompts, those that go first, each with the places where the others leave it."""
+        """Of sorted prompts, those that go first, each with the places where others leave it."""
         assert self._owner is not None
         branches, leader_key = dict[Id, list[int]](), list[int]()
         leader = next(iter(prompts))
@@ -195,7 +195,9 @@ class PrefixReuse:
 
         key = self._key(id, tokens)
         try:
-            self._cache.write(row.owner, key, snapshot, self._model.device, is_checkpoint, row.known)
+            self._cache.write(
+                row.owner, key, snapshot, self._model.device, is_checkpoint, row.known
+            )
             if self._disk is not None:
                 self._disk.save(key)
         except Exception as error:
@@ -235,7 +237,9 @@ class PrefixReuse:
         # An accelerator runs a prompt faster than a disk can be read.
         if use.needs.state_dir is not None and self._model.device.type == "cpu":
             identity = use.lasting_identity, settings[-1]
-            self._disk = DiskPrefixes(use.needs.state_dir, self._cache, lease, self._owner, identity)
+            self._disk = DiskPrefixes(
+                use.needs.state_dir, self._cache, lease, self._owner, identity
+            )
 
     def _longest_prefix(self, key: list[int], checked: int) -> Found | None:
         offers = [self._cache.read(owner, key, checked) for owner in self._readable]

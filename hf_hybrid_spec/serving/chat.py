@@ -9,17 +9,17 @@ from hf_hybrid_spec.hf.constraint import grammar_of_rule
 from hf_hybrid_spec.hf.errors import RequestError
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.fields import (
-    Budget,
     Body,
+    Budget,
     Json,
     Messages,
     TopLogprobs,
     effort_options,
 )
+from hf_hybrid_spec.serving.logprobs import Logprob
 from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
 from hf_hybrid_spec.serving.prompts import Conversation, ServedPrompt, checked, encode_conversation
 from hf_hybrid_spec.serving.prompts import encode_text as encode
-from hf_hybrid_spec.serving.logprobs import Logprob
 from hf_hybrid_spec.serving.reply import Block, Event, Reply
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.tools import openai_tools

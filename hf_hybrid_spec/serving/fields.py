@@ -10,11 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from hf_hybrid_spec.data.prompts import prediction_texts
 from hf_hybrid_spec.data.schemas import response_schema
-from hf_hybrid_spec.hf.constraint import answer_rule
-from hf_hybrid_spec.hf.prediction import encode
 from hf_hybrid_spec.hf.arguments import WARPERS, Arguments, sampling_settings
+from hf_hybrid_spec.hf.constraint import answer_rule
 from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.hf.jobs import JobMaker
+from hf_hybrid_spec.hf.prediction import encode
 from hf_hybrid_spec.hf.text import AnswerText, StopTexts
 from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.serving import extensions, limits

@@ -7,7 +7,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from hf_hybrid_spec.hf.errors import blaming
-from hf_hybrid_spec.serving.fields import Budget, Body, Json, Messages, Stops
+from hf_hybrid_spec.serving.fields import Body, Budget, Json, Messages, Stops
 from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
 from hf_hybrid_spec.serving.prompts import Conversation, ServedPrompt, encode_conversation
 from hf_hybrid_spec.serving.reply import Block, Event, Reply

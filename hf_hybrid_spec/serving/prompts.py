@@ -97,7 +97,9 @@ def _encode(served: Served, given: Conversation, name: str) -> ServedPrompt:
         new_parser = partial(TemplateParser, *own)
     if is_enforced:
         grammar = grammar_for(tools, given.answer_rule, reasoning, partial(_special_token, served))
-    return ServedPrompt(ids, new_parser, grammar, most_calls=None if tools.parallel else 1, unread=unread)
+    return ServedPrompt(
+        ids, new_parser, grammar, most_calls=None if tools.parallel else 1, unread=unread
+    )
 
 
 def _arranged(

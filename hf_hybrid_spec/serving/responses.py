@@ -7,8 +7,8 @@ from pydantic import Field
 
 from hf_hybrid_spec.hf.errors import blaming
 from hf_hybrid_spec.serving.fields import (
-    Budget,
     Body,
+    Budget,
     Json,
     Messages,
     TopLogprobs,

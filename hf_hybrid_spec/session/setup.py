@@ -94,7 +94,7 @@ class Setup:
         pairing = Pairing(ASSISTANT, target, needs, stack, self.prefixes, tokenizer)
         try:
             opened = [
-                open_drafter(drafter, replace(pairing, own_tokenizer=self.assistant_tokenizer))
+                open_drafter(drafter, replace(pairing, draft_tokenizer=self.assistant_tokenizer))
             ]
         except Refusal as reason:
             warn(f"`{ASSISTANT}` is left out of this call: {reason}.")

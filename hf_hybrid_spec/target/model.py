@@ -50,7 +50,9 @@ def sparsity_of(module: Any) -> Sparsity:
     config = module.config.get_text_config(decoder=True)
     chosen = next(filter(None, (getattr(config, name, 0) for name in _CHOSEN_EXPERTS)), None)
     stacks = [
-        weight for name, weight in module.named_parameters() if weight.ndim == 3 and "expert" in name
+        weight
+        for name, weight in module.named_parameters()
+        if weight.ndim == 3 and "expert" in name
     ]
     if not (stacks and type(chosen) is int and chosen < len(stacks[0])):
         return DENSE

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.backends.plan import Needs, plan
+from hf_hybrid_spec.backends.needs import Needs
+from hf_hybrid_spec.backends.table import choose_backend
 from tests import tiny
 
 TREES = ["llama", "qwen3", "gpt2", "mistral", "gemma3_text", "mixtral"]
@@ -21,7 +22,7 @@ MODELS += [(name, "eager") for name in SLOT_POSITIONS]
 def test_the_probe_tells_trees_from_chains(name, attention, dtype, batch):
     model = tiny.build(name, attention).to(dtype)
     with torch.no_grad(), ExitStack() as stack:
-        assert plan(model, Needs(batch=batch), stack).trees == (name in TREES)
+        assert choose_backend(model, Needs(batch=batch), stack).takes_trees == (name in TREES)
 
 
 @pytest.mark.parametrize("lengths", [(3,), (11,), (9, 4, 13)])

@@ -10,7 +10,7 @@ from hf_hybrid_spec.bulk.answering import Answer, Answerer
 from hf_hybrid_spec.bulk.output import OutputFile
 from hf_hybrid_spec.cli import generate_file
 from hf_hybrid_spec.engine.engine import Engine
-from hf_hybrid_spec.runners.guard import ModelRunner
+from hf_hybrid_spec.runners.model_runner import ModelRunner
 from hf_hybrid_spec.storage.lock import locked
 from tests import tiny
 

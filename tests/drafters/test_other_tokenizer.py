@@ -65,7 +65,7 @@ def test_tokenizers_are_found_beside_the_models(model_folder, inputs, reversed_p
 
 
 @pytest.mark.parametrize("styles", [("bytes", "words"), ("words", "bytes")])
-def test_the_drafter_reads_the_text_as_its_own_tokenizer_spells_it(styles, monkeypatch):
+def test_the_drafter_reads_the_text_as_its_draft_tokenizer_spells_it(styles, monkeypatch):
     ours, theirs = trained(styles[0], 32), trained(styles[1], 48)
     model, ids = tiny.build(vocab_size=len(ours)), ours.encode(TEXT)
     drafter, run, read = tiny.build(vocab_size=len(theirs), seed=1), TranslatingDrafter.run, {}

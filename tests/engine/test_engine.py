@@ -7,14 +7,14 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from hf_hybrid_spec.backends.plan import plan
+from hf_hybrid_spec.backends.table import choose_backend
 from hf_hybrid_spec.engine.engine import Engine
 from hf_hybrid_spec.engine.sampler import Sampler, SamplingConfig
 from hf_hybrid_spec.engine.sequence import Sequence, Stopping
 from hf_hybrid_spec.engine.stats import Recorder
 from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.policy.context import TargetInfo
-from hf_hybrid_spec.runners.guard import ModelRunner
+from hf_hybrid_spec.runners.model_runner import ModelRunner
 from tests import tiny
 from tests.drafters.eagle3 import heads
 
@@ -50,13 +50,14 @@ def test_under_random_joins_leaves_and_cancellations(name, drafter, fast, seed):
     generator.history.warm([[*ids[0].tolist(), *out[: rng.randrange(30)]] for ids, out in cases])
     setup, recorder, waiting, running = setup_of(generator), Recorder(), list(enumerate(cases)), []
     with torch.no_grad(), ExitStack() as stack:
-        chosen = plan(model, setup.needs(batch=True), stack)
-        drafters = setup.open_drafters(chosen.model, stack, batch=True)
-        chosen.model.tap = drafters[0].tap if drafters else None
-        lockstep = not all(own.trees for own in [chosen, *drafters])
-        info = TargetInfo(chosen.cost, chosen.model.vocab_size, chosen.trees, lockstep)
+        backend = choose_backend(model, setup.needs(batch=True, pads=bool(seed % 2)), stack)
+        target = backend.use.model
+        drafters = setup.open_drafters(target, stack, batch=True)
+        target.tap = drafters[0].tap if drafters else None
+        lockstep = not (backend.takes_trees and all(drafter.trees for drafter in drafters))
+        info = TargetInfo(backend.cost, target.vocab_size, backend.takes_trees, lockstep)
         policy = setup.new_policy(info, setup.new_state(model), drafters, sample=False)
-        runner = ModelRunner(chosen, pads=bool(seed % 2))
+        runner = ModelRunner(backend)
         engine = Engine(runner, policy, recorder, drafters, lockstep)
         while waiting or running:
             while waiting and len(running) < 5 and rng.random() < 0.6:

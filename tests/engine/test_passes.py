@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from hf_hybrid_spec.backends.plan import Needs
+from hf_hybrid_spec.backends.needs import Needs
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
 from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.engine.logits import top_k

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from hf_hybrid_spec import HybridCandidateGenerator
-from hf_hybrid_spec.runners.guard import ModelRunner
+from hf_hybrid_spec.runners.model_runner import ModelRunner
 from tests import tiny
 
 

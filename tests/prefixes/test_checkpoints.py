@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers import GenerationConfig
 
-from hf_hybrid_spec.backends import plan, probe
+from hf_hybrid_spec.backends import probe, use
 from hf_hybrid_spec.prefixes.cache import LATEST_CHECKPOINTS
 from hf_hybrid_spec.runners.reuse import CHECKED_TOKENS, TAIL_TOKENS
 from tests import tiny
@@ -89,7 +89,7 @@ def test_old_checkpoints_give_way_to_new_ones():
 @both_runners
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
 def test_a_checkpoint_that_no_longer_holds_is_found_out(family, fast, monkeypatch):
-    monkeypatch.setattr(plan, "checksum", lambda *_: b"blind")
+    monkeypatch.setattr(use, "checksum", lambda *_: b"blind")
     model, generator = build(family, eos_token_id=None), new(fast_linear=fast)
     run(model, generator, SYSTEM)
     for weight in model.parameters():

@@ -11,8 +11,7 @@ import torch
 from transformers import GenerationConfig
 
 from hf_hybrid_spec import History, HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.backends import plan
-from hf_hybrid_spec.backends.cpu.kernels import native
+from hf_hybrid_spec.backends import use
 from hf_hybrid_spec.machine import memory
 from hf_hybrid_spec.prefixes import cache as prefix_cache
 from hf_hybrid_spec.runners.reuse import CHECKED_TOKENS, PrefixReuse
@@ -237,7 +236,7 @@ def test_a_setting_that_cannot_be_read_rules_out_reuse():
 def test_order_matters_to_the_checksum(distance, is_in_memory, monkeypatch):
     layer, checksum = torch.nn.Embedding(300_000, 2), identity.checksum
     if not is_in_memory:  # as on an accelerator
-        monkeypatch.setattr(native, "pin", lambda _: None)
+        monkeypatch.setattr(identity, "pin", lambda _: None)
     before = checksum(layer)
     layer.weight.data[[5, 5 + distance]] = layer.weight.data[[5 + distance, 5]]
     assert checksum(layer) != before
@@ -256,7 +255,7 @@ def test_the_checksum_of_a_large_model_sees_each_tensor(place):
 @pytest.mark.parametrize("name", ["llama", "bloom"])
 @both_runners
 def test_keys_that_no_longer_hold_are_found_by_running_the_last_again(name, fast, monkeypatch):
-    monkeypatch.setattr(plan, "checksum", lambda *_: b"blind")
+    monkeypatch.setattr(use, "checksum", lambda *_: b"blind")
     model, generator = tiny.build(name), new(fast_linear=fast)
     run(model, generator, TEXT[:40])
     for weight in model.parameters():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf_hybrid_spec.hf.requests import TaskMaker
+from hf_hybrid_spec.hf.jobs import JobMaker
 from tests.serving import harness, models
 
 
@@ -17,23 +17,22 @@ def script(monkeypatch):
 
     A grammar still has the last word. `script.prompts` are the texts that the model was given.
     """
-    make = TaskMaker.__call__
+    make = JobMaker.__call__
 
     def use(server, text):
         tokenizer = server.served.tokenizer
         tokens = [*tokenizer.encode(text), models.EOS]
 
-        def scripted(self, request, key=None):
+        def scripted(self, prompt, budget, arguments, **options):
             def prefer(ids, scores):
-                token = tokens[min(ids.shape[1] - len(request.ids), len(tokens) - 1)]
+                token = tokens[min(ids.shape[1] - len(prompt), len(tokens) - 1)]
                 return scores.index_fill(1, torch.tensor(token), 1e3)
 
-            use.prompts.append(tokenizer.decode(request.ids))
-            task = make(self, request, key)
-            task.processors.insert(0, prefer)
-            return task
+            use.prompts.append(tokenizer.decode(prompt))
+            arguments.processors.insert(0, prefer)
+            return make(self, prompt, budget, arguments, **options)
 
-        monkeypatch.setattr(TaskMaker, "__call__", scripted)
+        monkeypatch.setattr(JobMaker, "__call__", scripted)
 
     use.prompts = []
     return use

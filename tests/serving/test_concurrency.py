@@ -57,7 +57,7 @@ def test_a_hang_up_frees_the_row(server, monkeypatch, stream, length):
     connection.close()
     wait_until(lambda: running(server) == 0)
     gone.set()
-    wait_until(lambda: not server.worker._orders)
+    wait_until(lambda: not server.worker._deliveries)
     assert len(count) == 2
     assert text_of(server.chat("next")) == plain("next")
 
@@ -113,7 +113,7 @@ def test_a_soak(server):
 
     def left_over(round):
         [*ThreadPoolExecutor(16).map(client, range(16 * round, 16 * round + 16))]
-        wait_until(lambda: running(server) == 0 and not server.worker._orders)
+        wait_until(lambda: running(server) == 0 and not server.worker._deliveries)
         gc.collect()
         objects = gc.get_objects()
         assert sum(type(own) is Reply for own in objects) < 16

@@ -149,7 +149,7 @@ def test_the_models_name_and_unlisted_fields(server):
     assert [own.id for own in server.anthropic.models.list()] == [echoed]
     assert server.openai.models.retrieve(echoed).id == echoed
     assert server.raw("GET", "/v1/models/another")[0] == 404
-    reply = server.chat("hi", model=f"{echoed}@main", extra_body={"client_metadata": {"a": 1}})
+    reply = server.chat("hi", model=echoed, extra_body={"client_metadata": {"a": 1}})
     assert text_of(reply) == plain("hi")
 
 

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator
-from hf_hybrid_spec.backends import plan
+from hf_hybrid_spec.backends import use
 from hf_hybrid_spec.backends.cpu import quantized
 from hf_hybrid_spec.cli.main import main
 from hf_hybrid_spec.generator.generator import setup_of
@@ -124,13 +124,13 @@ def test_other_weights_settings_or_releases_get_no_keys(tmp_path, monkeypatch):
     for other in nudged, tiny.build(rms_norm_eps=1e-3):
         assert run(tmp_path, other).last_stats.reused_tokens == 0
     assert run(tmp_path).last_stats.reused_tokens == 96
-    monkeypatch.setattr(plan, "release", lambda: "next")
+    monkeypatch.setattr(use, "release", lambda: "next")
     later = run(tmp_path).last_stats
     assert later.reused_tokens == 0 and later.target_passes < 10  # the history is for any release
 
 
 def test_keys_that_prove_wrong_are_deleted(tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "checksum", lambda *_: b"blind")
+    monkeypatch.setattr(use, "checksum", lambda *_: b"blind")
     run(tmp_path)
     reused = [run(tmp_path, tiny.build(seed=1)).last_stats.reused_tokens for _ in range(3)]
     assert reused == [0, 0, 96]

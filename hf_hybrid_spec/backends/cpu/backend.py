@@ -77,7 +77,8 @@ class FusedBackend(Backend):
         if self._decoder.weights.is_quantized:
             return (
                 "this quantized model is computed in float32 on the CPU, so it gives the tokens of "
-                "its dequantized weights. Plain decoding rounds more, and often writes another text."
+                "its dequantized weights. Plain decoding rounds more, and often writes another "
+                "text."
             )
         return (
             "this 16-bit model is computed in float32 on the CPU, so it gives the tokens of "

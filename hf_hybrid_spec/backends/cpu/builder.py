@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hf_hybrid_spec.backends.cpu import formats, lora
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
-from hf_hybrid_spec.backends.cpu.kernels.structs import Kind, Matrix
+from hf_hybrid_spec.backends.cpu.kernels.structs import Matrix, OpKind
 from hf_hybrid_spec.backends.cpu.modules import Unsupported, active_child, child
 from hf_hybrid_spec.backends.cpu.pins import Pins
 from hf_hybrid_spec.backends.cpu.program import NOTHING, Buffer, Op
@@ -47,7 +47,7 @@ class Builder(Pins):
 
     def offer(self, name: Hashable, buffer: Buffer, is_lasting: bool = True) -> None:
         """Lets a drafter ask, by `name`, for what the buffer holds at this point of the pass."""
-        self.taps[name] = len(self.ops), Op(Kind.TAP, source=buffer, is_lasting=is_lasting)
+        self.taps[name] = len(self.ops), Op(OpKind.TAP, source=buffer, is_lasting=is_lasting)
 
     def constants(self, values: Tensor | None, *shape: int) -> Matrix:
         """A float32 copy of a few numbers, if there are any."""
@@ -70,14 +70,14 @@ class Builder(Pins):
         if module.max_norm is not None:
             raise Unsupported("the embedding has a max_norm")
         table = self.matrix(module.weight, None, module.weight.shape[1])
-        self.ops.append(Op(Kind.EMBED, Buffer(name, table.columns), NOTHING, table, (scale,)))
+        self.ops.append(Op(OpKind.EMBED, Buffer(name, table.columns), NOTHING, table, (scale,)))
         return self.ops[-1].out
 
     def multiply(
         self, matrix: Matrix, name: str, source: Buffer, sensitive: bool = False
     ) -> Buffer:
         out = Buffer(name, matrix.rows)
-        self.ops.append(Op(Kind.MATMUL, out, source, matrix, is_sensitive=sensitive))
+        self.ops.append(Op(OpKind.MATMUL, out, source, matrix, is_sensitive=sensitive))
         return out
 
     def linear(
@@ -115,23 +115,23 @@ class Builder(Pins):
         require(size > 0 and source.width % size == 0, "a norm")
         matrix = Matrix(0 if gains is None else self.address(gains, size), rows=1, columns=size)
         self.ops.append(
-            Op(Kind.NORM, source._replace(name=name), source, matrix, (epsilon, offset))
+            Op(OpKind.NORM, source._replace(name=name), source, matrix, (epsilon, offset))
         )
         return self.ops[-1].out
 
     def gate(self, out: Buffer, gates: Buffer, activation: int) -> Buffer:
         """out *= activation(gates), of which there may be one for the whole row."""
         require(gates.width in (1, out.width), "a gate")
-        self.ops.append(Op(Kind.GATE, out, gates, settings=(activation,)))
+        self.ops.append(Op(OpKind.GATE, out, gates, settings=(activation,)))
         return out
 
     def add(self, out: Buffer, source: Buffer, scale: float = 1.0) -> Buffer:
         require(out.width == source.width, "a block's output")
-        self.ops.append(Op(Kind.ADD, out, source, settings=(scale,)))
+        self.ops.append(Op(OpKind.ADD, out, source, settings=(scale,)))
         return out
 
     def scale(self, out: Buffer, scale: float) -> Buffer:
-        self.ops.append(Op(Kind.SCALE, out, settings=(scale,)))
+        self.ops.append(Op(OpKind.SCALE, out, settings=(scale,)))
         return out
 
     def gather(self, name: str, *pieces: tuple[Buffer, int, int, int]) -> Buffer:
@@ -145,14 +145,14 @@ class Builder(Pins):
         for index, (source, start, size, stride) in enumerate(pieces):
             require(0 <= start < start + size <= stride and not source.width % stride, "heads")
             settings = start, size, stride, sum(widths[:index])
-            self.ops.append(Op(Kind.GATHER, out, source, settings=settings))
+            self.ops.append(Op(OpKind.GATHER, out, source, settings=settings))
         return out
 
     def rope(self, heads: Buffer, size: int, table: Rotary) -> None:
         require(0 < table.width <= size and heads.width % size == 0, "rotary positions")
         if table not in self.rotaries:
             self.rotaries[table] = sum(earlier.width for earlier in self.rotaries)
-        self.ops.append(Op(Kind.ROPE, heads, settings=(self.rotaries[table], table.width, size)))
+        self.ops.append(Op(OpKind.ROPE, heads, settings=(self.rotaries[table], table.width, size)))
 
     def store(self, keys: Buffer, values: Buffer, size: int, window: int) -> Cached:
         heads = keys.width // size
@@ -161,7 +161,7 @@ class Builder(Pins):
         for source in keys, values:
             place = self.layout.allot(Shape(size, window - 1 if window else None), heads)
             self.layout.tensors.append(place)
-            self.ops.append(Op(Kind.STORE, source=source, settings=place, is_lasting=True))
+            self.ops.append(Op(OpKind.STORE, source=source, settings=place, is_lasting=True))
         return Cached(*self.layout.tensors[-2], size, window)
 
     def attend(self, queries: Buffer, cached: Cached, scale: float, sinks: Any = None) -> Buffer:
@@ -169,7 +169,7 @@ class Builder(Pins):
         heads = queries.width // cached.head_size
         out = queries._replace(name="attended")
         settings = *cached[:2], heads, *cached[2:], scale
-        self.ops.append(Op(Kind.ATTEND, out, queries, self.constants(sinks, heads), settings))
+        self.ops.append(Op(OpKind.ATTEND, out, queries, self.constants(sinks, heads), settings))
         return out
 
     def convolve(
@@ -186,8 +186,8 @@ class Builder(Pins):
         weights = self.constants(module.weight.data[:, 0].flip(1).T, taps, source.width)
         place = self.layout.allot(Shape(source.width, taps), 1)  # as many as Transformers keeps
         self.layout.recurrences[layer] = [place]
-        self.ops.append(Op(Kind.STORE, source=source, settings=place, is_lasting=True))
-        self.ops.append(Op(Kind.CONVOLVE, out, NOTHING, weights, (*place[:2], taps, activation)))
+        self.ops.append(Op(OpKind.STORE, source=source, settings=place, is_lasting=True))
+        self.ops.append(Op(OpKind.CONVOLVE, out, NOTHING, weights, (*place[:2], taps, activation)))
         return out
 
     def recur(self, net: Any, layer: int, projections: Buffer, gates: Buffer) -> Buffer:
@@ -205,6 +205,6 @@ class Builder(Pins):
         constants = self.constants(decays, 2, heads)
         settings = place.store, place.part, *sizes
         self.ops.append(
-            Op(Kind.RECUR, out, projections, constants, settings, side=gates, is_lasting=True)
+            Op(OpKind.RECUR, out, projections, constants, settings, side=gates, is_lasting=True)
         )
         return out

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hf_hybrid_spec.backends.cpu.kernels import native
 from hf_hybrid_spec.backends.cpu.store import Layout, Place, Store
-from hf_hybrid_spec.target.caches import KV, Recurrence, widened
+from hf_hybrid_spec.target.caches import widened
+from hf_hybrid_spec.target.kv import KV, Recurrence
 
 
 class SequenceKV:

@@ -13,7 +13,7 @@ from hf_hybrid_spec.backends.cpu.cache import SequenceKV
 from hf_hybrid_spec.backends.cpu.feed import Feed, FeedTree, chunks
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
 from hf_hybrid_spec.backends.cpu.modules import Unsupported
-from hf_hybrid_spec.backends.cpu.program import Program, assemble
+from hf_hybrid_spec.backends.cpu.program import AssembledProgram, assemble
 from hf_hybrid_spec.backends.cpu.reference import float32_logits, reads_quantized_layers
 from hf_hybrid_spec.backends.cpu.weights import Weights
 from hf_hybrid_spec.backends.cpu.wide import run_routed
@@ -42,7 +42,7 @@ class FusedDecoder:
         self.library = library
         self.picks_routes = False  # whether wide matmuls may leave our kernel, if that is faster
         self._workspace = _Workspace()
-        self._programs: dict[tuple[Hashable, ...], Program] = {}  # by what they tap
+        self._programs: dict[tuple[Hashable, ...], AssembledProgram] = {}  # by what they tap
 
     @classmethod
     def of(cls, model: nn.Module, code: Provenance | None = None) -> "FusedDecoder | str":
@@ -97,7 +97,7 @@ class FusedDecoder:
         logits, hidden = self.run(self._programs[hidden_layers], feeds)
         return logits, hidden if hidden_layers else None
 
-    def run(self, program: Program, feeds: Sequence[Feed]) -> tuple[Tensor, Tensor]:
+    def run(self, program: AssembledProgram, feeds: Sequence[Feed]) -> tuple[Tensor, Tensor]:
         """Runs any program of this model's shape, and returns its logits and what it taps."""
         weights = self.weights
         if any(feed.cache.layout is not weights.layout for feed in feeds):
@@ -125,7 +125,7 @@ class FusedDecoder:
     def _describe(
         self,
         chunk: list[tuple[FeedTree, int, int]],
-        program: Program,
+        program: AssembledProgram,
         logits: Tensor,
         hidden: Tensor,
     ) -> tuple[structs.Pass, object]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from hf_hybrid_spec.backends.cpu.builder import Builder, require
 from hf_hybrid_spec.backends.cpu.kernels import structs
-from hf_hybrid_spec.backends.cpu.kernels.structs import Kind, Matrix
+from hf_hybrid_spec.backends.cpu.kernels.structs import Matrix, OpKind
 from hf_hybrid_spec.backends.cpu.modules import Unsupported
 from hf_hybrid_spec.backends.cpu.program import Buffer, Op
 from hf_hybrid_spec.target import compat
@@ -28,8 +28,8 @@ class Mixture:
         self._chosen = chosen
         self._routes = Buffer("routes", chosen * structs.CHOICE_FLOATS)
         constants = build.constants(factors, scores.width)
-        build.ops.append(Op(Kind.ROUTE, self._routes, scores, constants, (normalizes,)))
-        build.ops.append(Op(Kind.SORT, self._routes))
+        build.ops.append(Op(OpKind.ROUTE, self._routes, scores, constants, (normalizes,)))
+        build.ops.append(Op(OpKind.SORT, self._routes))
 
     def gated(self, experts: Any, source: Buffer, activation: int) -> Buffer:
         """Each expert is a gated MLP, whose first matrix has the gate's rows above the others."""
@@ -48,14 +48,14 @@ class Mixture:
         pairs = self._multiply(both, "experts' gates", source)
         hidden = Buffer("experts' hidden", pairs.width // 2)
         settings = experts.alpha, experts.limit
-        self._build.ops.append(Op(Kind.SWIGLU, hidden, pairs, settings=settings))
+        self._build.ops.append(Op(OpKind.SWIGLU, hidden, pairs, settings=settings))
         down = self._matrix(experts, "down_proj", both.rows // 2, structs.TRANSPOSED)
         return self._finish(down, hidden)
 
     def _finish(self, down: Matrix, hidden: Buffer) -> Buffer:
         outputs = self._multiply(down, "experts' outputs", hidden, is_sorted=True)
         out = Buffer("mixed", down.rows)
-        self._build.ops.append(Op(Kind.COMBINE, out, outputs, side=self._routes))
+        self._build.ops.append(Op(OpKind.COMBINE, out, outputs, side=self._routes))
         return out
 
     def _matrix(
@@ -82,5 +82,5 @@ class Mixture:
         self, matrix: Matrix, name: str, source: Buffer, is_sorted: bool = False
     ) -> Buffer:
         out = Buffer(name, self._chosen * matrix.rows)
-        self._build.ops.append(Op(Kind.EXPERTS, out, source, matrix, (is_sorted,), self._routes))
+        self._build.ops.append(Op(OpKind.EXPERTS, out, source, matrix, (is_sorted,), self._routes))
         return out

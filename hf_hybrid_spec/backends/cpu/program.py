@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from hf_hybrid_spec.backends.cpu.kernels import structs
-from hf_hybrid_spec.backends.cpu.kernels.structs import Kind, Matrix
+from hf_hybrid_spec.backends.cpu.kernels.structs import Matrix, OpKind
 
 
 class Buffer(NamedTuple):
@@ -18,13 +18,19 @@ class Buffer(NamedTuple):
 
 NOTHING = Buffer("", 0)
 LOGITS = "logits"  # the name of the one buffer that lies outside the workspace
-_IN_PLACE = Kind.ROPE, Kind.GATHER, Kind.GATE, Kind.ADD, Kind.SCALE  # they need what `out` holds
+_IN_PLACE = (
+    OpKind.ROPE,
+    OpKind.GATHER,
+    OpKind.GATE,
+    OpKind.ADD,
+    OpKind.SCALE,
+)  # they need what `out` holds
 
 
 class Op(NamedTuple):
     """One step of a pass. csrc/rows.h and csrc/library.c say what each kind does."""
 
-    kind: Kind
+    kind: OpKind
     out: Buffer = NOTHING
     source: Buffer = NOTHING
     matrix: Matrix = Matrix()
@@ -43,7 +49,7 @@ class Product(NamedTuple):
     out: tuple[int, int]
 
 
-class Program(structs.Program):
+class AssembledProgram(structs.Program):
     products: list[Product]
 
 
@@ -58,31 +64,31 @@ def _steps(ops: Sequence[Op]) -> Iterator[list[Op]]:
 
 def _matmul_input(op: Op) -> tuple[Buffer, int] | None:
     """A matmul's input and its type of matrix, which decides the packing. None for other ops."""
-    return (op.source, op.matrix.type) if op.kind is Kind.MATMUL else None
+    return (op.source, op.matrix.type) if op.kind is OpKind.MATMUL else None
 
 
 @functools.lru_cache(maxsize=16)  # every call reads the model again, and mostly finds it unchanged
-def assemble(ops: tuple[Op, ...], itemsize: int) -> Program:
+def assemble(ops: tuple[Op, ...], itemsize: int) -> AssembledProgram:
     """Lays out the buffers, and marks where threads must meet. A weight has `itemsize` bytes."""
     ops = tuple(_with_packing(_with_selection(ops), itemsize))
     places, buffer_floats = _lay_out(ops)
-    matmuls = [index for index, op in enumerate(ops) if op.kind is Kind.MATMUL]
+    matmuls = [index for index, op in enumerate(ops) if op.kind is OpKind.MATMUL]
     following = dict(zip(matmuls, [*matmuls[1:], matmuls[0]], strict=True))  # it is prefetched
     cut = _after_last_lasting(ops)
     table = []
     tap_floats = 0
     for index, op in enumerate(ops):
         settings = op.settings
-        if op.kind in (Kind.PACK, Kind.MATMUL):
+        if op.kind in (OpKind.PACK, OpKind.MATMUL):
             settings += (following.get(index, 0),)
-        elif op.kind is Kind.EXPERTS:
+        elif op.kind is OpKind.EXPERTS:
             settings += (structs.shift_of([op.matrix], itemsize),)
-        elif op.kind is Kind.TAP:
+        elif op.kind is OpKind.TAP:
             tap_floats += op.source.width
         waits = index > 0 and (index == cut or _must_wait(ops[index - 1], op))
         operands = *places[op.out], *places[op.source], *places[op.side], *op.matrix.fields
         table.append(structs.OPS[op.kind].pack(op.kind, waits, index >= cut, *operands, *settings))
-    program = Program(b"".join(table), len(ops), buffer_floats, tap_floats)
+    program = AssembledProgram(b"".join(table), len(ops), buffer_floats, tap_floats)
     program.products = _products(ops[:cut], places)
     return program
 
@@ -105,9 +111,9 @@ def _products(ops: Sequence[Op], places: dict[Buffer, tuple[int, int]]) -> list[
     products = []
     unpacked = NOTHING
     for index, op in enumerate(ops):
-        if op.kind is Kind.PACK:
+        if op.kind is OpKind.PACK:
             unpacked = op.source
-        elif op.kind is Kind.MATMUL and unpacked != NOTHING:
+        elif op.kind is OpKind.MATMUL and unpacked != NOTHING:
             if op.matrix.type == structs.FLOATS:
                 products.append(Product(index, op.matrix, places[unpacked], places[op.out]))
             if op.out == unpacked:  # it is overwritten, so only its packing is left
@@ -131,7 +137,7 @@ def _with_selection(ops: Sequence[Op]) -> list[Op]:
         for buffer in reads:
             names.setdefault(buffer, buffer._replace(name=f"selected {buffer.name}"))
         names.setdefault(op.out, op.out)
-    selection = [Op(Kind.SELECT, new, old) for old, new in names.items() if new != old]
+    selection = [Op(OpKind.SELECT, new, old) for old, new in names.items() if new != old]
     tail = (
         op._replace(out=names[op.out], source=names[op.source], side=names[op.side])
         for op in ops[cut:]
@@ -141,16 +147,16 @@ def _with_selection(ops: Sequence[Op]) -> list[Op]:
 
 def _with_packing(ops: Sequence[Op], itemsize: int) -> Iterator[Op]:
     """A matmul reads its input in an order of its own, so that is packed before it."""
-    widest = max(op.source.width for op in ops if op.kind is Kind.MATMUL)
+    widest = max(op.source.width for op in ops if op.kind is OpKind.MATMUL)
     packed = Buffer("packed", _padded(widest))
     for step in _steps(ops):
         first = step[0]
-        if first.kind is not Kind.MATMUL:
+        if first.kind is not OpKind.MATMUL:
             yield first
             continue
         shift = (structs.shift_of([op.matrix for op in step], itemsize),)
-        yield Op(Kind.PACK, packed, first.source, first.matrix, shift)
-        yield from (Op(Kind.MATMUL, op.out, packed, op.matrix, shift) for op in step)
+        yield Op(OpKind.PACK, packed, first.source, first.matrix, shift)
+        yield from (Op(OpKind.MATMUL, op.out, packed, op.matrix, shift) for op in step)
 
 
 def _must_wait(before: Op, op: Op) -> bool:
@@ -158,9 +164,9 @@ def _must_wait(before: Op, op: Op) -> bool:
 
     Row by row, each thread keeps its own tokens. Matmuls of one input are independent.
     """
-    if op.kind < Kind.MATMUL:
-        return before.kind >= Kind.MATMUL or op.kind is Kind.CONVOLVE  # it reads the ancestors
-    return not (before.kind is op.kind is Kind.MATMUL)
+    if op.kind < OpKind.MATMUL:
+        return before.kind >= OpKind.MATMUL or op.kind is OpKind.CONVOLVE  # it reads the ancestors
+    return not (before.kind is op.kind is OpKind.MATMUL)
 
 
 def _padded(width: int) -> int:

@@ -11,8 +11,8 @@ from torch import Tensor
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.backends.cpu.feed import Feed
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
-from hf_hybrid_spec.backends.cpu.kernels.structs import Kind, Matrix
-from hf_hybrid_spec.backends.cpu.program import LOGITS, Op, Program, assemble
+from hf_hybrid_spec.backends.cpu.kernels.structs import Matrix, OpKind
+from hf_hybrid_spec.backends.cpu.program import LOGITS, AssembledProgram, Op, assemble
 
 SAMPLE_TOKENS = 32  # of a text, whose activations show which columns matter
 _FLOOR = 0.5  # of the mean, added to each column's mean square, since the sample is small
@@ -55,7 +55,7 @@ class QuantizedCopy:
         """Whether the weights look as they did. A change that this misses can only cost speed."""
         return self._sample == _sample_of(decoder)
 
-    def program(self, decoder: FusedDecoder) -> Program:
+    def program(self, decoder: FusedDecoder) -> AssembledProgram:
         """The decoder's pass over this copy. The copy must be kept alive while that runs.
 
         The likeliest logits are then computed again from the exact output layer, which is cheap
@@ -64,7 +64,7 @@ class QuantizedCopy:
         ops = list(decoder.weights.ops())
         addresses = iter(self._addresses)
         head = _head_of(ops)
-        rescore = ops[head]._replace(kind=Kind.RESCORE)
+        rescore = ops[head]._replace(kind=OpKind.RESCORE)
         for index, op in enumerate(ops):
             if _is_rounded(op):
                 stride = decoder.library.int4_bytes(op.matrix.rows, op.matrix.columns)
@@ -89,7 +89,7 @@ def _head_of(ops: Sequence[Op]) -> int:
 
 
 def _is_rounded(op: Op) -> bool:
-    return op.kind in (Kind.MATMUL, Kind.EXPERTS) and not op.is_sensitive
+    return op.kind in (OpKind.MATMUL, OpKind.EXPERTS) and not op.is_sensitive
 
 
 def _matrices(decoder: FusedDecoder) -> list[Matrix]:
@@ -120,7 +120,7 @@ def _stretches(decoder: FusedDecoder, text: Sequence[int]) -> list[Tensor]:
     column = 0
     for op in decoder.weights.ops():
         if _is_rounded(op):
-            ops.append(Op(Kind.TAP, source=op.source, settings=(column,), is_lasting=True))
+            ops.append(Op(OpKind.TAP, source=op.source, settings=(column,), is_lasting=True))
             places.append((column, op.matrix.columns, op.source.width))
             column += op.source.width
         ops.append(op)

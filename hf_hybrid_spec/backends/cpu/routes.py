@@ -12,8 +12,8 @@ from ctypes import c_float, c_int, c_void_p
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.backends.cpu.kernels import gemm, native
 from hf_hybrid_spec.backends.autotune import Autotuner, Matmul
+from hf_hybrid_spec.backends.cpu.kernels import gemm, native
 
 MIN_TOKENS, MIN_WIDTH = 64, 512  # a smaller matmul cannot keep matrix units busy
 # How many times as fast as ours PyTorch's bfloat16 matmul is, by PyTorch's name for the feature.

@@ -38,7 +38,9 @@ class FusedRunner(RaggedRunner):
         passes = []
         hidden = {id: list[Tensor]() for id in prompts}
         for chunk in chunks(spans):
-            feeds = {id: self._prompt_feed(id, prompts[id], first, stop) for id, first, stop in chunk}
+            feeds = {
+                id: self._prompt_feed(id, prompts[id], first, stop) for id, first, stop in chunk
+            }
             forward = self._run(feeds)
             self.commit({id: list(range(stop - first)) for id, first, stop in chunk})
             for id, states in forward.hidden.items():

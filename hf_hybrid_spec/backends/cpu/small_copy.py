@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_hybrid_spec.backends.cpu import copy_keeper, quantized
 from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
-from hf_hybrid_spec.backends.cpu.program import Program
+from hf_hybrid_spec.backends.cpu.program import AssembledProgram
 from hf_hybrid_spec.backends.cpu.runner import FusedRunner
 from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.policy.cost import Cost
@@ -31,7 +31,7 @@ class FusedCopy:
         self.is_worthwhile = self._original_bytes >= copy_keeper.MIN_BYTES
         self.cost = cost if use.needs.measured else None
         self.advice: list[str] = []
-        self._program: tuple[int, Program] | None = None  # with the number of its copy
+        self._program: tuple[int, AssembledProgram] | None = None  # with the number of its copy
 
     @property
     def is_made(self) -> bool:

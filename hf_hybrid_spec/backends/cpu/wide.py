@@ -8,11 +8,11 @@ from torch import Tensor
 
 from hf_hybrid_spec.backends.cpu import routes
 from hf_hybrid_spec.backends.cpu.kernels import structs
-from hf_hybrid_spec.backends.cpu.program import Program
+from hf_hybrid_spec.backends.cpu.program import AssembledProgram
 
 
 def run_routed(
-    library: ctypes.CDLL, call: structs.Pass, program: Program, dtype: torch.dtype
+    library: ctypes.CDLL, call: structs.Pass, program: AssembledProgram, dtype: torch.dtype
 ) -> None:
     """Runs each wide matmul by its fastest route, and the operations between in the compiled loop.
 

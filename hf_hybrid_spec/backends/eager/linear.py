@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear as stock
 
-from hf_hybrid_spec.backends.cpu.kernels import gemm
 from hf_hybrid_spec.backends.autotune import Autotuner, Matmul
+from hf_hybrid_spec.backends.cpu.kernels import gemm
 from hf_hybrid_spec.target.patches import CALL, is_compiled, patched
 
 WIDTHS = (1, 4, 16, 32, 64, 256)  # passes up to each of these share one choice, and so do the rest

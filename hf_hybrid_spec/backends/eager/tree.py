@@ -134,7 +134,9 @@ class TreeRunner(RaggedRunner):
         width = self._begin(trees)
         # Whatever is made before the first `get` shares one upload.
         inputs = Upload(self._ids_and_positions(trees, width), model.device)
-        shift = Upload(self._shifts(trees[0], width), model.device) if self._scales_by_column else None
+        shift = (
+            Upload(self._shifts(trees[0], width), model.device) if self._scales_by_column else None
+        )
         masks = self.masks(trees)
         sent = inputs.get()
         if shift is not None:

@@ -47,7 +47,9 @@ def tree_trial(
     tree_pass = runner.forward(dict.fromkeys(prompts, tree))
     runner.commit({row: [0, 4][: 2 - row] for row in prompts})
     next_pass = runner.forward({row: Draft.chain(tokens[2 - row : 4]) for row in prompts})
-    steps = [[tree_pass.at(row, 0), tree_pass.at(row, 4), next_pass.at(row, row)] for row in prompts]
+    steps = [
+        [tree_pass.at(row, 0), tree_pass.at(row, 4), next_pass.at(row, row)] for row in prompts
+    ]
     return torch.stack([torch.stack(logits) for logits in steps])
 
 

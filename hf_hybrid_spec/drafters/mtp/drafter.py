@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.drafters.kind import Pairing, output_device
-from hf_hybrid_spec.drafters.mtp.layers import Nodes, Span, layers_of
+from hf_hybrid_spec.drafters.mtp.layers import MtpInput, Nodes, layers_of
 from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter
 from hf_hybrid_spec.policy.draft import Id, Path
 from hf_hybrid_spec.target import compat
@@ -38,13 +38,13 @@ class MtpDrafter(StateDrafter):
         states = self._features(states)[:-1]
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
             outputs[id] = {}
-            states = _shifted(layer.join(id, Span(states, text, len(text) - 1)), outputs, id)
+            states = _shifted(layer.join(id, MtpInput(states, text, len(text) - 1)), outputs, id)
 
     def catch_up(self, states: dict[Id, Tensor]) -> None:
         texts = {id: self.sequences[id].request.tokens for id in states}
         states = {id: self._features(row) for id, row in states.items()}
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
-            spans = {id: Span(row, texts[id], len(texts[id])) for id, row in states.items()}
+            spans = {id: MtpInput(row, texts[id], len(texts[id])) for id, row in states.items()}
             states = {id: _shifted(row, outputs, id) for id, row in layer.extend(spans).items()}
 
     def end(self, id: Id) -> None:

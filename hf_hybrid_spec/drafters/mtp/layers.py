@@ -19,7 +19,7 @@ Nodes = dict[Id, dict[Path, Tensor]]  # a state for each path, parents first
 
 
 @dataclass(frozen=True)
-class Span:
+class MtpInput:
     """A run of emitted tokens in a row's `text`, with the layer's input for each."""
 
     states: Tensor  # [tokens, width]: one for each of the tokens that come before `end`
@@ -45,14 +45,14 @@ class Layer:
         self._caches: dict[Id, Any] = {}
         self._inputs: Nodes = {}
 
-    def join(self, id: Id, span: Span) -> Tensor:
+    def join(self, id: Id, span: MtpInput) -> Tensor:
         self._caches[id] = MtpCache(config=self.network.config)
         return self.extend({id: span})[id]
 
     def leave(self, id: Id) -> None:
         del self._caches[id], self._inputs[id], self.ends[id]
 
-    def extend(self, spans: dict[Id, Span]) -> dict[Id, Tensor]:
+    def extend(self, spans: dict[Id, MtpInput]) -> dict[Id, Tensor]:
         """The outputs for emitted tokens, which stay in the cache."""
         outputs = {}
         for id, span in spans.items():
@@ -105,12 +105,16 @@ class AttentionLayer(Layer):
         self._window = window or 2**31
         self._drafted: dict[Id, dict[Path, int]] = {}  # their slots, after the emitted tokens'
 
-    def join(self, id: Id, span: Span) -> Tensor:
+    def join(self, id: Id, span: MtpInput) -> Tensor:
         """Start a row, under the network's own masks."""
         count = len(span.states)
         cache = _Recorder(config=self.network.config)
         # With no token, a blank one shows the cache's shape.
-        fed = span if count else Span(span.states.new_zeros(1, span.states.shape[1]), span.text, 1)
+        fed = (
+            span
+            if count
+            else MtpInput(span.states.new_zeros(1, span.states.shape[1]), span.text, 1)
+        )
         outputs = self.forward(fed.states[None], [fed.tokens], [fed.positions], cache)
         self._store.join(id, [tensor[0, :, :count] for tensor in cache.written])
         self.ends[id] = span.end
@@ -121,7 +125,7 @@ class AttentionLayer(Layer):
         self._store.leave(id)
         del self._drafted[id], self.ends[id]
 
-    def extend(self, spans: dict[Id, Span]) -> dict[Id, Tensor]:
+    def extend(self, spans: dict[Id, MtpInput]) -> dict[Id, Tensor]:
         store = self._store
         for id, span in spans.items():
             store.lengths[store.ids.index(id)] -= len(self._drafted[id])

@@ -19,7 +19,7 @@ def revise(
 
     `spent` is the step's seconds on drafting so far. `price` foresees those of a pass.
     """
-    reviser, gate, plan = context.reviser, context.state.companion_gate, forest.plan
+    reviser, gate, plan = context.reviser, context.state.reviser_gate, forest.plan
     assert reviser is not None
     if not any(tree.root.evaluated for tree in trees.values()):
         return False

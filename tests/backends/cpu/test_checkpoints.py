@@ -6,7 +6,7 @@ import transformers
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
-from hf_hybrid_spec.backends import plan
+from hf_hybrid_spec.backends import use
 from tests import tiny
 from tests.backends.cpu.test_formats import WIDE
 
@@ -74,7 +74,7 @@ def test_linear_layers_without_a_weight(inputs, name):
 
 
 def test_whatever_else_we_cannot_read_of_a_model_costs_only_speed(model, inputs, monkeypatch):
-    monkeypatch.setattr(plan, "structure_of", lambda module: module.no_such_thing)
+    monkeypatch.setattr(use, "structure_of", lambda module: module.no_such_thing)
     plain = model.generate(**inputs, max_new_tokens=9)
     with pytest.warns(FallbackWarning, match="could not be probed.*no_such_thing"):
         ours = model.generate(**inputs, max_new_tokens=9, assistant_model=tiny.primed(plain))

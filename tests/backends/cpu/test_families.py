@@ -11,7 +11,7 @@ from transformers.integrations import moe
 from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
 from hf_hybrid_spec.backends.cpu import feed, quantized
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
-from hf_hybrid_spec.backends.cpu.kernels.structs import Kind
+from hf_hybrid_spec.backends.cpu.kernels.structs import OpKind
 from hf_hybrid_spec.backends.cpu.program import Buffer, Op, assemble
 from hf_hybrid_spec.policy.cost import DENSE
 from hf_hybrid_spec.target.model import sparsity_of
@@ -58,7 +58,7 @@ def test_a_block_gives_its_modules_output(family, name):
         plain(model, tokens)
     expected = outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]
     ops = list(decoder.weights.ops((layer,)))
-    start = next(index for index, op in enumerate(ops) if op.kind is Kind.TAP)
+    start = next(index for index, op in enumerate(ops) if op.kind is OpKind.TAP)
     del ops[start]
     # A block's output is the first thing that is added or normalized under one of these names.
     ends = [
@@ -68,7 +68,7 @@ def test_a_block_gives_its_modules_output(family, name):
     ]
     end = ends[name.endswith("mlp")]
     source = Buffer(ops[end].source.name, model.config.hidden_size)
-    ops.insert(end, Op(Kind.TAP, source=source, settings=(0,), is_lasting=True))
+    ops.insert(end, Op(OpKind.TAP, source=source, settings=(0,), is_lasting=True))
     got = decoder.run(assemble(tuple(ops), 4), [chain(decoder.new_cache(), tokens)])[1]
     assert_close(got, expected.reshape(got.shape))
 
@@ -266,7 +266,7 @@ def test_the_scheduler_drafts_less_for_a_mixture(monkeypatch):
     monkeypatch.setattr("hf_hybrid_spec.policy.cost.MeasuredCost.observe", lambda *_: None)
     drafted = []
     for own in sparsity, DENSE:
-        monkeypatch.setattr("hf_hybrid_spec.backends.plan.sparsity_of", lambda _, own=own: own)
+        monkeypatch.setattr("hf_hybrid_spec.backends.use.sparsity_of", lambda _, own=own: own)
         generator = HybridCandidateGenerator()
         copy.deepcopy(model).generate(**inputs, max_new_tokens=40, candidate_generator=generator)
         drafted.append(generator.last_stats.drafted.total())

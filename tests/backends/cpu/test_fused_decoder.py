@@ -15,7 +15,8 @@ from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.backends.cpu.feed import Feed
 from hf_hybrid_spec.backends.cpu.kernels import native
 from hf_hybrid_spec.backends.eager import linear
-from hf_hybrid_spec.target.caches import KV, export_row, load_row, recurrence_of
+from hf_hybrid_spec.target.caches import export_row, load_row, recurrence_of
+from hf_hybrid_spec.target.kv import KV
 from tests import tiny
 from tests.backends.cpu.families import FAMILIES, VOCAB, build
 from tests.backends.cpu.kernels.machine import each_width, misaligned, threads  # noqa: F401

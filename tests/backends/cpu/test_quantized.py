@@ -5,7 +5,7 @@ import torch
 from hf_hybrid_spec.backends.cpu import quantized
 from hf_hybrid_spec.backends.cpu.feed import Feed
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
-from hf_hybrid_spec.backends.cpu.kernels.structs import Kind, Matrix
+from hf_hybrid_spec.backends.cpu.kernels.structs import Matrix, OpKind
 from hf_hybrid_spec.backends.cpu.program import LOGITS, Buffer, Op, assemble
 from tests.backends.cpu.families import FAMILIES, build
 from tests.backends.cpu.kernels.machine import each_width, threads  # noqa: F401
@@ -50,8 +50,8 @@ def multiplied(data, rows, x):
     decoder, inputs = fuse(build(vocab_size=rows)), Buffer("x", x.shape[1])
     matrix = Matrix(data.ctypes.data, 0, structs.INT4, rows, x.shape[1])
     ops = (
-        Op(Kind.EMBED, inputs, matrix=Matrix(x.data_ptr(), 0, 0, *x.shape), settings=(1.0,)),
-        Op(Kind.MATMUL, Buffer(LOGITS, rows), inputs, matrix),
+        Op(OpKind.EMBED, inputs, matrix=Matrix(x.data_ptr(), 0, 0, *x.shape), settings=(1.0,)),
+        Op(OpKind.MATMUL, Buffer(LOGITS, rows), inputs, matrix),
     )
     return decoder.run(assemble(ops, 4), [chain(decoder.new_cache(), list(range(len(x))))])[0]
 

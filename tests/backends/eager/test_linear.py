@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from hf_hybrid_spec.backends.cpu.kernels import gemm as kernel
 from hf_hybrid_spec.backends import autotune
+from hf_hybrid_spec.backends.cpu.kernels import gemm as kernel
 from hf_hybrid_spec.backends.eager import linear as fast_linear
 from tests import tiny
 

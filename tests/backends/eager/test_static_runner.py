@@ -13,7 +13,8 @@ from transformers import CompileConfig, GenerationConfig, StaticCache
 from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
 from hf_hybrid_spec.backends.eager import static as static_runner
 from hf_hybrid_spec.backends.eager.kv_cache import StaticKVCache
-from hf_hybrid_spec.backends.plan import Needs, plan
+from hf_hybrid_spec.backends.needs import Needs
+from hf_hybrid_spec.backends.table import choose_backend
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.target.taps import HiddenStateTap
@@ -175,14 +176,14 @@ def test_what_a_drafter_hears_of_a_compiled_target(backend):
     states = [0, 1] if transformers.__version__.startswith("5.17") else [0, 1, 2]
     for _ in range(2):
         with ExitStack() as stack, torch.no_grad():
-            chosen = plan(model, Needs(batch=True), stack)
-            chosen.model.tap = HiddenStateTap.on(model, states)
+            chosen = choose_backend(model, Needs(batch=True), stack)
+            chosen.use.model.tap = HiddenStateTap.on(model, states)
             runner = chosen.new_runner()
             runner.prefill({0: [3, 4, 5], 1: [6]})
             feeds = {0: Draft.tree([(7,), (7, 8), (7, 9)]), 1: Draft.chain([5])}
             heard.append(runner.forward(feeds).hidden)
         model.compile(fullgraph=True, backend=backend)
-    assert runner.name == "static"
+    assert chosen.name == "static"
     torch.testing.assert_close(*heard)
 
 

@@ -62,7 +62,7 @@ class Matrix(NamedTuple):
         return struct.pack(_MATRIX, *self.fields)
 
 
-class Kind(IntEnum):
+class OpKind(IntEnum):
     """What an operation does. Those before MATMUL work on one token's row at a time."""
 
     EMBED, SELECT, NORM, PACK, ROPE, STORE, CONVOLVE, GATHER, GATE, SWIGLU, ADD, SCALE = range(12)
@@ -70,32 +70,32 @@ class Kind(IntEnum):
 
 
 # The members of the union in `Op`: each one's format, and the kinds that use it.
-_UNION: dict[str, tuple[str, *tuple[Kind, ...]]] = {
-    "scaled": ("d", Kind.EMBED, Kind.ADD, Kind.SCALE),
-    "norm": ("dd", Kind.NORM),
-    "matmul": ("qq", Kind.PACK, Kind.MATMUL),
-    "rope": ("qqq", Kind.ROPE),
-    "store": ("qqq", Kind.STORE),
-    "convolve": ("qqqq", Kind.CONVOLVE),
-    "gather": ("qqqq", Kind.GATHER),
-    "gate": ("q", Kind.GATE),
-    "swiglu": ("dd", Kind.SWIGLU),
-    "route": ("q", Kind.ROUTE),
-    "experts": ("qq", Kind.EXPERTS),
-    "tap": ("q", Kind.TAP),
-    "attend": ("qqqqqqd", Kind.ATTEND),
-    "recur": ("qqqqqq", Kind.RECUR),
+_UNION: dict[str, tuple[str, *tuple[OpKind, ...]]] = {
+    "scaled": ("d", OpKind.EMBED, OpKind.ADD, OpKind.SCALE),
+    "norm": ("dd", OpKind.NORM),
+    "matmul": ("qq", OpKind.PACK, OpKind.MATMUL),
+    "rope": ("qqq", OpKind.ROPE),
+    "store": ("qqq", OpKind.STORE),
+    "convolve": ("qqqq", OpKind.CONVOLVE),
+    "gather": ("qqqq", OpKind.GATHER),
+    "gate": ("q", OpKind.GATE),
+    "swiglu": ("dd", OpKind.SWIGLU),
+    "route": ("q", OpKind.ROUTE),
+    "experts": ("qq", OpKind.EXPERTS),
+    "tap": ("q", OpKind.TAP),
+    "attend": ("qqqqqqd", OpKind.ATTEND),
+    "recur": ("qqqqqq", OpKind.RECUR),
 }
 
 
-def _op_struct(kind: Kind) -> struct.Struct:
+def _op_struct(kind: OpKind) -> struct.Struct:
     """Packs an `Op` of this kind, padded to the size of the union's widest member."""
     settings = next((member for member, *kinds in _UNION.values() if kind in kinds), "")
     widest = max(len(member) for member, *_ in _UNION.values())
     return struct.Struct(f"9q{_MATRIX}{settings}{8 * (widest - len(settings))}x")
 
 
-OPS = {kind: _op_struct(kind) for kind in Kind}
+OPS = {kind: _op_struct(kind) for kind in OpKind}
 
 
 def _in_order(name: str, fields: Sequence[str], size: int = 8) -> dict[str, int]:
@@ -106,7 +106,7 @@ def _in_order(name: str, fields: Sequence[str], size: int = 8) -> dict[str, int]
 # For `libraries.load` to check: the constants, and the structures that are not filled by ctypes.
 LAYOUT = {
     **{name: value for name, value in globals().items() if type(value) is int and name[0] != "_"},
-    **{kind.name: kind.value for kind in Kind},
+    **{kind.name: kind.value for kind in OpKind},
     **_in_order("Matrix", [*Matrix._fields[:-1], *(f"scheme.{name}" for name in Scheme._fields)]),
     **_in_order("Segment", ["stores", "nodes", "cached", "fork", "first", "count", "row"]),
     **_in_order("Store", ["slots", "capacity", "first", "states"]),
@@ -114,7 +114,7 @@ LAYOUT = {
     **{f"sizeof(((Op *)0)->{name})": 8 * len(member) for name, (member, *_) in _UNION.items()},
     **{f"offsetof(Op, {name})": offset for name, offset in _OP_OFFSETS.items()},
     "offsetof(Op, scaled)": struct.calcsize(f"9q{_MATRIX}"),
-    "sizeof(Op)": OPS[Kind.MATMUL].size,
+    "sizeof(Op)": OPS[OpKind.MATMUL].size,
 }
 
 
