@@ -3,29 +3,70 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import hf_hybrid_spec
 
+PACKAGE = Path(hf_hybrid_spec.__file__).parent
+ROOT = Path(__file__).parents[1]
+
+
+def nodes_by_file(*folders):
+    paths = sorted(path for folder in folders for path in folder.rglob("*.py"))
+    assert paths
+    return {path: list(ast.walk(ast.parse(path.read_text(encoding="utf-8")))) for path in paths}
+
 
 def test_no_module_uses_the_private_names_of_another():
-    defined, used = {}, {}
-    for path in Path(hf_hybrid_spec.__file__).parent.rglob("*.py"):
-        defined[path], used[path] = set(), set()
-        for node in ast.walk(ast.parse(path.read_text())):
+    defined, used = defaultdict(set), defaultdict(set)
+    for path, nodes in nodes_by_file(PACKAGE).items():
+        for node in nodes:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 defined[path].add(node.name)
             elif isinstance(node, ast.alias):
                 assert not node.name.startswith("_"), path
             elif isinstance(node, ast.Attribute):
-                is_own = isinstance(node.value, ast.Name) and node.value.id == "self"
-                (defined if is_own else used)[path].add(node.attr)
-    ours = {name for names in defined.values() for name in names}
-    private = {name for name in ours if name[0] == "_" and name[1] != "_"}
-    transformers_own = {"_prefill", "_sample"}
-    found = {path.name: used[path] & private - defined[path] - transformers_own for path in used}
+                is_of_self = isinstance(node.value, ast.Name) and node.value.id == "self"
+                (defined if is_of_self else used)[path].add(node.attr)
+    ours = set().union(*defined.values())
+    private = {name for name in ours if name.startswith("_") and not name.startswith("__")}
+    also_in_transformers = {"_prefill", "_sample"}
+    found = {path: used[path] & private - defined[path] - also_in_transformers for path in used}
     assert len(private) > 100
-    assert not {name: names for name, names in found.items() if names}
+    assert not {path: names for path, names in found.items() if names}
+
+
+def test_each_class_has_a_name_of_its_own():
+    homes = defaultdict(list)
+    for path, nodes in nodes_by_file(PACKAGE).items():
+        for node in nodes:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name].append(path)
+    assert not {name: paths for name, paths in homes.items() if len(paths) > 1}
+
+
+def test_no_variable_is_called_own():
+    """The word says whose a thing is, and not what it is."""
+    folders = PACKAGE, *(ROOT / name for name in ("benchmarks", "examples", "tests", "tools"))
+    found = [
+        (path, node.lineno)
+        for path, nodes in nodes_by_file(*folders).items()
+        for node in nodes
+        for field in ("id", "arg", "attr")
+        if getattr(node, field, None) in ("own", "_own")
+    ]
+    assert not found
+
+
+def test_no_benchmark_imports_the_tests():
+    found = [
+        path
+        for path, nodes in nodes_by_file(ROOT / "benchmarks").items()
+        for node in nodes
+        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "tests"
+    ]
+    assert not found
 
 
 def test_a_policy_runs_without_pytorch_or_transformers():
