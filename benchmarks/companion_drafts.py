@@ -33,15 +33,15 @@ CONFIDENT, COMPANION = "drafter's confidence", "companion"
 
 def record_drafts(traces: list[Trace], models: list[ModelDrafter]) -> np.ndarray:
     """[drafts, LENGTH, 4], as fixed five-token speculation would meet them."""
-    drafter, own = models
-    companion, found, requests = ModelCompanion(drafter, own), [], []
+    drafter, judge = models
+    companion, found, requests = ModelCompanion(drafter, judge), [], []
     for row, trace in enumerate(traces):
         requests.append(
             request := Request(row, trace.prompt_ids, len(trace.output_ids) - LENGTH, None)
         )
         request.tokens += trace.output_ids[:1]
         sampler = Sampler(request, torch.tensor([trace.prompt_ids]), SamplingConfig())
-        for model in drafter, own:
+        for model in drafter, judge:
             model.add(Sequence(request, sampler, Stopping()))
     while ahead := {
         row: rest
@@ -50,7 +50,7 @@ def record_drafts(traces: list[Trace], models: list[ModelDrafter]) -> np.ndarray
     }:
         chains: dict[int, list[int]] = {row: [] for row in ahead}
         confidences: dict[int, list[float]] = {row: [] for row in ahead}
-        for model in drafter, own:
+        for model in drafter, judge:
             for row in model.sequences.keys() - ahead.keys():
                 model.remove(row)
         for depth in range(LENGTH):
@@ -92,16 +92,18 @@ def roofline(tokens: Any) -> Any:
     return np.maximum(1, tokens / RIDGE)
 
 
-def simulate(test: np.ndarray, own: np.ndarray | None, batch: int, judged: bool) -> np.ndarray:
+def simulate(
+    test: np.ndarray, estimates: np.ndarray | None, batch: int, judged: bool
+) -> np.ndarray:
     """Tokens emitted, tokens verified and time, over batches drawn from the test drafts."""
     rng, total = np.random.default_rng(0), np.zeros(3)
     small = SMALL * (LENGTH * roofline(batch) + judged * roofline(batch * LENGTH))
     for _ in range(500):
         rows = rng.choice(len(test), batch)
         taken = np.arange(batch * LENGTH)
-        if own is not None:
-            order = np.argsort(-own[rows].ravel(), kind="stable")
-            expected = batch + own[rows].ravel()[order].cumsum()
+        if estimates is not None:
+            order = np.argsort(-estimates[rows].ravel(), kind="stable")
+            expected = batch + estimates[rows].ravel()[order].cumsum()
             taken = order[: 1 + np.argmax(expected / (roofline(batch + 1 + taken) + small))]
         accepted = test[rows, :, ACCEPTED].ravel()[taken].sum()
         total += batch + accepted, batch + len(taken), roofline(batch + len(taken)) + small
@@ -128,8 +130,8 @@ def main() -> None:
     ways, accepted = chances(train, test), test[:, :, ACCEPTED].ravel()
     print(f"{len(test)} drafts, of whose {len(accepted)} tokens {accepted.sum():.0f} are accepted.")
     print("Accepted when verifying 25%, 50% and 75% of them:")
-    for name, own in ways.items():
-        kept = accepted[np.argsort(-own.ravel(), kind="stable")].cumsum()
+    for name, estimates in ways.items():
+        kept = accepted[np.argsort(-estimates.ravel(), kind="stable")].cumsum()
         print(f"  {name}:", *(f"{kept[len(kept) * part // 4 - 1]:.0f}" for part in (1, 2, 3)))
     for batch in 32, 64:
         print(f"Simulated, batch {batch}: speed over plain, over fixed; verified a token")

@@ -34,13 +34,15 @@ def count(model: Any, generator: Any = None) -> dict[str, float]:
     total = Counter[str]()
     simulated.plans.clear()
     for index, length in enumerate(LENGTHS):
-        inputs = {name: own.to(simulated.DEVICE) for name, own in tiny.prompts(length).items()}
+        inputs = {
+            name: tensor.to(simulated.DEVICE) for name, tensor in tiny.prompts(length).items()
+        }
         for sign, tokens in (0, 1), (-1, 1), (1, TOKENS):
             simulated.counts.clear()
             model.generate(**inputs, max_new_tokens=tokens, candidate_generator=generator)
             simulated.counts["passes"] = generator.last_stats.target_passes if generator else tokens
             if 2 * index >= len(LENGTHS):
-                total.update({name: sign * own for name, own in simulated.counts.items()})
+                total.update({name: sign * number for name, number in simulated.counts.items()})
     return {name: total[name] / total["passes"] for name in LIMITS}
 
 
@@ -50,7 +52,7 @@ def milliseconds(work: dict[str, Callable[[], object]]) -> dict[str, float]:
         run()
         return 1e3 * (time.thread_time() - start)
 
-    rounds = [[timed(own) for own in work.values()] for _ in range(ROUNDS)]
+    rounds = [[timed(run) for run in work.values()] for _ in range(ROUNDS)]
     return dict(zip(work, map(median, zip(*rounds, strict=True)), strict=True))
 
 
@@ -102,7 +104,7 @@ def main() -> None:
         results = {"plain": count(model), "ours": count(model, generator)}
     print(f"\n| in a pass of 2 layers, simulated | {' | '.join(LIMITS)} |\n|---|" + "---:|" * 4)
     for name, counts in results.items():
-        print(f"| {name} |", " | ".join(f"{own:.2f}" for own in counts.values()), "|")
+        print(f"| {name} |", " | ".join(f"{number:.2f}" for number in counts.values()), "|")
     print()
     time_passes()
     time_the_gap()

@@ -239,7 +239,7 @@ def test_a_rows_own_sampling_settings_count(generate, model):
         {"temperature": 0, "stop": [greedy[7:11]], "n": 1, "model": "any"},
         {"temperature": 0, "repetition_penalty": 3},
     ]
-    generate(write("in.jsonl", *(batch_row(**own) for own in settings)), "--temperature", 0.9)
+    generate(write("in.jsonl", *(batch_row(**fields) for fields in settings)), "--temperature", 0.9)
     first, second, again, *others = [row["text"] for row in rows().values()]
     assert first == again != second and greedy not in (first, second)
     penalized = plain_text(model, repetition_penalty=3.0)

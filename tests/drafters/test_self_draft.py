@@ -103,7 +103,7 @@ def test_rows_that_come_and_go(model):
 
 
 def test_the_caches_draft_for_the_copy(model):
-    alone, cascade = (stats_of(model, new(sources=own), 300) for own in (["self"], ALL))
+    alone, cascade = (stats_of(model, new(sources=sources), 300) for sources in (["self"], ALL))
     assert cascade.drafter_passes < 0.9 * alone.drafter_passes
     assert cascade.accepted["self"] and cascade.accepted["suffix"]
 
@@ -139,7 +139,8 @@ def test_one_stalled_pass_does_not_rule_it_out_for_good(large, monkeypatch):
 def test_it_judges_a_draft_models_tokens(model, inputs):
     drafter = tiny.imitator(model, 0.05)
     alone, both = (
-        stats_of(model, new(drafter, sources=own), 100) for own in (["model"], ["model", "self"])
+        stats_of(model, new(drafter, sources=sources), 100)
+        for sources in (["model"], ["model", "self"])
     )
     assert both.accepted["model"] and both.accepted["self"]
     assert both.target_passes < 0.8 * alone.target_passes
@@ -166,8 +167,9 @@ def test_short_calls_make_it_only_once_there_have_been_many(large):
 @pytest.mark.parametrize("sources", [None, ["suffix"]])
 def test_advice_says_whether_the_copy_is_still_to_come(large, sources):
     options = {"max_new_tokens": 40, "no_repeat_ngram_size": 1}  # so no cache can guess the text
-    large.generate(**tiny.prompts(9), **options, candidate_generator=(own := new(sources=sources)))
-    (advice,) = own.last_stats.advice
+    generator = new(sources=sources)
+    large.generate(**tiny.prompts(9), **options, candidate_generator=generator)
+    (advice,) = generator.last_stats.advice
     assert ("only after more passes" in advice) == (sources is None)
     assert ("`assistant_model`" in advice) == (sources is not None)
 
@@ -183,7 +185,7 @@ def test_without_the_fused_decoder_it_is_left_out_with_a_word(inputs):
     stats = tiny.assert_same(tiny.shared("gpt2"), inputs, new(sources=ALL), max_new_tokens=100)[
         1
     ].last_stats
-    assert not stats.drafter_passes and any('"self"' in own for own in stats.advice)
+    assert not stats.drafter_passes and any('"self"' in advice for advice in stats.advice)
 
 
 @pytest.mark.parametrize("cause", ["free", "allocation"])

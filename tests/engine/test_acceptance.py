@@ -26,8 +26,10 @@ def walked(*choices, budget=10, eos=(), lockstep=False, processors=()):
         sampler = Sampler(request, torch.tensor([[9]]), SamplingConfig(processors=processors))
         sequences[row] = Sequence(request, sampler, Stopping(frozenset(eos)))
     outcomes = accept(sequences, drafts, TargetLogits(forward, drafts), lockstep)
-    assert all(sequences[row].output == own.tokens for row, own in outcomes.items())
-    return [(own.path, own.tokens, sequences[row].sources) for row, own in outcomes.items()]
+    assert all(sequences[row].output == outcome.tokens for row, outcome in outcomes.items())
+    return [
+        (outcome.path, outcome.tokens, sequences[row].sources) for row, outcome in outcomes.items()
+    ]
 
 
 DEEP, SHALLOW, NONE = [1, 3, 0, 0, 4, 8], [5, 0, 6, 0, 0, 0], [7, 2, 2, 2, 2, 2]

@@ -41,7 +41,8 @@ def test_each_place_gets_what_the_processors_give_it_alone(model, batch, options
         places += [(sampler, path) for path in [(), (4,), (5,), (4, 4), (5, job.tokens[0])]]
     logits = 2 * torch.randn(len(places), tiny.VOCAB, generator=torch.Generator().manual_seed(0))
     expected = [
-        sampler.preview(own, path) for (sampler, path), own in zip(places, logits, strict=True)
+        sampler.preview(scores, path)
+        for (sampler, path), scores in zip(places, logits, strict=True)
     ]
     torch.testing.assert_close(Scorer(places)(logits.clone()), torch.stack(expected))
 

@@ -55,12 +55,12 @@ def test_calls_speculate_from_attach_to_detach(model, call, plain, generator):
 
 @pytest.mark.parametrize("way", ["candidate_generator", "assistant_model", "generation_config"])
 def test_a_calls_own_generator_wins(model, inputs, plain, generator, way):
-    own = tiny.primed(plain)
-    options = {way: own, "max_new_tokens": 30}
+    passed = tiny.primed(plain)
+    options = {way: passed, "max_new_tokens": 30}
     if way == "generation_config":
-        options = {way: GenerationConfig(max_new_tokens=30, candidate_generator=own)}
+        options = {way: GenerationConfig(max_new_tokens=30, candidate_generator=passed)}
     assert model.generate(**inputs, **options).equal(plain)
-    tiny.assert_speculated(own, 30)
+    tiny.assert_speculated(passed, 30)
     assert model.generate(**inputs, max_new_tokens=30, candidate_generator=None).equal(plain)
     assert generator.total_stats.calls == 0
 
@@ -124,7 +124,7 @@ def test_through_a_pipeline_that_was_made_before(model):
 
 def test_generate_batch_is_one_call(model, inputs, plain, generator):
     outputs = model.generate_batch(inputs["input_ids"].tolist() * 3, max_new_tokens=30)
-    assert [own.generated_tokens for own in outputs.values()] == [plain[0, 9:].tolist()] * 3
+    assert [output.generated_tokens for output in outputs.values()] == [plain[0, 9:].tolist()] * 3
     total = generator.total_stats
     assert (total.calls, total.new_tokens, total.fallbacks) == (1, 90, {})
     tiny.assert_speculated(generator, 30)
@@ -150,8 +150,8 @@ def test_total_stats_sum_all_threads_and_each_reason_warns_once(model, call, gen
     assert (total.calls, total.new_tokens) == (8, 8 * 30)
     assert total.fallbacks == {each[0].fallback_reason: 3, each[1].fallback_reason: 1}
     assert each[1].target_passes == 30
-    assert total.target_passes == sum(own.target_passes for own in each)
-    assert total.accepted.total() == sum(own.accepted.total() for own in each) > 0
+    assert total.target_passes == sum(stats.target_passes for stats in each)
+    assert total.accepted.total() == sum(stats.accepted.total() for stats in each) > 0
     assert each[0].fallback_reason in str(total)
     with pytest.warns(FallbackWarning):  # a call that asks for it is always told
         model.generate(**call, num_beams=2, candidate_generator=generator)

@@ -36,10 +36,10 @@ def test_each_prompt_gets_its_plain_output_in_transformers_own_form(name, option
     generator.history.warm(expected)
     outputs = model.generate_batch(PROMPTS, config, THREE_ROWS, True, candidate_generator=generator)
     assert list(outputs) == [f"req_{index}" for index in range(9)]
-    assert [own.generated_tokens for own in outputs.values()] == expected
-    for own, ids in zip(outputs.values(), PROMPTS, strict=True):
-        assert type(own) is GenerationOutput and own.is_finished() and own.error is None
-        assert own.prompt_ids == ids and len(own.timestamps) == len(own.generated_tokens)
+    assert [output.generated_tokens for output in outputs.values()] == expected
+    for output, ids in zip(outputs.values(), PROMPTS, strict=True):
+        assert type(output) is GenerationOutput and output.is_finished() and output.error is None
+        assert output.prompt_ids == ids and len(output.timestamps) == len(output.generated_tokens)
     assert list(map(len, generator.last_stats.token_sources)) == list(map(len, expected))
     tiny.assert_speculated(generator, sum(map(len, expected)) / 2)
 
@@ -49,7 +49,7 @@ def test_free_rows_are_refilled_and_no_prefill_is_padded(model):
     generator = HybridCandidateGenerator(max_draft_tokens=0)
     with tiny.counting(model) as shapes:
         outputs = model.generate_batch(PROMPTS, config, THREE_ROWS, candidate_generator=generator)
-    lengths = [len(own.generated_tokens) for own in outputs.values()]
+    lengths = [len(output.generated_tokens) for output in outputs.values()]
     assert sum(rows * width for rows, width in shapes) == sum(map(len, PROMPTS)) + sum(lengths) - 9
     waves = sum(max(lengths[start : start + 3]) - 1 for start in (0, 3, 6))
     assert len(generator.last_stats.pass_widths) < waves
@@ -61,7 +61,7 @@ def test_several_samples_of_each_prompt_follow_the_seed(model):
     def sample(generator):
         torch.manual_seed(0)
         outputs = model.generate_batch(PROMPTS[:2], config, candidate_generator=generator)
-        return {name: tuple(own.generated_tokens) for name, own in outputs.items()}
+        return {name: tuple(output.generated_tokens) for name, output in outputs.items()}
 
     first = sample(generator := HybridCandidateGenerator(model, cost=tiny.FLAT))
     tiny.assert_speculated(generator, 12)
@@ -75,7 +75,7 @@ def test_a_prompt_that_fails_takes_no_other_with_it(model):
     outputs = model.generate_batch([[tiny.VOCAB], *PROMPTS], config, candidate_generator=generator)
     failed, *others = outputs.values()
     assert failed.error and not failed.generated_tokens
-    assert [own.generated_tokens for own in others] == alone(model, config)
+    assert [output.generated_tokens for output in others] == alone(model, config)
 
 
 OPTIONS = [
@@ -95,7 +95,7 @@ def test_each_prompt_gets_what_it_gets_alone_on_either_path(name, options):
     with nullcontext() if name == "llama" else pytest.warns(FallbackWarning, match="Mamba|encoder"):
         outputs = model.generate_batch(PROMPTS, config, candidate_generator=generator, **given)
     expected = alone(model, config, **given)
-    assert [own.generated_tokens for own in outputs.values()] == expected
+    assert [output.generated_tokens for output in outputs.values()] == expected
     assert generator.last_stats.new_tokens == sum(map(len, expected))
 
 
@@ -112,7 +112,7 @@ def test_it_decodes_in_eval_mode():
     expected, generator = alone(model, config), HybridCandidateGenerator(cost=tiny.FLAT)
     generator.history.warm(expected)
     outputs = model.train().generate_batch(PROMPTS, config, candidate_generator=generator)
-    assert [own.generated_tokens for own in outputs.values()] == expected
+    assert [output.generated_tokens for output in outputs.values()] == expected
     tiny.assert_speculated(generator, 16 * len(PROMPTS) / 4)
 
 

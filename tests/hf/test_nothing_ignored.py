@@ -72,8 +72,10 @@ def test_a_fallback_counts_its_tokens_and_points_at_the_caller(model, batch, opt
 def test_a_drafter_given_by_name_follows_the_target_and_any_other_stays(model_folder):
     target = CausalLM(tiny.shared())
     target.device = torch.device("meta")  # it stands in for a GPU
-    drafters = [resolve_drafter(own, "assistant_model") for own in (model_folder, tiny.shared())]
-    assert [placed(own, target).device.type for own in drafters] == ["meta", "cpu"]
+    drafters = [
+        resolve_drafter(source, "assistant_model") for source in (model_folder, tiny.shared())
+    ]
+    assert [placed(drafter, target).device.type for drafter in drafters] == ["meta", "cpu"]
 
 
 def test_generators_and_histories_pickle(model, inputs, tmp_path):

@@ -47,7 +47,7 @@ def test_every_row_may_copy_every_text(model, batch):
     assert generator.last_stats.target_passes < 10
     prompts = [ids[ids > 0].tolist() for ids in batch["input_ids"]]
     outputs = model.generate_batch(prompts, **options | {"candidate_generator": (other := cold())})
-    assert [own.generated_tokens for own in outputs.values()] == plain[:, 13:].tolist()
+    assert [output.generated_tokens for output in outputs.values()] == plain[:, 13:].tolist()
     assert other.last_stats.accepted["prediction"] > 90
 
 

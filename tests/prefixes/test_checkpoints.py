@@ -27,7 +27,7 @@ model_of = functools.cache(functools.partial(build, eos_token_id=None))
 def test_a_shared_system_prompt_is_reused_once_two_prompts_have_parted(family, fast):
     model, generator = model_of(family), new(fast_linear=fast)
     prompts = [[*SYSTEM, 2 + row, *TEXT[200:230]] for row in range(3)]
-    assert [reused(model, generator, own) for own in prompts] == [0, 0, 100]
+    assert [reused(model, generator, prompt) for prompt in prompts] == [0, 0, 100]
 
 
 @both_runners
@@ -55,8 +55,9 @@ def test_rows_of_a_batch_and_of_a_session_share_a_prefix(family, fast):
     config, generator = GenerationConfig(max_new_tokens=5), new(fast_linear=fast)
     outputs = model.generate_batch(rows, config, candidate_generator=generator).values()
     assert generator.last_stats.reused_tokens >= 290
-    for ids, own in zip(rows, outputs, strict=True):
-        assert model.generate(torch.tensor([ids]), config)[0, -5:].tolist() == own.generated_tokens
+    for ids, output in zip(rows, outputs, strict=True):
+        expected = model.generate(torch.tensor([ids]), config)[0, -5:].tolist()
+        assert expected == output.generated_tokens
 
 
 @both_runners
@@ -71,8 +72,8 @@ def test_a_long_chat_keeps_its_first_checkpoint_and_its_latest():
     for end in range(100, 500, 40):
         run(model, generator, TEXT[:end], max_new_tokens=1)
     entries = generator._setup.prefixes._recent
-    assert sum(hasattr(own, "kv") for own in entries) == 1 + LATEST_CHECKPOINTS
-    assert held(generator) == sum(own.nbytes for own in entries)
+    assert sum(hasattr(entry, "kv") for entry in entries) == 1 + LATEST_CHECKPOINTS
+    assert held(generator) == sum(entry.nbytes for entry in entries)
     assert reused(model, generator, TEXT[:130]) == 100 - TAIL_TOKENS + CHECKED_TOKENS
     generator.history.clear()
     assert held(generator) == len(entries) == 0
@@ -101,9 +102,9 @@ def after_text(model, seed):
     """A prompt in which the system prompt comes before an image."""
     inputs = with_images(model, 9, seed=seed)
     firsts = {"input_ids": torch.tensor([SYSTEM]) + 10, "attention_mask": torch.ones(1, 100)}
-    for name, own in inputs.items():
+    for name, tensor in inputs.items():
         if name in firsts or "token_type" in name:
-            inputs[name] = torch.cat([firsts.get(name, torch.zeros(1, 100)).to(own), own], 1)
+            inputs[name] = torch.cat([firsts.get(name, torch.zeros(1, 100)).to(tensor), tensor], 1)
     return inputs
 
 

@@ -86,8 +86,9 @@ def test_rows_of_a_batch_share_a_prefix_and_copies_share_all(model, fast):
     config, generator = GenerationConfig(max_new_tokens=5), new(fast_linear=fast)
     outputs = model.generate_batch(rows, config, candidate_generator=generator).values()
     assert generator.last_stats.reused_tokens == 2 * 50
-    for ids, own in zip(rows, outputs, strict=True):
-        assert model.generate(torch.tensor([ids]), config)[0, -5:].tolist() == own.generated_tokens
+    for ids, output in zip(rows, outputs, strict=True):
+        expected = model.generate(torch.tensor([ids]), config)[0, -5:].tolist()
+        assert expected == output.generated_tokens
 
 
 @both_runners
@@ -381,7 +382,7 @@ def test_weights_that_lie_side_by_side_are_summed_as_one_run():
     memory = torch.arange(100.0)
     parts = [memory[30:60].view(5, 6), memory[:30], memory[70:], memory[70:]]
     runs, order = identity.adjacent_runs(parts)
-    assert [own.view(torch.float32).tolist() for own in runs] == [
-        own.tolist() for own in (memory[:60], memory[70:], memory[70:])
+    assert [run.view(torch.float32).tolist() for run in runs] == [
+        span.tolist() for span in (memory[:60], memory[70:], memory[70:])
     ]
     assert order == [1, 0, 2, 3]

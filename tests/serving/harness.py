@@ -130,7 +130,7 @@ def in_process(model, log, *flags):
 
 def text_of(reply):
     if isinstance(reply, openai.Stream):
-        return "".join(own.delta.content or "" for chunk in reply for own in chunk.choices)
+        return "".join(choice.delta.content or "" for chunk in reply for choice in chunk.choices)
     return reply.choices[0].message.content
 
 

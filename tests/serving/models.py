@@ -46,7 +46,7 @@ def saved(folder, architecture="llama", **options):
 
 def plain(prompt, length=40, architecture="llama", **options):
     """`prompt` is a user's message, unless it begins with a role."""
-    own = tokenizer()
-    ids = torch.tensor([own.encode(prompt if prompt[0] == "[" else f"[u]{prompt}[a]")])
+    byte_tokenizer = tokenizer()
+    ids = torch.tensor([byte_tokenizer.encode(prompt if prompt[0] == "[" else f"[u]{prompt}[a]")])
     output = model(architecture).generate(ids, max_new_tokens=length, **options)
-    return own.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+    return byte_tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)

@@ -116,7 +116,7 @@ def test_a_soak(server):
         wait_until(lambda: running(server) == 0 and not server.worker._deliveries)
         gc.collect()
         objects = gc.get_objects()
-        assert sum(type(own) is Reply for own in objects) < 16
+        assert sum(type(live) is Reply for live in objects) < 16
         return len(objects)
 
     failed = 'hf_hybrid_spec_requests_total{route="/v1/chat/completions",status="500"}'

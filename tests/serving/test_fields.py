@@ -37,8 +37,8 @@ def test_temperature_samples_on_a_greedy_checkpoint_and_a_seed_repeats(server):
 def test_samples_follow_the_whole_distribution(server):
     """Transformers would keep only the 50 likeliest tokens."""
     replies = [server.chat("x", temperature=50, n=128, max_tokens=1, seed=n) for n in range(3)]
-    assert [own.index for own in replies[0].choices] == [*range(128)]
-    assert len({own.message.content for reply in replies for own in reply.choices}) > 60
+    assert [choice.index for choice in replies[0].choices] == [*range(128)]
+    assert len({choice.message.content for reply in replies for choice in reply.choices}) > 60
     assert (replies[0].usage.prompt_tokens, replies[0].usage.completion_tokens) == (7, 128)
 
 
@@ -73,14 +73,14 @@ def test_logit_bias(server):
 @both
 def test_logprobs(server, stream):
     reply = server.chat("hi", logprobs=True, top_logprobs=3, max_tokens=12, stream=stream)
-    choices = [own for chunk in (reply if stream else [reply]) for own in chunk.choices]
-    entries = [entry for own in choices if own.logprobs for entry in own.logprobs.content]
-    assert "".join(own.token for own in entries) == plain("hi", 12)
+    choices = [choice for chunk in (reply if stream else [reply]) for choice in chunk.choices]
+    entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
+    assert "".join(entry.token for entry in entries) == plain("hi", 12)
     ids = torch.tensor([models.tokenizer().encode("[u]hi[a]" + plain("hi", 11))])
     expected = models.model()(ids).logits[0, -12:].log_softmax(1).topk(3).values
-    found = [[top.logprob for top in own.top_logprobs] for own in entries]
+    found = [[top.logprob for top in entry.top_logprobs] for entry in entries]
     assert torch.allclose(torch.tensor(found), expected, atol=1e-3)
-    assert all(own.logprob == own.top_logprobs[0].logprob for own in entries)
+    assert all(entry.logprob == entry.top_logprobs[0].logprob for entry in entries)
 
 
 @both
@@ -88,7 +88,7 @@ def test_characters_of_several_tokens_and_outer_space_arrive_whole(server, scrip
     script(server, text := " naïve 漢字 🙂 \n")
     assert text_of(server.chat("hi", stream=stream)) == text
     entries = server.chat("hi", logprobs=True).choices[0].logprobs.content
-    assert bytes(byte for own in entries for byte in own.bytes).decode() == text
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == text
 
 
 @pytest.mark.parametrize("has_parts", [False, True])
@@ -117,7 +117,7 @@ def test_prompts_of_every_form(server):
     for prompt, count in (texts[0], 1), (ids[0], 1), (texts, 2), (ids, 2):
         reply = server.complete(prompt, n=2, echo=True)
         expected = [text + plain(text) for text in texts[:count] for _ in range(2)]
-        assert [own.text for own in reply.choices] == expected
+        assert [choice.text for choice in reply.choices] == expected
         assert reply.usage.prompt_tokens == 5 * count
 
 
@@ -126,8 +126,10 @@ def test_a_streamed_completion_with_logprobs(server):
     body = {"prompt": "[one]", "max_tokens": 9, "logprobs": 2, "stream": True}
     lines = server.raw("POST", "/v1/completions", body)[1].split("\n\n")[:-2]
     choices = [json.loads(line.removeprefix("data: "))["choices"][0] for line in lines]
-    assert "".join(own["text"] for own in choices) == plain("[one]", 9)
-    assert [place for own in choices for place in own["logprobs"]["text_offset"]] == [*range(9)]
+    assert "".join(choice["text"] for choice in choices) == plain("[one]", 9)
+    assert [place for choice in choices for place in choice["logprobs"]["text_offset"]] == [
+        *range(9)
+    ]
     assert choices[-1]["finish_reason"] == "length"
 
 
@@ -145,8 +147,8 @@ def test_the_generation_config_of_transformers(server, settings):
 
 def test_the_models_name_and_unlisted_fields(server):
     echoed = server.chat("hi").model
-    assert [own.id for own in server.openai.models.list()] == [echoed] == [server.model]
-    assert [own.id for own in server.anthropic.models.list()] == [echoed]
+    assert [model.id for model in server.openai.models.list()] == [echoed] == [server.model]
+    assert [model.id for model in server.anthropic.models.list()] == [echoed]
     assert server.openai.models.retrieve(echoed).id == echoed
     assert server.raw("GET", "/v1/models/another")[0] == 404
     reply = server.chat("hi", model=echoed, extra_body={"client_metadata": {"a": 1}})
@@ -167,8 +169,10 @@ def test_responses(server, stream):
         response = server.openai.responses.create(input=given, stream=stream, **asked)
         if stream:
             events = [*response]
-            assert [own.sequence_number for own in events] == [*range(len(events))]
-            assert "".join(own.delta for own in events if "text.delta" in own.type) == expected
+            assert [event.sequence_number for event in events] == [*range(len(events))]
+            assert (
+                "".join(event.delta for event in events if "text.delta" in event.type) == expected
+            )
             response = events[-1].response
         assert (response.output_text, response.status) == (expected, "incomplete")
         assert response.usage.total_tokens == 59
@@ -182,7 +186,7 @@ def test_anthropic_messages(server):
     with server.anthropic.messages.stream(**asked) as stream:
         streamed = stream.get_final_message()
     for message in streamed, server.anthropic.messages.create(**asked):
-        assert [own.text for own in message.content] == [whole[:20]]
+        assert [block.text for block in message.content] == [whole[:20]]
         assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", whole[20:24])
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == 19
         assert message.usage.output_tokens == 24

@@ -98,7 +98,7 @@ def test_load_model_and_reset(server):
     for _ in range(2):
         assert server.raw("POST", "/reset")[0] == 200
         usages = [server.chat("to be forgotten " * 4).usage for _ in range(2)]
-        assert [own.prompt_tokens_details.cached_tokens for own in usages] == [0, 69]
+        assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 69]
 
 
 def test_transformers_still_knows_the_families_that_bring_no_response_template():

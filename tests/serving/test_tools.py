@@ -16,7 +16,7 @@ SCHEMA = {
     "$defs": {"city": {"type": "string", "maxLength": 20}},
 }
 FUNCTIONS = [{"name": "weather", "parameters": SCHEMA}, {"name": "time"}]
-TOOLS = [{"type": "function", "function": own} for own in FUNCTIONS]
+TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 ARGUMENTS = {"city": "a </tool_call> é", "unit": "C"}
 CALL = "<tool_call>\n%s\n</tool_call>"
 WEATHER = CALL % json.dumps({"name": "weather", "arguments": ARGUMENTS}, ensure_ascii=False)
@@ -39,8 +39,10 @@ LOOP = [
 @pytest.fixture(scope="module", params=[False, True], ids=["tags as text", "tags as tokens"])
 def thinker(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("thinker")
-    with harness.in_thread(models.saved(folder, template=THINKING, has_tags=request.param)) as own:
-        yield own
+    with harness.in_thread(
+        models.saved(folder, template=THINKING, has_tags=request.param)
+    ) as server:
+        yield server
 
 
 def final(server, stream, messages="hi", **options):
@@ -55,7 +57,7 @@ def final(server, stream, messages="hi", **options):
 
 def calls_of(choice):
     calls = choice.message.tool_calls or ()
-    return [(own.function.name, json.loads(own.function.arguments)) for own in calls]
+    return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -97,7 +99,7 @@ def test_a_random_model_makes_the_call_that_is_required(thinker, stream):
 @pytest.mark.parametrize("strict", [False, True])
 def test_reasoning_text_and_calls(thinker, script, stream, strict):
     script(thinker, f"<think>\nhm <b\n</think>\n\nLet me see.\n{SAFE}\n{TIME}")
-    tools = [own | {"function": own["function"] | {"strict": strict}} for own in TOOLS]
+    tools = [tool | {"function": tool["function"] | {"strict": strict}} for tool in TOOLS]
     choice = final(thinker, stream, tools=tools)
     assert (choice.message.reasoning_content, choice.message.content) == ("hm <b", "Let me see.")
     assert calls_of(choice) == [("weather", {"city": "Oslo", "unit": "C"}), ("time", {})]
@@ -129,15 +131,15 @@ def test_no_call_is_read_unless_tools_are_offered(server, script):
 
 
 def test_a_tool_loop_in_responses(thinker, script):
-    tools = [{"type": "function", **own} for own in FUNCTIONS] + [{"type": "web_search"}]
+    tools = [{"type": "function", **function} for function in FUNCTIONS] + [{"type": "web_search"}]
     script(thinker, f"<think>hm</think>Wait.{SAFE}")
     asked = {"model": thinker.model, "tools": tools}
     with thinker.openai.responses.stream(input="hi", **asked) as events:
         first = events.get_final_response()
-    assert [own.type for own in first.output] == ["reasoning", "message", "function_call"]
+    assert [output.type for output in first.output] == ["reasoning", "message", "function_call"]
     assert first.usage.output_tokens_details.reasoning_tokens > 0
     result = {"type": "function_call_output", "call_id": first.output[2].call_id, "output": "RAIN"}
-    items = [*user("hi"), *(own.to_dict() for own in first.output), result]
+    items = [*user("hi"), *(output.to_dict() for output in first.output), result]
     assert thinker.openai.responses.create(input=items, **asked).output[2].name == "weather"
     assert f"[a]Wait.\n{SAFE}[u]<tool_response>\nRAIN\n" in script.prompts[-1]
 

@@ -148,11 +148,13 @@ def test_damaged_entries_are_missing_ones(damage, tmp_path):
     sources = ["suffix", "self"]
     run(tmp_path, sources=sources)
     contents = [path.read_bytes() for path in entries(tmp_path)]
-    for path, own, other in zip(
+    for path, content, other in zip(
         entries(tmp_path), contents, contents[-1:] + contents, strict=False
     ):
-        flipped = own[:-9] + bytes([own[-9] ^ 1]) + own[-8:]
-        path.write_bytes({"cut": own[:-20], "flip": flipped, "empty": b"", "swap": other}[damage])
+        flipped = content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
+        path.write_bytes(
+            {"cut": content[:-20], "flip": flipped, "empty": b"", "swap": other}[damage]
+        )
     generator = run(tmp_path, sources=sources)
     assert (generator.last_stats.reused_tokens, len(generator.history)) == (0, 41)
     assert run(tmp_path, sources=sources).last_stats.reused_tokens == 96
@@ -160,8 +162,9 @@ def test_damaged_entries_are_missing_ones(damage, tmp_path):
 
 def test_the_copy_and_the_costs_come_back(tmp_path, monkeypatch):
     def passes(model):
-        curves = [own for key, own in knowledge_of(model).made.items() if Cost in [*key_of(key)]]
-        return sum(curve.passes for own in curves for curve in own.values())
+        made = knowledge_of(model).made
+        tables = [table for key, table in made.items() if Cost in [*key_of(key)]]
+        return sum(curve.passes for table in tables for curve in table.values())
 
     def key_of(key):
         return key if isinstance(key, tuple) else ()
@@ -195,7 +198,7 @@ def test_it_is_bounded_and_keeps_what_is_used(tmp_path, monkeypatch):
 def test_it_is_private_and_clearing_the_history_deletes_all_text(tmp_path):
     generator = run(tmp_path / "new")
     paths = tmp_path / "new" / state.FOLDER, *entries(tmp_path / "new")
-    assert len(paths) > 5 and not any(stat.S_IMODE(own.stat().st_mode) & 0o77 for own in paths)
+    assert len(paths) > 5 and not any(stat.S_IMODE(path.stat().st_mode) & 0o77 for path in paths)
     generator = pickle.loads(pickle.dumps(generator))
     generator.history.clear()
     assert entries(tmp_path / "new") == entries(tmp_path / "new", state.LEARNED)
@@ -215,7 +218,7 @@ def test_what_is_no_folder_is_refused(tmp_path):
 
 def test_the_command_line_takes_it(model_folder, tmp_path, monkeypatch):
     folders = []
-    monkeypatch.setattr(state.StateDir, "later", lambda own, *_: folders.append(own.folder))
+    monkeypatch.setattr(state.StateDir, "later", lambda self, *_: folders.append(self.folder))
     flags = ["--model", model_folder, "--state-dir", str(tmp_path), "--max-new-tokens", "4"]
     assert main(["generate", *flags, "Hello"]) == 0
     assert set(folders) == {tmp_path / state.FOLDER}

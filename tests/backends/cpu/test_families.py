@@ -54,7 +54,9 @@ MIXTURES = ["mixtral", "qwen3_moe", "qwen3_5_moe_text", "gpt_oss", "gemma4_text 
 def test_a_block_gives_its_modules_output(family, name):
     model, tokens, outputs = build(family), text(40), []
     decoder, layer = fuse(model), int(name.split(".")[1])
-    with model.model.get_submodule(name).register_forward_hook(lambda *own: outputs.append(own[2])):
+    with model.model.get_submodule(name).register_forward_hook(
+        lambda *hooked: outputs.append(hooked[2])
+    ):
         plain(model, tokens)
     expected = outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]
     ops = list(decoder.weights.ops((layer,)))
@@ -114,7 +116,7 @@ def test_every_expert_counts(family):
     with threads(3):
         assert_close(before := logits(), plain(model, tokens).logits[0])
     *_, stack = (
-        own for name, own in model.named_parameters() if name.endswith("experts.down_proj")
+        weight for name, weight in model.named_parameters() if name.endswith("experts.down_proj")
     )
     for expert in stack.data:
         expert.neg_()
@@ -167,7 +169,7 @@ def test_rows_that_ran_ahead_are_taken_back_from_a_returned_cache(family):
     options["stopping_criteria"] = [lambda ids, _: torch.full((len(ids),), ids.shape[1] >= 30)]
     expected, ours = model.generate(**options), model.generate(**options, assistant_model=generator)
     assert ours.sequences.equal(expected.sequences) and generator.last_stats.accepted.total()
-    caches = (states(own[tiny.CACHE]) for own in (ours, expected))
+    caches = (states(output[tiny.CACHE]) for output in (ours, expected))
     torch.testing.assert_close(*caches, atol=2e-4, rtol=0)
 
 
@@ -241,7 +243,9 @@ def test_a_recurrent_model_that_is_changed_in_mid_call_goes_on_in_its_own_forwar
         generator.last_stats.accepted.total()
         and "changed the model" in generator.last_stats.fallback_reason
     )
-    torch.testing.assert_close(*(states(own[tiny.CACHE]) for own in results), atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        *(states(result[tiny.CACHE]) for result in results), atol=2e-4, rtol=0
+    )
 
 
 def test_the_rounding_of_transformers_chunked_delta_rule_does_not_fail_the_check():
@@ -265,8 +269,10 @@ def test_the_scheduler_drafts_less_for_a_mixture(monkeypatch):
     assert chance == 1 / 16 and 0.85 < share < 1 and sparsity.reads(1) == 1 < sparsity.reads(2) < 2
     monkeypatch.setattr("hf_hybrid_spec.policy.cost.MeasuredCost.observe", lambda *_: None)
     drafted = []
-    for own in sparsity, DENSE:
-        monkeypatch.setattr("hf_hybrid_spec.backends.use.sparsity_of", lambda _, own=own: own)
+    for assumed in sparsity, DENSE:
+        monkeypatch.setattr(
+            "hf_hybrid_spec.backends.use.sparsity_of", lambda _, assumed=assumed: assumed
+        )
         generator = HybridCandidateGenerator()
         copy.deepcopy(model).generate(**inputs, max_new_tokens=40, candidate_generator=generator)
         drafted.append(generator.last_stats.drafted.total())

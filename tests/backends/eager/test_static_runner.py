@@ -71,10 +71,10 @@ def assert_compiled(model, reference, inputs, asked=None, settings=None, **optio
 def test_fifty_varied_calls_compile_nothing_new_and_leave_the_users_graphs_alone(backend):
     model, reference = (tiny.build(num_hidden_layers=1) for _ in range(2))
     model.forward = forward = torch.compile(model.forward, fullgraph=True, backend=backend)
-    own = partial(
+    users_call = partial(
         model.generate, **tiny.prompts(9), max_new_tokens=5, cache_implementation="static"
     )
-    before, users = own(), backend.graphs
+    before, users = users_call(), backend.graphs
     for lengths in (9,), (9, 4):
         for most in 0, 64:
             settings = {"max_draft_tokens": most}
@@ -93,7 +93,7 @@ def test_fifty_varied_calls_compile_nothing_new_and_leave_the_users_graphs_alone
     assert accepted > 200
     assert backend.graphs == users + ours
     runs, model._previous_max_cache_length = len(backend.runs), 0
-    assert own().equal(before) and model.forward is forward
+    assert users_call().equal(before) and model.forward is forward
     assert (backend.graphs, len(backend.runs)) == (users + ours, runs + 5)
 
 
@@ -133,10 +133,10 @@ def test_a_static_cache_comes_back_filled_and_is_gone_on_from(name, batch):
     generator = tiny.primed(model.generate(**batch, max_new_tokens=30))
     for turns in (None, None, None), (generator, generator, None):
         cache, inputs, logits = StaticCache(model.config, 64), batch, ()
-        for own in turns:
+        for turn_generator in turns:
             options = {"max_new_tokens": 10, "return_dict_in_generate": True, "output_logits": True}
             result = model.generate(
-                **inputs, **options, **{tiny.CACHE: cache}, candidate_generator=own
+                **inputs, **options, **{tiny.CACHE: cache}, candidate_generator=turn_generator
             )
             assert result[tiny.CACHE] is cache
             mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 10), value=1)
@@ -161,12 +161,12 @@ def test_rows_join_and_leave_a_compiled_model_with_a_compiled_drafter(backend):
     drafter, config = tiny.imitator(model), GenerationConfig(max_new_tokens=12, eos_token_id=[7, 8])
     prompts = [tiny.prompts(3 + seed, seed=seed)["input_ids"] for seed in range(12)]
     expected = [model.generate(ids, config)[0, ids.shape[1] :].tolist() for ids in prompts]
-    for own in model, drafter:
-        own.compile(fullgraph=True, backend=backend)
+    for module in model, drafter:
+        module.compile(fullgraph=True, backend=backend)
     generator = HybridCandidateGenerator(drafter, cost=tiny.FLAT)
     prompts = [ids[0].tolist() for ids in prompts]
     outputs = model.generate_batch(prompts, config, candidate_generator=generator)
-    assert [own.generated_tokens for own in outputs.values()] == expected
+    assert [output.generated_tokens for output in outputs.values()] == expected
     assert generator.last_stats.runner == "static" and generator.last_stats.accepted["model"] > 20
 
 
@@ -232,5 +232,5 @@ def test_a_static_cache_may_lie_on_another_gpu_than_the_current_one(monkeypatch)
     cache = StaticKVCache({}, 256)
     cache.add([[torch.full((2, 9, 8), float(index)) for index in range(4)]])
     views = cache.tensors().values()
-    assert [float(own[0, 0, 0, 0]) for own in views] == [0, 1, 2, 3]
-    assert len({own.untyped_storage().data_ptr() for own in views}) == 4
+    assert [float(view[0, 0, 0, 0]) for view in views] == [0, 1, 2, 3]
+    assert len({view.untyped_storage().data_ptr() for view in views}) == 4
