@@ -45,7 +45,9 @@ def resolve_models(assistant: Any, companion: Any, policy: PolicyConfig) -> dict
     if copies and assistant is None:
         raise ValueError('`companion_model` "quantized" needs an `assistant_model` to copy.')
     assistant = resolve_drafter(assistant, "assistant_model")
-    companion = resolve_drafter(quantized(assistant) if copies else companion, "companion_model")
+    if copies:
+        companion = quantized(assistant)
+    companion = resolve_drafter(companion, "companion_model")
     return {"assistant": assistant, "companion": companion}
 
 
@@ -74,8 +76,10 @@ def resolve_predictor(value: Any) -> PayoffPredictor:
 def resolve_history(value: Any) -> History | None:
     if value is None or value is True:
         return History()
-    if value is False or isinstance(value, History):
-        return value or None
+    if value is False:
+        return None
+    if isinstance(value, History):
+        return value
     raise TypeError(
         f"`history` must be a History, or False for none, not {_kind(value)}. "
         "To start from texts, make a History and call its `warm`."
@@ -83,8 +87,10 @@ def resolve_history(value: Any) -> History | None:
 
 
 def resolve_prefix_cache(value: Any, has_history: bool) -> PrefixCache | None:
-    if value is None or value is True:
-        return PrefixCache() if value or has_history else None
+    if value is None:
+        return PrefixCache() if has_history else None
+    if value is True:
+        return PrefixCache()
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(
             "`prefix_cache` must be a number of bytes, a share of the free memory such as 0.5, "

@@ -30,7 +30,8 @@ def capture_traces(generator: HybridCandidateGenerator, path: PathLike) -> Itera
             "and `update_candidate_strategy`. For any other, use `hf-hybrid-spec record`."
         )
     file = TraceFile(Path(path))
-    numbers, workload = count(len(file.existing) + 1), workload_name(file.path)
+    numbers = count(len(file.existing) + 1)
+    workload = workload_name(file.path)
     file.existing.clear()
     file.append([])  # a path that cannot be written fails here, not after a call
 
@@ -48,6 +49,7 @@ def capture_traces(generator: HybridCandidateGenerator, path: PathLike) -> Itera
 
 
 def _trace(name: str, workload: str, model: str, request: Request, length: int) -> Trace:
-    prompt, output = request.tokens[: request.prompt_length], request.output[:length]
+    prompt = request.tokens[: request.prompt_length]
+    output = request.output[:length]
     tops = top_columns(request.tops[:length], length)
     return Trace(name, workload, model, request.budget, prompt, output, *tops)

@@ -11,10 +11,11 @@ from hf_hybrid_spec.target.knowledge import knowledge_of
 
 
 def attach(model: Any, generator: Any = None) -> Any:
-    """Make every later `generate()` of `model` use `generator`, whoever calls it. Returns that.
+    """Make every later `generate()` of `model` use `generator`, whoever calls it.
 
-    By default it is the one that is already attached, or a new `HybridCandidateGenerator()`.
-    A call's own generator wins, and `candidate_generator=None` decodes plainly.
+    It returns the generator, by default the one already attached or a new
+    `HybridCandidateGenerator()`. A call's own generator wins, and `candidate_generator=None`
+    decodes plainly.
     """
     known = knowledge_of(_unwrapped(model))
     if generator is None:
@@ -31,10 +32,11 @@ def detach(model: Any) -> None:
 
 
 def _unwrapped(model: Any) -> Any:
-    """PEFT, `torch.compile` and distributed wrappers all end in this module's generate()."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, GenerationMixin):
-            return module
+    """The module whose generate() PEFT, `torch.compile` and distributed wrappers all end in."""
+    if isinstance(model, nn.Module):
+        for module in model.modules():
+            if isinstance(module, GenerationMixin):
+                return module
     hint = " Pass its `.model`." if isinstance(getattr(model, "model", None), nn.Module) else ""
     raise TypeError(
         f"`model` must be a Transformers model that generates, not a {type(model).__name__}.{hint}"

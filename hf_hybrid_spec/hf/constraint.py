@@ -28,7 +28,10 @@ def answer_rule(schema: Any) -> str:
 
 
 def json_rule(schema: dict[str, Any], is_strict: bool = True) -> str:
-    """In Lark's syntax. Unless it is strict, keywords that cannot be enforced are passed over."""
+    """The rule, in Lark's syntax, for JSON that fits `schema`.
+
+    Unless it is strict, keywords that cannot be enforced are passed over.
+    """
     schemas.check_limits(schema)
     options = _LAYOUT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
     return _checked(f"%json {json.dumps(schema | {'x-guidance': options})}")
@@ -53,7 +56,7 @@ def grammar_of_rule(rule: str | None) -> str | None:
 
 @functools.lru_cache(128)  # agents send the same tools, and rows the same schema, again and again
 def _checked(rule: str) -> str:
-    """It is checked without a tokenizer, so that a mistake shows before a model is loaded."""
+    """Return `rule` if it compiles. With no tokenizer, a mistake shows before a model is loaded."""
     if error := import_extra("llguidance", "schema").LLMatcher.validate_grammar(f"start: {rule}"):
         raise Unenforceable(error)
     return rule
@@ -61,7 +64,8 @@ def _checked(rule: str) -> str:
 
 def read_vocabulary(tokenizer: Any, size: int, eos: list[int]) -> Any:
     """llguidance's own view of the tokens' bytes, which takes about a second to make."""
-    library, size = import_extra("llguidance", "schema"), max(size, len(tokenizer))
+    library = import_extra("llguidance", "schema")
+    size = max(size, len(tokenizer))
     try:
         return import_extra("llguidance.hf", "schema").from_tokenizer(tokenizer, size, eos or None)
     except ValueError:  # it reads only byte-level and SentencePiece vocabularies by itself
@@ -75,9 +79,11 @@ class _Spelled:
     def __init__(self, tokenizer: Any, eos: list[int]) -> None:
         texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
         broken = (token for token, text in enumerate(texts) if "\ufffd" in text)
-        self.tokens, self._tokenizer = [text.encode() for text in texts], tokenizer
+        self._tokenizer = tokenizer
+        self.tokens = [text.encode() for text in texts]
         self.special_token_ids = [*tokenizer.all_special_ids, *broken]
-        self.eos_token_id, self.bos_token_id = next(iter(eos), 0), None
+        self.eos_token_id = eos[0] if eos else 0
+        self.bos_token_id = None
 
     def __call__(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
@@ -88,7 +94,7 @@ def new_matcher(vocabulary: Any, grammar: str) -> Any:
 
 
 class Constraint:
-    """A logits processor for one row."""
+    """A logits processor that leaves one row only the tokens that its grammar allows."""
 
     def __init__(self, fresh_matcher: Any) -> None:
         """The rows that have one grammar copy one matcher, so that it is compiled once."""

@@ -28,13 +28,16 @@ def bypassed() -> AbstractContextManager[None]:
 
 
 def configured_generator(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The one on the call's GenerationConfig, which is all that some libraries let users set."""
-    found = (getattr(each, KEYWORD, None) for each in (*args[1:2], kwargs.get("generation_config")))
-    return next((generator for generator in found if generator is not None), None)
+    """The generator on the call's GenerationConfig, which is all some libraries let users set."""
+    positional = args[1] if len(args) > 1 else None
+    for config in positional, kwargs.get("generation_config"):
+        if (generator := getattr(config, KEYWORD, None)) is not None:
+            return generator
+    return None
 
 
 def standing_generator(model: Any) -> Any:
-    """The one for all of a model's calls: attached, or else on its own GenerationConfig."""
+    """The generator for all of a model's calls: attached, or else on its own GenerationConfig."""
     if (attached := knowledge_of(model).generator) is not None:
         return attached
     return getattr(getattr(model, "generation_config", None), KEYWORD, None)

@@ -39,18 +39,20 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
 @contextmanager
 def entered(model: Any, args: Args, kwargs: Kwargs) -> Iterator[tuple[Call | None, Args, Kwargs]]:
     """The call, or None if it has no generator, and its arguments without those that are ours."""
-    outer, declined = context.enclosing.get(), context.KEYWORD in kwargs
+    outer = context.enclosing.get()
+    declined = context.KEYWORD in kwargs
     streamer: Any = (dict(zip(PARAMETERS, args, strict=False)) | kwargs).get("streamer")
     try:
         with ExitStack() as stack:
             generator, args, kwargs = _take_generator(args, kwargs)
-            prediction, call = kwargs.pop("prediction", None), None
+            prediction = kwargs.pop("prediction", None)
             if generator is None and outer is None and not declined:
                 generator = context.standing_generator(model)
                 stack.enter_context(context.setting(given_warnings, knowledge_of(model).warnings))
             stack.enter_context(context.bypassed())
             if outer:
                 outer.was_reached = True
+            call = None
             if outer and (generator is None or generator is outer.generator):
                 call = outer
             elif generator is not None:
@@ -66,7 +68,7 @@ def entered(model: Any, args: Args, kwargs: Kwargs) -> Iterator[tuple[Call | Non
 
 
 def pass_on(plain: Method, model: Any, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """For a model's own generate(), which may call the usual one any number of times."""
+    """Run a model's own generate(), which may call the usual one any number of times."""
     call.was_reached = False
     with context.setting(context.enclosing, call):
         result = plain(*args, **kwargs)
@@ -84,14 +86,16 @@ def _take_generator(args: Args, kwargs: Kwargs) -> tuple[Any, Args, Kwargs]:
     kwargs = dict(kwargs)
     generator = kwargs.pop(context.KEYWORD, None)
     values = *args, kwargs.get("assistant_model")
-    if others := [value for value in values if isinstance(value, CandidateGenerator)]:
-        if generator is not None and generator is not others[0]:
+    assistant = next((value for value in values if isinstance(value, CandidateGenerator)), None)
+    if assistant is not None:
+        if generator is not None and generator is not assistant:
             raise ValueError(
                 "Pass a generator as `candidate_generator` or `assistant_model`, once."
             )
-        if kwargs.get("assistant_model") is others[0]:
+        if kwargs.get("assistant_model") is assistant:
             del kwargs["assistant_model"]
-        return others[0], tuple(None if value is others[0] else value for value in args), kwargs
+        args = tuple(None if value is assistant else value for value in args)
+        return assistant, args, kwargs
     if generator is None and context.enclosing.get() is None:  # an inner config copies the outer
         generator = context.configured_generator(args, kwargs)
     return generator, args, kwargs

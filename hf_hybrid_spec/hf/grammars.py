@@ -7,6 +7,7 @@ import string
 import sys
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from hf_hybrid_spec.policy.sources.grammar import Grammar, Matcher
@@ -17,13 +18,17 @@ _MOST_FORCED = 256
 
 
 def grammar_of(processors: Sequence[Any], row: int, rows: int, tokenizer: Any) -> Grammar:
-    """Processors make their matchers in their first call, so these are looked for later."""
+    """The grammar that `processors` hold one of `rows` rows to, for drafts to follow.
+
+    Processors make their matchers in their first call, so these are looked for later.
+    """
     spelling = None if tokenizer is None else Speller(tokenizer, _ANCHOR)
 
     def fork() -> Matcher | None:
         for processor in processors:
             held = partial(_held, processor, row, rows)
-            if hasattr(matcher := held("xgrammar", "GrammarMatcher"), "fork"):
+            matcher = held("xgrammar", "GrammarMatcher")
+            if hasattr(matcher, "fork"):
                 return _XGrammar(matcher)
             if matcher := held("llguidance", "LLMatcher"):
                 return _LLGuidance(matcher)
@@ -36,7 +41,7 @@ def grammar_of(processors: Sequence[Any], row: int, rows: int, tokenizer: Any) -
 
 
 def _held(processor: Any, row: int, rows: int, library: str, name: str) -> Any:
-    """The attribute of that class, or this row's entry in a list of them."""
+    """The processor's attribute of class `library.name`, or this row's entry in a list of such."""
     kind = getattr(sys.modules.get(library), name, ())
     for value in getattr(processor, "__dict__", {}).values():
         if isinstance(value, list | tuple) and len(value) == rows:
@@ -48,11 +53,12 @@ def _held(processor: Any, row: int, rows: int, library: str, name: str) -> Any:
 
 class _XGrammar:
     def __init__(self, matcher: Any) -> None:
-        self._matcher, self._stops = matcher.fork(), set(matcher.stop_token_ids)
+        self._matcher = matcher.fork()
+        self._stops = set(matcher.stop_token_ids)
         self.rollback = self._matcher.rollback
 
     def accept(self, token: int) -> bool:
-        """It would log a warning for each token that it is asked about once it has stopped."""
+        # A matcher that has stopped would log a warning for each token that it is asked about.
         ends = token in self._stops or self._matcher.is_terminated()
         return not ends and self._matcher.accept_token(token)
 
@@ -73,10 +79,14 @@ class _LLGuidance:
 
 
 class _OutlinesCore:
-    """The default of outlines. Its automaton knows only tokens, so characters are tried in turn."""
+    """A matcher for the default backend of outlines.
+
+    Its automaton knows only tokens, so characters are tried in turn.
+    """
 
     def __init__(self, guide: Any, index: Any, spelling: Speller) -> None:
-        self._states, self._next = [guide.get_state()], index.get_next_state
+        self._states = [guide.get_state()]
+        self._next = index.get_next_state
         spelled = {char: spelling.encode(char) for char in string.printable}
         self._chars = {char: tokens[0] for char, tokens in spelled.items() if len(tokens) == 1}
 
@@ -89,11 +99,14 @@ class _OutlinesCore:
         del self._states[-count:]
 
     def forced(self) -> str:
-        text, state = "", self._states[-1]
+        text = ""
+        state = self._states[-1]
         while len(text) < _MOST_FORCED:
             steps = ((char, self._next(state, token)) for char, token in self._chars.items())
-            allowed = (step for step in steps if step[1] is not None)
-            if (only := next(allowed, None)) is None or next(allowed, None):
+            allowed = ((char, after) for char, after in steps if after is not None)
+            first_two = list(islice(allowed, 2))
+            if len(first_two) != 1:
                 break
-            text, state = text + only[0], only[1]
+            char, state = first_two[0]
+            text += char
         return text

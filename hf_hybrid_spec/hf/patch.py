@@ -46,29 +46,40 @@ def _patch(module: Any) -> None:
     _wrap(mixin, "generate", _routed, "usual")
     for owner in mixin.__mro__:
         _wrap(owner, "generate_batch", _routed, "batch")
-    classes = mixin.__subclasses__()
-    for kind in classes:
-        classes += kind.__subclasses__()
-        _wrap(kind, "generate", _routed, "own")
+    subclasses = mixin.__subclasses__()
+    while subclasses:
+        subclass = subclasses.pop()
+        subclasses += subclass.__subclasses__()
+        _wrap(subclass, "generate", _routed, "own")
     if not _watches_subclasses:
+        _watch_subclasses(mixin)
+        _watches_subclasses = True
 
-        def init_subclass(cls: Any, **options: Any) -> None:
-            super(mixin, cls).__init_subclass__(**options)
-            if context.is_installed:
-                _wrap(cls, "generate", _routed, "own")
 
-        _watches_subclasses, mixin.__init_subclass__ = True, classmethod(init_subclass)
+def _watch_subclasses(mixin: Any) -> None:
+    """Wrap the `generate` of each subclass that is defined from now on."""
+
+    def init_subclass(cls: Any, **options: Any) -> None:
+        super(mixin, cls).__init_subclass__(**options)
+        if context.is_installed:
+            _wrap(cls, "generate", _routed, "own")
+
+    mixin.__init_subclass__ = classmethod(init_subclass)
 
 
 def _wrap(owner: type, name: str, wrapper: Callable[..., Method], *options: str) -> None:
     original: Any = vars(owner).get(name)
     if inspect.isfunction(original) and (owner, name) not in _patched:
-        setattr(owner, name, ours := functools.wraps(original)(wrapper(original, *options)))
+        ours = functools.wraps(original)(wrapper(original, *options))
+        setattr(owner, name, ours)
         _patched[owner, name] = original, ours
 
 
 def _leaving_out_generator(original: Method) -> Method:
-    """Saving, printing and comparing a GenerationConfig all go through its JSON."""
+    """Keep a generator out of a GenerationConfig's JSON.
+
+    Saving, printing and comparing a config all go through that.
+    """
 
     def ours(self: Any, *args: Any, **kwargs: Any) -> str:
         if context.KEYWORD in vars(self):
@@ -80,7 +91,10 @@ def _leaving_out_generator(original: Method) -> Method:
 
 
 def _routed(original: Method, route: str) -> Method:
-    """`route` is a key of `entry.ROUTES`. That module imports Transformers, so it waits."""
+    """Wrap a method so that calls with a generator go to `entry.ROUTES[route]`.
+
+    That module imports Transformers, so it is imported only when a call needs it.
+    """
 
     def ours(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not (context.is_installed and _may_concern_us(self, args, kwargs)):

@@ -12,7 +12,10 @@ Texts = Sequence[Sequence[int]]
 
 
 def read_prediction(given: Any, model: Any, generator: Any, tokenizer: Any = None) -> Texts:
-    """`given` is text, token ids, or a list of either. `tokenizer` is the call's."""
+    """The token ids of each text that a call predicts.
+
+    `given` is text, token ids, or a list of either. `tokenizer` is the call's.
+    """
     if given is None:
         return ()
     if not is_driven_directly(generator):
@@ -21,7 +24,7 @@ def read_prediction(given: Any, model: Any, generator: Any, tokenizer: Any = Non
         return ()
     given = _listed(given)
     several = isinstance(given, list) and not _are_ids(given)
-    texts = [_listed(each) for each in given] if several else [given]
+    texts = [_listed(text) for text in given] if several else [given]
     for text in texts:
         if not (isinstance(text, str) or _are_ids(text)):
             raise TypeError(
@@ -39,9 +42,10 @@ def read_prediction(given: Any, model: Any, generator: Any, tokenizer: Any = Non
 
 
 def encode(texts: Sequence[Any], tokenizer: Any) -> list[list[int]]:
-    """Token ids stay as they are. Text with Windows line ends counts with plain ones too.
+    """Tokenize predicted texts. Token ids stay as they are.
 
-    A model mostly writes plain ones, but may copy the others from its prompt.
+    Text with Windows line ends counts with plain ones too: a model mostly writes plain ones, but
+    may copy the others from its prompt.
     """
     found = []
     for text in texts:

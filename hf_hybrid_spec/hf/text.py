@@ -23,14 +23,20 @@ def special_tokens_of(tokenizer: Any) -> dict[int, str]:
 
 def overlap(text: str, marker: str) -> int:
     """How many of the text's last characters might turn out to begin the marker."""
-    start = max(len(text) - len(marker) + 1, 0)
-    while (start := text.find(marker[0], start)) >= 0 and not marker.startswith(text[start:]):
-        start += 1
-    return 0 if start < 0 else len(text) - start
+    earliest = max(len(text) - len(marker) + 1, 0)
+    start = text.find(marker[0], earliest)
+    while start >= 0:
+        if marker.startswith(text[start:]):
+            return len(text) - start
+        start = text.find(marker[0], start + 1)
+    return 0
 
 
 class Detokenizer:
-    """How a token is spelled depends on those before it, and a character may take several."""
+    """Turns tokens into text, one at a time.
+
+    How a token is spelled depends on those before it, and a character may take several.
+    """
 
     def __init__(self, tokenizer: Any, before: Sequence[int] = ()) -> None:
         """`before` are the tokens of a text that the answer goes on with."""
@@ -61,8 +67,9 @@ class Detokenizer:
         return self._decode(pending)
 
     def _add_in_python(self) -> str:
-        """Tokenizers that are not the `tokenizers` library's have no stream."""
-        known, text = self._decode(self._context), self._decode(self._context + self._pending)
+        """Do `add` for a tokenizer that is not the `tokenizers` library's, and so has no stream."""
+        known = self._decode(self._context)
+        text = self._decode(self._context + self._pending)
         if text == known or text.endswith(_REPLACEMENT):
             return ""
         self._restart(self._pending)
@@ -102,21 +109,27 @@ class StopTexts:
 
 
 class AnswerText:
-    """Each method returns the text that is now sure to come before any stop text."""
+    """The text of one answer, up to its first stop text.
+
+    Each method returns the text that is now sure to come before any stop text.
+    """
 
     def __init__(self, tokenizer: Any, stops: StopTexts, before: Sequence[int] = ()) -> None:
-        self._detokenizer, self._stops = Detokenizer(tokenizer, before), stops
+        self._detokenizer = Detokenizer(tokenizer, before)
+        self._stops = stops
         self._held = ""  # what may begin a stop text
         self.stop: str | None = None  # the stop text that has ended the answer
-        self.decoded = self.released = 0  # in characters
+        self.decoded = 0  # in characters
+        self.released = 0  # of those, how many are no longer held
 
     def add(self, token: int, is_hidden: bool = False, may_stop: bool = True) -> str:
-        """A hidden token is left out of the text, but counts towards a stop text."""
+        """Add a token. A hidden one is left out of the text, but counts towards a stop text."""
         if is_hidden:
             self._held += self._stops.marks.get(token, "")
         else:
             self._hold(self._detokenizer.add(token))
-        if may_stop and (start := self._find_stop()) is not None:
+        start = self._find_stop() if may_stop else None
+        if start is not None:
             return self._release(start)
         overlaps = (overlap(self._held, spelling) for spelling in self._stops.by_spelling)
         return self._release(len(self._held) - max(overlaps, default=0))
