@@ -1,4 +1,4 @@
-"""The routes, and running them."""
+"""The server's routes, and the uvicorn server that runs them."""
 
 from functools import partial
 from pathlib import Path
@@ -13,47 +13,44 @@ from starlette.exceptions import HTTPException
 
 from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.serving import limits
-from hf_hybrid_spec.serving.chat import Chat, Completion
+from hf_hybrid_spec.serving.chat import ChatBody, CompletionBody
 from hf_hybrid_spec.serving.exchange import Exchanges, read_json, sse
 from hf_hybrid_spec.serving.fetching import MediaAccess
 from hf_hybrid_spec.serving.fields import Body, Json
 from hf_hybrid_spec.serving.gate import Gate, error_response
-from hf_hybrid_spec.serving.messages import Message
+from hf_hybrid_spec.serving.messages import MessagesBody
 from hf_hybrid_spec.serving.metrics import Metrics
-from hf_hybrid_spec.serving.responses import Response as ResponsesCall
+from hf_hybrid_spec.serving.responses import ResponsesBody
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.transcription import transcribe
 from hf_hybrid_spec.serving.worker import Worker
 
 _PROTOCOLS: dict[str, type[Body]] = {
-    "/v1/chat/completions": Chat,
-    "/v1/completions": Completion,
-    "/v1/responses": ResponsesCall,
-    "/v1/messages": Message,
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
 }
 _GRACE_SECONDS = 2  # for the last errors to reach their clients
 
 
 def build_app(served: Served, worker: Worker, key: str | None, access: MediaAccess) -> FastAPI:
-    app, metrics = FastAPI(openapi_url=None), Metrics()
+    app = FastAPI(openapi_url=None)
+    metrics = Metrics()
     exchanges = Exchanges(served, worker, metrics, access)
     room = worker.rows + limits.WAITING_ANSWERS
     app.add_middleware(Gate, key=key, room=room, note=metrics.note_request)
     app.exception_handler(HTTPException)(
         lambda request, error: error_response(request.url.path, error)
     )
-    for path, kind in _PROTOCOLS.items():
-        app.add_route(path, partial(exchanges.answer, kind), ["POST"])
+    for path, body_class in _PROTOCOLS.items():
+        app.add_route(path, partial(exchanges.answer, body_class), ["POST"])
     app.add_route("/v1/audio/transcriptions", partial(transcribe, served, worker), ["POST"])
-    owner = "local" if Path(served.name).exists() else served.name.rpartition("/")[0]
-    model = {"id": served.name, "object": "model", "created": 0, "owned_by": owner}
-    model |= {"status": {"value": "loaded"}, "max_model_len": served.context}
-    model |= {"lifecycle": "active"}  # this and the next are Anthropic's
-    model |= {"type": "model", "display_name": served.name, "created_at": "1970-01-01T00:00:00Z"}
+    model = _model_entry(served)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Json:
-        return {"input_tokens": await exchanges.count_tokens(Message, request)}
+        return {"input_tokens": await exchanges.count_tokens(MessagesBody, request)}
 
     @app.api_route("/v1/models", methods=["GET", "OPTIONS"])
     async def models() -> Json:
@@ -91,8 +88,26 @@ def build_app(served: Served, worker: Worker, key: str | None, access: MediaAcce
     return app
 
 
+def _model_entry(served: Served) -> Json:
+    """The model as `/v1/models` lists it, for OpenAI's clients and Anthropic's alike."""
+    owner = "local" if Path(served.name).exists() else served.name.rpartition("/")[0]
+    return {
+        "id": served.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": owner,
+        "status": {"value": "loaded"},
+        "max_model_len": served.context,
+        # The rest are Anthropic's.
+        "lifecycle": "active",
+        "type": "model",
+        "display_name": served.name,
+        "created_at": "1970-01-01T00:00:00Z",
+    }
+
+
 class Server(uvicorn.Server):
-    """It stops with its worker, and a signal stops both."""
+    """An HTTP server that stops when its worker does. A signal stops both."""
 
     def __init__(
         self,
@@ -102,7 +117,8 @@ class Server(uvicorn.Server):
         access: MediaAccess | None = None,
         **address: Any,
     ) -> None:
-        app, self._worker = build_app(served, worker, key, access or MediaAccess()), worker
+        self._worker = worker
+        app = build_app(served, worker, key, access or MediaAccess())
         super().__init__(uvicorn.Config(app, **address, timeout_graceful_shutdown=_GRACE_SECONDS))
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -110,7 +126,7 @@ class Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: Any = None) -> None:
-        """uvicorn then raises the signal again, which ends the process before anything else."""
+        """Flush the saved state now: uvicorn next raises the signal again, ending the process."""
         await super().shutdown(sockets)
         if (warm := setup_of(self._worker.generator).warm) is not None:
             warm.folder.flush()

@@ -40,29 +40,39 @@ def read_json(body: bytes) -> Json:
 
 
 class Exchanges:
-    """It is used from the event loop alone. Reading a body and making jobs run in other threads."""
+    """Answers requests: reads each body, gives its jobs to the worker and sends their replies.
+
+    It is used from the event loop alone. Reading a body and making jobs run in other threads.
+    """
 
     def __init__(
         self, served: Served, worker: Worker, metrics: Metrics, access: MediaAccess
     ) -> None:
-        self._served, self._worker, self._metrics, self._access = served, worker, metrics, access
-        self._open = set[Reply]()  # that are still being written
+        self._served = served
+        self._worker = worker
+        self._metrics = metrics
+        self._access = access
+        self._open = set[Reply]()  # the replies that are still being written
         # Media have a thread of their own, so that no text waits for them.
         self._decoding = ThreadPoolExecutor(1)
         self._decoded_requests = asyncio.Semaphore(limits.DECODED_REQUESTS)
         metrics.running.set_function(lambda: min(len(self._open), worker.rows))
         metrics.waiting.set_function(lambda: max(len(self._open) - worker.rows, 0))
 
-    async def count_tokens(self, kind: type[Body], request: Request) -> int:
-        _, prompts = await self._read(kind, request, request.state.cleanup)
+    async def count_tokens(self, body_class: type[Body], request: Request) -> int:
+        _, prompts = await self._read(body_class, request, request.state.cleanup)
         return len(prompts[0].ids)
 
-    async def answer(self, kind: type[Body], request: Request) -> Response:
-        """A stream opens with its first token, so that a refusal still has a status of its own."""
-        start, queue = time.perf_counter(), Queue()
+    async def answer(self, body_class: type[Body], request: Request) -> Response:
+        """Answer a request, whole or as a stream.
+
+        A stream opens with its first token, so that a refusal still has a status of its own.
+        """
+        start = time.perf_counter()
+        queue = Queue()
         # This closes once the answers are written, however slowly the client then reads them.
         writing = request.state.cleanup.enter_context(ExitStack())
-        body, prompts = await self._read(kind, request, writing)
+        body, prompts = await self._read(body_class, request, writing)
         make_job = self._worker.make_job
         replies = await asyncio.to_thread(body.replies, self._served, make_job, prompts)
         await self._submit(replies, queue, writing)
@@ -75,36 +85,23 @@ class Exchanges:
             async for _ in events:
                 pass
             return JSONResponse(body.whole(head, replies))
-
-        def sent(*events: Event | str) -> str:
-            chunks = (chunk for event in events for chunk in body.chunks(head, replies, event))
-            return "".join(map(sse, chunks))
-
-        async def stream() -> AsyncIterator[str]:
-            try:
-                yield sent("begins", *first)
-                async for new in events:
-                    yield sent(*new)
-                yield sent("done")
-            except Exception as error:
-                yield sse(body.failure(head, described(request.url.path, error)[1]))
-
-        return StreamingResponse(stream(), media_type="text/event-stream")
+        stream = _stream(body, head, replies, first, events, request.url.path)
+        return StreamingResponse(stream, media_type="text/event-stream")
 
     async def _read(
-        self, kind: type[Body], request: Request, writing: ExitStack
+        self, body_class: type[Body], request: Request, writing: ExitStack
     ) -> tuple[Body, list[ServedPrompt]]:
-        body, prompts = await asyncio.to_thread(self._read_text, kind, await request.body())
+        body, prompts = await asyncio.to_thread(self._read_text, body_class, await request.body())
         return body, [await self._read_media(prompt, writing) for prompt in prompts]
 
-    def _read_text(self, kind: type[Body], content: bytes) -> tuple[Body, list[ServedPrompt]]:
-        body = kind.read(read_json(content), self._served)
+    def _read_text(self, body_class: type[Body], content: bytes) -> tuple[Body, list[ServedPrompt]]:
+        body = body_class.read(read_json(content), self._served)
         if self._served.model.main_input_name == "input_features":
             raise RequestError("model", "it only transcribes, at /v1/audio/transcriptions")
         return body, body.prompts(self._served)
 
     async def _read_media(self, prompt: ServedPrompt, writing: ExitStack) -> ServedPrompt:
-        """The decoded media are held until `writing` closes."""
+        """Fetch and decode a prompt's media, which are then held until `writing` closes."""
         if prompt.unread is None:
             return prompt
         with blaming(prompt.unread.field):
@@ -118,11 +115,11 @@ class Exchanges:
 
     async def _submit(self, replies: list[Reply], queue: Queue, writing: ExitStack) -> None:
         """Start the replies' jobs. Their events go to `queue`, and the last closes `writing`."""
-        loop, worker = asyncio.get_running_loop(), self._worker
+        loop = asyncio.get_running_loop()
 
         def submit_all() -> None:
             for reply in replies:
-                worker.submit(reply.job, partial(deliver, reply))
+                self._worker.submit(reply.job, partial(deliver, reply))
 
         def deliver(reply: Reply, update: Update) -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -133,7 +130,7 @@ class Exchanges:
             if reply not in self._open and self._open.isdisjoint(replies):
                 writing.close()
 
-        if len(self._open) + len(replies) > worker.rows + limits.WAITING_ANSWERS:
+        if len(self._open) + len(replies) > self._worker.rows + limits.WAITING_ANSWERS:
             raise HTTPException(429, BUSY)
         for reply in replies:
             self._open.add(reply)
@@ -141,7 +138,10 @@ class Exchanges:
         await asyncio.to_thread(submit_all)
 
     def _read_update(self, reply: Reply, update: Update, queue: Queue) -> None:
-        """This does not wait until a slow client comes to read, since a stop text frees a row."""
+        """Turn an update into events, and end the reply if it is complete.
+
+        This does not wait until a slow client comes to read, since a stop text frees a row.
+        """
         if reply not in self._open:
             return
         try:
@@ -171,6 +171,30 @@ async def _events(body: Body, queue: Queue, unfinished: int) -> AsyncIterator[li
             raise events
         unfinished -= sum(event.what == "ends" for event in events)
         yield events
+
+
+async def _stream(
+    body: Body,
+    head: Json,
+    replies: list[Reply],
+    first: list[Event],
+    later: AsyncIterator[list[Event]],
+    path: str,
+) -> AsyncIterator[str]:
+    """The text of a streamed response. An error ends it with a chunk in the form for `path`."""
+
+    def encoded(*events: Event | str) -> str:
+        chunks = (chunk for event in events for chunk in body.chunks(head, replies, event))
+        return "".join(map(sse, chunks))
+
+    try:
+        yield encoded("begins", *first)
+        async for events in later:
+            yield encoded(*events)
+        yield encoded("done")
+    except Exception as error:
+        _, error_body = described(path, error)
+        yield sse(body.failure(head, error_body))
 
 
 def sse(chunk: Json | str) -> str:

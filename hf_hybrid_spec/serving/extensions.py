@@ -7,7 +7,7 @@ from hf_hybrid_spec.data.messages import parsed
 from hf_hybrid_spec.hf.constraint import answer_rule, choice_rule, regex_rule
 from hf_hybrid_spec.hf.errors import RequestError, blaming
 
-# Those that would change the answer, each with the values that ask for nothing, besides null.
+# Fields that would change the answer, each with the values that ask for nothing, besides null.
 REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("grammar", "guided_grammar", "ebnf", "structural_tag"), ("",)),
     **dict.fromkeys(("guided_whitespace_pattern", "chat_template"), ("",)),
@@ -51,7 +51,7 @@ CONSTRAINTS = (_STRUCTURED, *_KINDS)
 
 
 def constraint_rules(body: dict[str, Any]) -> dict[str, str]:
-    """The rule for the answer, in Lark's syntax, by each field of the body that gives one."""
+    """Map each field of `body` that constrains the answer to its rule, in Lark's syntax."""
     asked = [(name, kind, body[name]) for name, kind in _KINDS.items() if name in body]
     structured = body.get(_STRUCTURED) or {}
     with blaming(_STRUCTURED):

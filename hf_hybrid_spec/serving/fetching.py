@@ -19,10 +19,10 @@ _ONLY_DATA = "send it as a data URL, or start the server with --allow-media for 
 
 
 class MediaAccess:
-    """A request can make the server reach only what `--allow-media` names."""
+    """Fetches media. A request can make the server reach only what `--allow-media` names."""
 
     def __init__(self, allowed: Iterable[str] = ()) -> None:
-        """Each is a folder, or a host with or without a port."""
+        """Each of `allowed` is a folder, or a host with or without a port."""
         self._folders: list[Path] = []
         self._hosts: set[tuple[str, int | None]] = set()
         for name in allowed:
@@ -32,7 +32,10 @@ class MediaAccess:
                 self._hosts.add(_host_and_port(name))
 
     async def read(self, urls: list[str]) -> list[bytes]:
-        """Nothing is opened unless all are allowed. No thread waits for a host."""
+        """The content of each URL.
+
+        Nothing is opened unless all are allowed. No thread waits for a host.
+        """
         sources = await asyncio.to_thread(lambda: [self._source(url) for url in urls])
         allowance = _Allowance()
         try:
@@ -66,7 +69,7 @@ class MediaAccess:
         return address
 
     def _allowed_file(self, name: str) -> Path:
-        """The refusal is the same whether or not the file exists."""
+        """The real path of a file in an allowed folder. A refusal never tells if it exists."""
         if self._folders and len(name) < 4096:
             path = Path(os.path.realpath(name))
             if any(map(path.is_relative_to, self._folders)):
@@ -124,10 +127,11 @@ async def _read_response(response: httpx.Response, allowance: _Allowance) -> byt
 
 
 def _host_and_port(name: str) -> tuple[str, int | None]:
-    """From `host` or `host:port`, with or without `https://` before it."""
+    """Parse `host` or `host:port`, with or without `https://` before it."""
+    url = name if "://" in name else f"//{name}"
     try:
-        address = httpx.URL(name if "://" in name else f"//{name}")
-        port = urlsplit(name if "://" in name else f"//{name}").port
+        address = httpx.URL(url)
+        port = urlsplit(url).port
     except (httpx.InvalidURL, ValueError):
         address, port = httpx.URL(), None
     if not address.host or "*" in name or address.path not in ("", "/"):

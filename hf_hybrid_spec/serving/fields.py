@@ -33,15 +33,20 @@ Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS)]
 Messages = Annotated[list[Json], Field(min_length=1, max_length=limits.MESSAGES)]
 _SEED_STEP = 0x9E3779B97F4A7C15  # keeps a choice's seed far from those of the next `seed`
+_LONG_FIELDS = (
+    "response_format",
+    "text",
+    "output_config",
+    "output_format",
+    "tool_choice",
+    "chat_template_kwargs",
+    "reasoning",
+    "reasoning_effort",
+    *extensions.CONSTRAINTS,
+)
 _MOST_CHARACTERS = {
     "tools": limits.TOOLS_CHARACTERS,
-    **dict.fromkeys(
-        (
-            *("response_format", "text", "output_config", "output_format", "tool_choice"),
-            *("chat_template_kwargs", "reasoning", "reasoning_effort", *extensions.CONSTRAINTS),
-        ),
-        limits.FIELD_CHARACTERS,
-    ),
+    **dict.fromkeys(_LONG_FIELDS, limits.FIELD_CHARACTERS),
 }
 
 
@@ -84,7 +89,7 @@ class Body(BaseModel):
         raise NotImplementedError
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
-        """`head` has the response's `id`, `created` and `model`."""
+        """The response, when it is not streamed. `head` has its `id`, `created` and `model`."""
         raise NotImplementedError
 
     def chunks(self, head: Json, replies: list[Reply], event: Event | str) -> Iterator[Json | str]:
@@ -96,6 +101,7 @@ class Body(BaseModel):
         return body
 
     def budget(self) -> int | None:
+        """The most new tokens that the protocol's field for it allows, if that is set."""
         raise NotImplementedError
 
     def choices(self) -> int:
@@ -107,35 +113,43 @@ class Body(BaseModel):
         return None
 
     def stops(self) -> list[str]:
-        lists = (
-            [stop] if isinstance(stop, str) else stop for stop in (self.stop, self.stop_strings)
-        )
-        return [text for texts in lists for text in texts or () if text]
+        texts: list[str] = []
+        for given in self.stop, self.stop_strings:
+            if isinstance(given, str):
+                texts.append(given)
+            elif given is not None:
+                texts += given
+        return [text for text in texts if text]
 
     @classmethod
-    def read(cls, body: Json, served: Served) -> "Body":
-        """A setting of `generation_config` that is also a field is checked as that field."""
-        served.check_name(body.get("model"))
+    def read(cls, given: Json, served: Served) -> "Body":
+        """Check a request's JSON, and make a body of it.
+
+        A setting of `generation_config` that is also a field is checked as that field.
+        """
+        served.check_name(given.get("model"))
         for name, harmless in (extensions.REFUSED | cls.refused).items():
-            if body.get(name) not in (None, *harmless):
+            if given.get(name) not in (None, *harmless):
                 raise RequestError(name, "this server does not support it")
         for name, most in _MOST_CHARACTERS.items():
-            if len(json.dumps(body.get(name), ensure_ascii=False)) > most:
+            if len(json.dumps(given.get(name), ensure_ascii=False)) > most:
                 raise RequestError(name, f"it may have at most {most:,} characters")
-        settings, fields = read_settings(body.get(FIELD) or {}, served.model.generation_config)
-        fields |= {name: value for name, value in body.items() if value is not None}
-        read = cls.model_validate(fields | {FIELD: settings})
+        settings, fields = read_settings(given.get(FIELD) or {}, served.model.generation_config)
+        fields |= {name: value for name, value in given.items() if value is not None}
+        body = cls.model_validate(fields | {FIELD: settings})
         served.vocabulary.check_tokens(FIELD, settings.tokens())
-        served.vocabulary.check_tokens("stop_token_ids", read.stop_token_ids or ())
-        read._asks_to_sample = any(body.get(name) is not None for name in WARPERS)
-        read._rules = extensions.constraint_rules(body)
-        return read
+        served.vocabulary.check_tokens("stop_token_ids", body.stop_token_ids or ())
+        body._asks_to_sample = any(given.get(name) is not None for name in WARPERS)
+        body._rules = extensions.constraint_rules(given)
+        return body
 
     def answer_rule(self, response_format: Any, name: str) -> str | None:
         """The rule that the answer must follow, if any. `name` is the field of the format."""
+        rules = dict(self._rules)
         with blaming(name):
             schema = response_schema(response_format)
-            rules = self._rules | ({} if schema is None else {name: answer_rule(schema)})
+            if schema is not None:
+                rules[name] = answer_rule(schema)
         if len(set(rules.values())) > 1:
             first, *others = rules
             raise RequestError(first, f"an answer can have one constraint, so leave out {others}")
@@ -145,10 +159,12 @@ class Body(BaseModel):
         self, served: Served, make_job: JobMaker, prompts: list[ServedPrompt]
     ) -> list[Reply]:
         """A reply, with its job, for each choice of each prompt."""
-        answers, vocabulary = len(prompts) * self.choices(), served.vocabulary
+        answers = len(prompts) * self.choices()
+        vocabulary = served.vocabulary
         self._check_multiples(answers)
         vocabulary.check_tokens("logit_bias", self.logit_bias or ())
-        prediction, settings = self._prediction(served, answers), self._settings(served)
+        prediction = self._prediction(served, answers)
+        settings = self._settings(served)
         stops = StopTexts(self.stops(), vocabulary.special_tokens)
         first_seed = secrets.randbits(63) if self.seed is None else self.seed
         replies = list[Reply]()
@@ -175,7 +191,8 @@ class Body(BaseModel):
         self, vocabulary: Vocabulary, prompt: ServedPrompt, settings: Json
     ) -> tuple[Arguments, LogprobRecorder | None]:
         """generate()'s arguments for one answer, and among their processors any recorder."""
-        arguments, recorder = Arguments(dict(settings), media=prompt.media), None
+        arguments = Arguments(dict(settings), media=prompt.media)
+        recorder = None
         if (alternatives := self.alternatives()) is not None:
             recorder = LogprobRecorder(vocabulary, alternatives)
             arguments.processors.append(recorder)
@@ -185,6 +202,7 @@ class Body(BaseModel):
         return arguments, recorder
 
     def _check_multiples(self, answers: int) -> None:
+        """Check the limits on beams and listed tokens, which count once for each answer."""
         if answers * (self.generation_config.num_beams or 1) > limits.CHOICES:
             reason = f"`num_beams`, times the answers, may be at most {limits.CHOICES}"
             raise RequestError(FIELD, reason)
@@ -221,15 +239,20 @@ class Body(BaseModel):
         return min(budget or default, served.context - len(prompt.ids))
 
     def _check_combination(self, prompt: ServedPrompt, budget: int, answers: int) -> None:
-        settings, alternatives = self.generation_config, self.alternatives()
+        """Refuse fields that are each valid but do not go together."""
+        settings = self.generation_config
+        alternatives = self.alternatives()
         has_penalty = self.presence_penalty or self.frequency_penalty
         has_state = has_penalty or prompt.grammar or alternatives is not None
         if has_state and (settings.num_beams or 1) > 1:
             raise RequestError(FIELD, "beams do not go with penalties, logprobs or grammars")
         if (self.min_tokens or 0) > budget:
             raise RequestError("min_tokens", f"this answer may have at most {budget} tokens")
-        delays = {"min_tokens": self.min_tokens, "ignore_eos": self.ignore_eos}
-        delays[FIELD] = settings.min_new_tokens or settings.min_length
+        delays = {
+            "min_tokens": self.min_tokens,
+            "ignore_eos": self.ignore_eos,
+            FIELD: settings.min_new_tokens or settings.min_length,
+        }
         for name, is_asked in delays.items():
             if is_asked and prompt.grammar:
                 raise RequestError(name, "an answer with a constraint ends when that is met")
@@ -238,7 +261,10 @@ class Body(BaseModel):
             raise RequestError("logprobs", reason)
 
     def _settings(self, served: Served) -> Json:
-        """Any field of sampling turns it on, whatever the checkpoint's default is."""
+        """The request's settings under generate()'s names, without a limit of tokens.
+
+        Any field of sampling turns it on, whatever the checkpoint's default is.
+        """
         checkpoint = served.model.generation_config
         settings = self.generation_config.for_transformers()
         for budget in "max_new_tokens", "max_length":
@@ -256,5 +282,5 @@ class Body(BaseModel):
 
 
 def effort_options(effort: str | None) -> Json:
-    """Chat templates know one or the other of these."""
+    """A reasoning effort as options for a chat template, which may know either of the two."""
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

@@ -21,9 +21,14 @@ from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.worker import Stopped
 
 _KINDS = {
-    **{400: "invalid_request_error", 401: "authentication_error", 404: "not_found_error"},
-    **{405: "invalid_request_error", 413: "request_too_large", 429: "rate_limit_error"},
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    405: "invalid_request_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
 }
+_UNANSWERED = 499  # the status until a response begins; proxies log a hang-up as this
 BUSY = "Too many requests are waiting. Try again shortly."
 
 
@@ -33,14 +38,16 @@ def error_response(path: str, error: Exception) -> JSONResponse:
 
 
 def described(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body."""
+    """The HTTP status for an error, and its body in the protocol of the route at `path`."""
     if isinstance(error, ValidationError):
-        first = max(error.errors(), key=lambda own: not own["type"].endswith("_type"))
+        first = max(error.errors(), key=lambda detail: not detail["type"].endswith("_type"))
         error = RequestError(str(first["loc"][0]), first["msg"])
     if isinstance(error, HTTPException):
         status, text = error.status_code, error.detail
-    elif isinstance(error, RequestError | Stopped):
-        status, text = 400 if isinstance(error, RequestError) else 503, str(error)
+    elif isinstance(error, RequestError):
+        status, text = 400, str(error)
+    elif isinstance(error, Stopped):
+        status, text = 503, str(error)
     else:
         logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)
         status, text = 500, f"{error!r:.500}"
@@ -52,44 +59,56 @@ def described(path: str, error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 class Gate:
-    """A handler may leave callbacks on `request.state.cleanup`. They run however it ends."""
+    """Middleware that admits or refuses a request, and cancels it if its client hangs up.
+
+    A handler may leave callbacks on `request.state.cleanup`. They run however it ends.
+    """
 
     def __init__(
         self, app: ASGIApp, key: str | None, room: int, note: Callable[[Scope, int, float], None]
     ) -> None:
         """`room` is the most POST requests at once. `note` is told each status and duration."""
-        self._app, self._key, self._room, self._note = app, key, room, note
+        self._app = app
+        self._key = key
+        self._room = room
+        self._note = note
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, start = Headers(scope=scope), time.perf_counter()
-        status, is_post = 499, scope["method"] == "POST"  # as proxies log a hang-up
+        headers = Headers(scope=scope)
+        start = time.perf_counter()
+        status = _UNANSWERED
+        is_post = scope["method"] == "POST"
 
         async def sending(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status, name = message["status"], "x-request-id"
-                MutableHeaders(scope=message)[name] = headers.get(name) or secrets.token_hex(12)
+                status = message["status"]
+                request_id = headers.get("x-request-id") or secrets.token_hex(12)
+                MutableHeaders(scope=message)["x-request-id"] = request_id
             await send(message)
 
-        self._room -= is_post
+        if is_post:
+            self._room -= 1
         try:
-            with ExitStack() as scope.setdefault("state", {})["cleanup"]:
+            with ExitStack() as cleanup:
+                scope.setdefault("state", {})["cleanup"] = cleanup
                 self._check(scope["path"], headers, is_post)
                 await self._until_hang_up(scope, await _body(receive), receive, sending)
         except Exception as error:
-            if status != 499:  # the response has begun
+            if status != _UNANSWERED:  # the response has begun
                 raise
             await error_response(scope["path"], error)(scope, receive, sending)
         finally:
-            self._room += is_post
+            if is_post:
+                self._room += 1
             self._note(scope, status, time.perf_counter() - start)
 
     def _check(self, path: str, headers: Headers, is_post: bool) -> None:
         if self._key is not None and path != "/health":
             given = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
-            if not any(secrets.compare_digest(own.encode(), self._key.encode()) for own in given):
+            if not any(secrets.compare_digest(key.encode(), self._key.encode()) for key in given):
                 raise HTTPException(401, "The API key is missing or wrong.")
         _check_size(int(headers.get("content-length", 0)))
         if is_post and self._room < 0:
@@ -110,7 +129,8 @@ class Gate:
 
 
 async def _body(receive: Receive) -> bytes:
-    body, has_more = bytearray(), True
+    body = bytearray()
+    has_more = True
     while has_more:
         message = await receive()
         body += message.get("body", b"")

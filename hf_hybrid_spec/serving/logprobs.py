@@ -20,13 +20,15 @@ class LogprobRecorder:
     """A logits processor that keeps each new token's distribution until the reply takes it."""
 
     def __init__(self, vocabulary: Vocabulary, alternatives: int) -> None:
-        self._vocabulary, self._alternatives = vocabulary, alternatives
+        self._vocabulary = vocabulary
+        self._alternatives = alternatives
         self._distributions: dict[int, Tensor] = {}  # by the token's place in the answer
         self._prompt_length = math.inf  # which the first call shows
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         self._prompt_length = min(self._prompt_length, ids.shape[1])
-        self._distributions[int(ids.shape[1] - self._prompt_length)] = scores[0].log_softmax(0)
+        place = int(ids.shape[1] - self._prompt_length)
+        self._distributions[place] = scores[0].log_softmax(0)
         return scores
 
     def take(self, place: int, token: int, offset: int) -> Logprob:

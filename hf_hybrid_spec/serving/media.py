@@ -28,11 +28,16 @@ _BLOCK_SAMPLES = 2**20
 
 
 class MediaDecoder:
-    """For one request, whose media share the limits. Its files last until `stack` closes."""
+    """Decodes the media of one request, which share the limits.
+
+    Its files last until `stack` closes.
+    """
 
     def __init__(self, processor: Any, stack: ExitStack) -> None:
-        self._processor, self._stack = processor, stack
-        self._pixels, self._seconds = 0, 0.0
+        self._processor = processor
+        self._stack = stack
+        self._pixels = 0
+        self._seconds = 0.0
 
     def parts(self, kinds: list[str], contents: list[bytes]) -> list[dict[str, Any]]:
         """Each medium as a part of a message, in the form that a processor takes."""
@@ -68,7 +73,8 @@ class MediaDecoder:
         return np.pad(resampled, (0, length - len(resampled)))
 
     def _sound_by_ffmpeg(self, content: bytes, rate: int, first_error: Exception) -> np.ndarray:
-        decoders = _ffmpeg_decoders(content := _without_id3(content), f"{first_error}; ")
+        content = _without_id3(content)
+        decoders = _ffmpeg_decoders(content, f"{first_error}; ")
         decoder = decoders.AudioDecoder(content, sample_rate=rate, num_channels=1)
         stated = decoder.metadata.duration_seconds_from_header or 0
         self._count_seconds(stated)
@@ -79,7 +85,7 @@ class MediaDecoder:
         return samples
 
     def _open_image(self, content: bytes) -> Any:
-        """Only its header is read."""
+        """Open an image and count its pixels, reading only its header."""
         from PIL import Image
 
         Image.init()
@@ -92,7 +98,7 @@ class MediaDecoder:
         return image
 
     def _video_file(self, content: bytes) -> str:
-        """Transformers' processors take a video that is not yet decoded only by its name."""
+        """Write a video to a file, since processors take an undecoded one only by its name."""
         facts = _ffmpeg_decoders(content).VideoDecoder(content, seek_mode="approximate").metadata
         self._count_pixels(facts.width, facts.height, min(facts.num_frames, VIDEO_FRAMES))
         self._count_seconds(facts.duration_seconds)
@@ -113,7 +119,10 @@ class MediaDecoder:
             raise ValueError(f"all sounds together may last at most {limits.SOUND_SECONDS:,} s")
 
     def _check_processed_size(self, images: list[Any]) -> None:
-        """Some processors cut even a tiny image into many large tiles, so each size is tried."""
+        """Refuse images of which the processor would make too many bytes.
+
+        Some processors cut even a tiny image into many large tiles, so each size is tried.
+        """
         if len(images) < 2:
             return
         from PIL import Image
@@ -140,7 +149,7 @@ def _upright_rgb(image: Any) -> Any:
 
 
 def _without_id3(content: bytes) -> bytes:
-    """An MP3 file may open with a tag, whose size has seven bits in each of four bytes."""
+    """Drop the tag that may open an MP3 file. Its size has seven bits in each of four bytes."""
     if not content.startswith(b"ID3"):
         return content
     size = sum(byte << 7 * place for place, byte in enumerate(reversed(content[6:10])))

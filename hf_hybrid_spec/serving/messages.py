@@ -23,7 +23,7 @@ _DELTAS = {
 }
 
 
-class Message(Body):
+class MessagesBody(Body):
     id_prefix: ClassVar = "msg_"
     refused: ClassVar = {"container": (), "mcp_servers": ([],)}
 
@@ -49,25 +49,29 @@ class Message(Body):
         if effort := self.output_config.get("effort"):
             options["reasoning_effort"] = effort
         options |= self.chat_template_kwargs or {}
+        turns: list[Json] = []
+        if self.system:
+            turns.append({"role": "system", "content": self.system})
         with blaming("messages"):
-            turns = [{"role": "system", "content": self.system}] * bool(self.system)
-            turns += [turn for message in self.messages for turn in _turns(message)]
-        given = turns, self._tools(), self.answer_rule(format, "output_config"), options
-        conversation = Conversation(*given, separator="\n", continues=True)
+            for message in self.messages:
+                turns += _turns(message)
+        tools = self._tools()
+        rule = self.answer_rule(format, "output_config")
+        conversation = Conversation(turns, tools, rule, options, separator="\n", continues=True)
         return [encode_conversation(served, conversation, "messages")]
 
     def _tools(self) -> Tools:
-        """Those without a schema are Anthropic's own, which a local model cannot have."""
+        """The tools that have a schema. The others are Anthropic's, which a local model lacks."""
         functions = [
-            {name: own[name] for name in ("name", "description", "strict") if name in own}
-            | {"parameters": own["input_schema"]}
-            for own in self.tools
-            if "input_schema" in own
+            {name: tool[name] for name in ("name", "description", "strict") if name in tool}
+            | {"parameters": tool["input_schema"]}
+            for tool in self.tools
+            if "input_schema" in tool
         ]
         with blaming("tool_choice"):
-            kind, is_single = self.tool_choice["type"], "disable_parallel_tool_use"
+            kind = self.tool_choice["type"]
             allowed = [self.tool_choice["name"]] if kind == "tool" else None
-            parallel = not (allowed or self.tool_choice.get(is_single))
+            parallel = not (allowed or self.tool_choice.get("disable_parallel_tool_use"))
             return Tools.chosen(functions, _MODES.get(kind, f"type {kind}"), allowed, parallel)
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
@@ -93,17 +97,14 @@ class Message(Body):
 
 
 def _turns(message: Json) -> Iterator[Json]:
-    """A user's message may hold the results of tools, which a model takes as messages."""
+    """One of Anthropic's messages as turns of OpenAI's chat, where each tool's result is a turn."""
     if isinstance(message["content"], str):
         yield {"role": message["role"], "content": message["content"]}
         return
     turn: Json = {"role": message["role"], "content": []}
     for part in message["content"]:
         if part["type"] == "tool_result":
-            content = part.get("content") or []
-            content = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            content = [{"type": "text", "text": "Error:"}] * bool(part.get("is_error")) + content
-            yield {"role": "tool", "tool_call_id": part["tool_use_id"], "content": content}
+            yield _tool_result(part)
         elif part["type"] == "tool_use":
             function = {"name": part["name"], "arguments": part["input"]}
             call = {"id": part["id"], "type": "function", "function": function}
@@ -114,6 +115,15 @@ def _turns(message: Json) -> Iterator[Json]:
             turn["content"].append(part)
     if turn["content"] or "tool_calls" in turn:
         yield turn
+
+
+def _tool_result(part: Json) -> Json:
+    content = part.get("content") or []
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    heading = [{"type": "text", "text": "Error:"}] if part.get("is_error") else []
+    content = heading + content  # unlike unpacking, this refuses what is no list
+    return {"role": "tool", "tool_call_id": part["tool_use_id"], "content": content}
 
 
 def _content(block: Block) -> Json:
@@ -127,8 +137,14 @@ def _content(block: Block) -> Json:
 
 def _begun(head: Json, reply: Reply) -> Json:
     return {
-        **{"id": head["id"], "type": "message", "role": "assistant", "model": head["model"]},
-        **{"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(reply)},
+        "id": head["id"],
+        "type": "message",
+        "role": "assistant",
+        "model": head["model"],
+        "content": [],
+        "stop_reason": None,
+        "stop_sequence": None,
+        "usage": _usage(reply),
     }
 
 

@@ -15,14 +15,14 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        own: dict[str, Any] = {"namespace": "hf_hybrid_spec", "registry": self.registry}
-        timed: dict[str, Any] = own | {"buckets": _SECONDS}
-        self._requests = Counter("requests", "Requests that ended.", ["route", "status"], **own)
+        common: dict[str, Any] = {"namespace": "hf_hybrid_spec", "registry": self.registry}
+        timed: dict[str, Any] = common | {"buckets": _SECONDS}
+        self._requests = Counter("requests", "Requests that ended.", ["route", "status"], **common)
         self._seconds = Histogram("request_seconds", "Whole requests.", ["route"], **timed)
-        self._tokens = Counter("tokens", "ServedPrompt, cached, new and drafted.", ["kind"], **own)
+        self._tokens = Counter("tokens", "Prompt, cached, new and drafted.", ["kind"], **common)
         self.first_token = Histogram("first_token_seconds", "Until a first token.", **timed)
-        self.running = Gauge("running_answers", "Answers that have a row.", **own)
-        self.waiting = Gauge("waiting_answers", "Answers that wait for a row.", **own)
+        self.running = Gauge("running_answers", "Answers that have a row.", **common)
+        self.waiting = Gauge("waiting_answers", "Answers that wait for a row.", **common)
 
     def note_request(self, scope: Scope, status: int, seconds: float) -> None:
         route = getattr(scope.get("route"), "path", "other")  # a client's own paths are unbounded
@@ -30,8 +30,13 @@ class Metrics:
         self._seconds.labels(route).observe(seconds)
 
     def note_reply(self, reply: Reply) -> None:
-        counts = len(reply.job.tokens), reply.cached, reply.tokens, reply.drafted
-        for kind, count in zip(("prompt", "cached", "new", "drafted"), counts, strict=True):
+        counts = {
+            "prompt": len(reply.job.tokens),
+            "cached": reply.cached,
+            "new": reply.tokens,
+            "drafted": reply.drafted,
+        }
+        for kind, count in counts.items():
             self._tokens.labels(kind).inc(count)
         line = f"{reply.tokens} new tokens in {reply.passes} target passes, {reply.cached} reused"
         print(f"hf-hybrid-spec: {line if reply.finish else 'ended early'}", file=sys.stderr)

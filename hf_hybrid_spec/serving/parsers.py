@@ -27,52 +27,66 @@ def _call(function: Any) -> Piece:
 
 
 class TagParser:
-    """For reasoning between two tags, and calls in the general form. A broken call stays text."""
+    """Parses reasoning between two tags, and calls in the general form. Broken calls stay text."""
 
     def __init__(self, reasoning: tuple[str, str] | None = None, has_tools: bool = False) -> None:
         """`reasoning` is as in `grammar_for`."""
         self._opening, self._closing = reasoning or ("", "")
-        self._has_tools, self._held = has_tools, ""
+        self._call_opening = OPEN if has_tools else ""
+        self._held = ""
         self._kind = TEXT if reasoning is None else None  # None: reasoning may yet begin
-        self.tags = " ".join([*(reasoning or ()), *(OPEN, CLOSE) * has_tools])
+        tags = list(reasoning or ())
+        if has_tools:
+            tags += [OPEN, CLOSE]
+        self.tags = " ".join(tags)
 
     def feed(self, text: str, is_last: bool) -> Iterator[Piece]:
         self._held += text
         if self._kind is None:
-            begun = self._held.lstrip()
-            if begun.startswith(self._opening):
-                self._kind, self._held = REASONING, begun.removeprefix(self._opening)
-            elif is_last or not self._opening.startswith(begun):
-                self._kind = TEXT
+            self._find_first_kind(is_last)
         while self._kind is not None and self._held:
-            marker = self._closing if self._kind == REASONING else OPEN * self._has_tools
-            if marker and (start := self._held.find(marker)) >= 0:
-                yield Piece(self._kind, self._take(start))
-                if self._kind == REASONING:
-                    self._kind, self._held = TEXT, self._held[len(marker) :]
-                elif call := self._take_call(is_last):
-                    yield call
-                elif is_last:
-                    yield Piece(TEXT, self._take(len(OPEN)))
-                else:
-                    return
-            else:
+            marker = self._closing if self._kind == REASONING else self._call_opening
+            if not marker or marker not in self._held:
                 kept = overlap(self._held, marker) if marker and not is_last else 0
                 yield Piece(self._kind, self._take(len(self._held) - kept))
                 return
+            yield Piece(self._kind, self._take(self._held.index(marker)))
+            if self._kind == REASONING:
+                self._kind = TEXT
+                self._held = self._held.removeprefix(marker)
+            elif call := self._take_call(is_last):
+                yield call
+            elif is_last:
+                yield Piece(TEXT, self._take(len(OPEN)))
+            else:
+                return
+
+    def _find_first_kind(self, is_last: bool) -> None:
+        """Settle whether the answer opens with reasoning, if the text so far shows that."""
+        begun = self._held.lstrip()
+        if begun.startswith(self._opening):
+            self._kind = REASONING
+            self._held = begun.removeprefix(self._opening)
+        elif is_last or not self._opening.startswith(begun):
+            self._kind = TEXT
 
     def _take(self, count: int) -> str:
         text, self._held = self._held[:count], self._held[count:]
         return text
 
     def _take_call(self, is_last: bool) -> Piece | None:
-        """The JSON says where it ends, since an argument may hold the closing tag."""
+        """Take the call that the held text opens with, if it is whole and valid.
+
+        The JSON says where it ends, since an argument may hold the closing tag.
+        """
         if is_last or CLOSE in self._held:
             with suppress(ValueError, LookupError, AttributeError, RecursionError):
                 body = self._held.removeprefix(OPEN).lstrip()
                 function, end = json.JSONDecoder(strict=False).raw_decode(body)
-                if (rest := body[end:].lstrip()).startswith(CLOSE) or (is_last and not rest):
-                    call, self._held = _call(function), rest.removeprefix(CLOSE)
+                rest = body[end:].lstrip()
+                if rest.startswith(CLOSE) or (is_last and not rest):
+                    call = _call(function)
+                    self._held = rest.removeprefix(CLOSE)
                     return call
         return None
 
@@ -82,15 +96,19 @@ class TemplateParser:
 
     def __init__(self, tokenizer: Any, template: Any, prompt: str, tools: Any) -> None:
         self._parser = tokenizer.get_response_parser(template, prefix=prompt, tools=tools)
-        self._has_tools, self._unparsed = bool(tools), ""
+        self._has_tools = bool(tools)
+        self._unparsed = ""
         self.tags = json.dumps(template, ensure_ascii=False).replace("\\", "")
 
     def feed(self, text: str, is_last: bool) -> Iterator[Piece]:
-        """After anything that cannot be parsed, the rest is text."""
+        """The pieces that `text` completes. After what cannot be parsed, the rest is text."""
         self._unparsed += text
         if self._parser is not None:
             try:
-                events = self._parser.feed(text) + (self._parser.finalize()[1] if is_last else [])
+                events = self._parser.feed(text)
+                if is_last:
+                    _, last_events = self._parser.finalize()
+                    events = events + last_events
                 yield from [piece for event in events for piece in self._pieces(event)]
                 return
             except (ValueError, LookupError, TypeError, AttributeError):
@@ -107,5 +125,5 @@ class TemplateParser:
             calls = event["value"] if isinstance(event["value"], list) else [event["value"]]
             if not self._has_tools:
                 raise ValueError("no tool was offered")
-            yield from [_call(own.get("function", own)) for own in calls]
+            yield from [_call(call.get("function", call)) for call in calls]
             self._unparsed = ""

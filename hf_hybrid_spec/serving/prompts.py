@@ -33,11 +33,11 @@ class Conversation:
 
 @dataclass(frozen=True)
 class UnreadMedia:
-    """What a prompt still lacks. It is fetched and decoded apart from the text of others."""
+    """Media that a prompt still lacks, to be fetched and decoded apart from the text of others."""
 
     field: str  # of the request, that holds the messages
     urls: list[str]
-    inputs: Callable[[list[bytes]], dict[str, Any]]  # from their contents, all of the model's
+    inputs: Callable[[list[bytes]], dict[str, Any]]  # the model's inputs, from the URLs' contents
 
 
 @dataclass(frozen=True)
@@ -58,48 +58,76 @@ def with_media(served: Served, prompt: ServedPrompt, contents: list[bytes]) -> S
     return replace(prompt, ids=ids, media=media, unread=None)
 
 
-def encode_conversation(served: Served, given: Conversation, name: str) -> ServedPrompt:
-    """`name` is the field that holds the messages."""
+def encode_conversation(served: Served, conversation: Conversation, name: str) -> ServedPrompt:
+    """Make the prompt for a conversation. Errors blame `name`, the field with the messages."""
     with blaming(name):
-        return _encode(served, given, name)
+        return _encode(served, conversation, name)
 
 
-def _encode(served: Served, given: Conversation, name: str) -> ServedPrompt:
-    template, tools, begun = Template(served, given.options), given.tools, ""
-    read = partial(template.read, separator=given.separator)
-    messages = [own | {"content": read(own.get("content"))} for own in given.messages]
-    if not all(own.get("role") and isinstance(own["role"], str) for own in messages):
-        raise RequestError(name, "each message needs a role")
-    if given.continues and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-        begun = messages.pop()["content"]
-    if not any(own["content"] or own.get("tool_calls") for own in messages):
-        raise RequestError(name, "the prompt is empty")
-    _check_size(served, sum(len(own["content"]) for own in messages), name)
-    if messages[0]["role"] in _SYSTEM:  # this value changes with each request of some agents
-        messages[0]["content"] = _BILLING.sub(r"\g<1>00000", messages[0]["content"])
-    is_enforced = tools.need_grammar or given.answer_rule is not None
-    shown = template.shown_with_tools() if tools.functions else None
+def _encode(served: Served, conversation: Conversation, name: str) -> ServedPrompt:
+    template = Template(served, conversation.options)
+    tools = conversation.tools
+    messages, begun = _read_messages(served, template, conversation, name)
+    is_enforced = tools.need_grammar or conversation.answer_rule is not None
+    has_general_form = _has_general_form(template, tools)
     # A model is left to its own form of calls where we can parse that, and need no grammar for it.
-    has_general_form = shown is not None and OPEN in shown and '"arguments":' in shown
     has_own_form = bool(served.response_template) and not (is_enforced or has_general_form)
-    uses_tools = tools.functions or any(own.get("tool_calls") for own in messages)
+    uses_tools = tools.functions or any(message.get("tool_calls") for message in messages)
     is_native = has_own_form or not uses_tools or (has_general_form and template.shows_calls)
     turns, offered = _arranged(template, messages, tools, is_native)
+
     text = template.apply_chat_template(turns, tools=offered) + begun
     ids = encode_text(served, text, name, adds_special_tokens=template.is_bare)
-    ids, unread = checked(served, ids, name), None
+    ids = checked(served, ids, name)
+    unread = None
     if template.urls:
         unread = UnreadMedia(name, template.urls, partial(template.inputs, turns, offered, begun))
-    reasoning, grammar = _reasoning_tags(served, template, text), None
-    new_parser: Any = partial(TagParser, reasoning, bool(tools.functions))
+
+    reasoning = _reasoning_tags(served, template, text)
+    new_parser: Callable[[], TagParser | TemplateParser]
     if has_own_form:
-        own = served.tokenizer, served.response_template, text, tools.for_template
-        new_parser = partial(TemplateParser, *own)
+        new_parser = partial(
+            TemplateParser, served.tokenizer, served.response_template, text, tools.for_template
+        )
+    else:
+        new_parser = partial(TagParser, reasoning, bool(tools.functions))
+    grammar = None
     if is_enforced:
-        grammar = grammar_for(tools, given.answer_rule, reasoning, partial(_special_token, served))
-    return ServedPrompt(
-        ids, new_parser, grammar, most_calls=None if tools.parallel else 1, unread=unread
-    )
+        special_token = partial(_special_token, served)
+        grammar = grammar_for(tools, conversation.answer_rule, reasoning, special_token)
+    most_calls = None if tools.parallel else 1
+    return ServedPrompt(ids, new_parser, grammar, most_calls=most_calls, unread=unread)
+
+
+def _read_messages(
+    served: Served, template: Template, conversation: Conversation, name: str
+) -> tuple[list[Message], str]:
+    """The checked messages with their content as text, and any start of the answer apart."""
+    messages = [
+        message | {"content": template.read(message.get("content"), conversation.separator)}
+        for message in conversation.messages
+    ]
+    if not all(message.get("role") and isinstance(message["role"], str) for message in messages):
+        raise RequestError(name, "each message needs a role")
+    begun = ""
+    if conversation.continues and _begins_answer(messages[-1]):
+        begun = messages.pop()["content"]
+    if not any(message["content"] or message.get("tool_calls") for message in messages):
+        raise RequestError(name, "the prompt is empty")
+    _check_size(served, sum(len(message["content"]) for message in messages), name)
+    if messages[0]["role"] in _SYSTEM:  # this value changes with each request of some agents
+        messages[0]["content"] = _BILLING.sub(r"\g<1>00000", messages[0]["content"])
+    return messages, begun
+
+
+def _begins_answer(message: Message) -> bool:
+    return message["role"] == "assistant" and "tool_calls" not in message
+
+
+def _has_general_form(template: Template, tools: Tools) -> bool:
+    """Whether there are tools, and the template itself asks for calls in the general form."""
+    shown = template.shown_with_tools() if tools.functions else None
+    return shown is not None and OPEN in shown and '"arguments":' in shown
 
 
 def _arranged(
@@ -112,25 +140,33 @@ def _arranged(
     turns = _joined(in_general_form(messages, tools))
     with suppress(ValueError):
         return fitted(template, turns, None), None
-    turns = [own | {"role": "user"} if own["role"] in _SYSTEM else own for own in turns]
+    turns = [turn | {"role": "user"} if turn["role"] in _SYSTEM else turn for turn in turns]
     return fitted(template, _joined(turns), None), None
 
 
 def _joined(turns: list[Message]) -> list[Message]:
-    """Many templates insist that the roles alternate."""
-    runs = groupby(turns, lambda own: "system" if own["role"] in _SYSTEM else own["role"])
-    return [
-        run[0] | {"role": role, "content": "\n\n".join(own["content"] for own in run)}
-        for role, run in ((role, [*run]) for role, run in runs)
-    ]
+    """Join neighbouring turns of one role, since many templates insist that the roles alternate."""
+    joined = []
+    runs = groupby(turns, lambda turn: "system" if turn["role"] in _SYSTEM else turn["role"])
+    for role, group in runs:
+        run = list(group)
+        content = "\n\n".join(turn["content"] for turn in run)
+        joined.append(run[0] | {"role": role, "content": content})
+    return joined
 
 
 def _reasoning_tags(served: Served, template: Template, prompt: str) -> tuple[str, str] | None:
-    """As `grammar_for` takes them. None if the model does not reason, or is told not to."""
+    """The tags around the model's reasoning, as `grammar_for` takes them.
+
+    They are None if the model does not reason, or is told not to.
+    """
     tags = ("<think>", "</think>") if "</think>" in template.chat_template else None
-    for name, own in (served.response_template or {}).get("fields", {}).items():
-        if name in REASONING_FIELDS and {type(own.get("open")), type(own.get("close"))} == {str}:
-            tags = own["open"].strip(), own["close"].strip()
+    for name, region in (served.response_template or {}).get("fields", {}).items():
+        if name not in REASONING_FIELDS:
+            continue
+        opening, closing = region.get("open"), region.get("close")
+        if isinstance(opening, str) and isinstance(closing, str):
+            tags = opening.strip(), closing.strip()
     if tags is None or prompt.rstrip().endswith(tags[1]):
         return None
     return ("", tags[1]) if prompt.rstrip().endswith(tags[0]) else tags
@@ -142,19 +178,24 @@ def _special_token(served: Served, text: str) -> int | None:
 
 
 def encode_text(served: Served, text: str, name: str, adds_special_tokens: bool) -> list[int]:
-    """Tokenizing takes hundreds of bytes for each character, so a long text is first counted in
+    """Tokenize a prompt, unless it is sure not to fit the context.
+
+    Tokenizing takes hundreds of bytes for each character, so a long text is first counted in
     slices, and only until it is sure not to fit.
     """
     _check_size(served, len(text), name)
-    encode, count = partial(served.tokenizer.encode, verbose=False), 0
-    for start in range(0, len(text) * (len(text) > 6 * served.context), _SLICE):
-        count += len(encode(text[start : start + _SLICE])) - 8  # a cut may add a few
-        if count > served.context:
-            raise _too_long(served, name, f"over {count} tokens")
+    encode = partial(served.tokenizer.encode, verbose=False)
+    if len(text) > 6 * served.context:
+        count = 0
+        for start in range(0, len(text), _SLICE):
+            count += len(encode(text[start : start + _SLICE])) - 8  # a cut may add a few
+            if count > served.context:
+                raise _too_long(served, name, f"over {count} tokens")
     return encode(text, add_special_tokens=adds_special_tokens)
 
 
 def checked(served: Served, ids: list[int], name: str) -> list[int]:
+    """Return a prompt's `ids`, unless they are empty or leave no room for an answer."""
     if not ids:
         raise RequestError(name, "the prompt is empty")
     if len(ids) >= served.context:
@@ -168,6 +209,6 @@ def _check_size(served: Served, characters: int, name: str) -> None:
 
 
 def _too_long(served: Served, name: str, size: str) -> RequestError:
-    """Agents know these words and this code, and shorten their conversation."""
+    """The error for a long prompt. Agents know its words and code, and shorten the conversation."""
     reason = f"prompt is too long: {size} > {served.context - 1} maximum"
     return RequestError(name, reason, "context_length_exceeded")

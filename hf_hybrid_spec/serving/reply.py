@@ -38,7 +38,7 @@ class Event(NamedTuple):
 
 
 class Reply:
-    """Reads the updates of one job."""
+    """One answer, which reads the updates of its job and makes blocks and events of them."""
 
     def __init__(
         self,
@@ -51,19 +51,24 @@ class Reply:
         recorder: LogprobRecorder | None,
     ) -> None:
         """`index` is its place among the request's choices, and `settings` made the `job`."""
-        self.index, self.job = index, job
+        self.index = index
+        self.job = job
         self.blocks = list[Block]()
         self.logprobs = list[Logprob]()
         self.finish: str | None = None  # "stop", "length" or "tool_calls", once it has ended
         self.passes = 0
         self.cached = 0  # tokens of the prompt that came from the prefix cache
         self.tokens = 0  # that are new; the next three count some of these
-        self.drafted = self.predicted = self.reasoned = 0
+        self.drafted = 0
+        self.predicted = 0
+        self.reasoned = 0
         self._special_tokens = vocabulary.special_tokens
         self._eos = vocabulary.eos_under(settings)
         self._min_tokens = settings.get("min_new_tokens", 0)
-        self._parser, self._most_calls = prompt.new_parser(), prompt.most_calls
-        self._text, self._recorder = text, recorder
+        self._parser = prompt.new_parser()
+        self._most_calls = prompt.most_calls
+        self._text = text
+        self._recorder = recorder
         self._space = ""  # white space that is held back, since it may end a block
         self._unreleased = deque[Logprob]()  # of the tokens that may begin a stop text
         self._logprobs_sent = 0
@@ -81,13 +86,15 @@ class Reply:
         return [block for block in self.blocks if block.kind == CALL]
 
     def read(self, update: Update) -> Iterator[Event]:
-        """It reads a token at a time, so that a reply never depends on how many a pass gave."""
+        """Read an update token by token, so that a reply never depends on how many a pass gave."""
         self.passes += 1
         self.cached = max(self.cached, update.reused)
         for token, source in zip(update.tokens, update.sources, strict=True):
             self.tokens += 1
-            self.drafted += source != TARGET
-            self.predicted += source == PREDICTION
+            if source != TARGET:
+                self.drafted += 1
+            if source == PREDICTION:
+                self.predicted += 1
             yield from self._advance(token, is_last=token in self._eos)
             if self.finish is not None:
                 return
@@ -99,7 +106,8 @@ class Reply:
         text = self._text.end() if token is None or is_last else self._spell(token)
         while self._unreleased and self._unreleased[0].offset < self._text.released:
             self.logprobs.append(self._unreleased.popleft())
-        is_last |= self.stop is not None
+        if self.stop is not None:
+            is_last = True
         for piece in self._parser.feed(text, is_last):
             yield from self._add(piece)
             if len(self.calls) == self._most_calls:
@@ -135,7 +143,10 @@ class Reply:
         return self._text.add(token, is_hidden, may_stop=self.tokens > self._min_tokens)
 
     def _add(self, piece: Piece) -> Iterator[Event]:
-        """The space between two blocks belongs to neither. That around a lone text is kept."""
+        """Add a piece, holding back the white space at its end.
+
+        The space between two blocks belongs to neither. That around a lone text is kept.
+        """
         text = self._space + piece.text
         goes_on = piece.kind == self._last_kind and piece.kind != CALL
         body = text.rstrip() if goes_on else piece.text.strip()
@@ -150,7 +161,8 @@ class Reply:
                 yield Event("closes", self, self.blocks[-1])
             self.blocks.append(Block(piece.kind, len(self.blocks), piece.name))
             yield Event("opens", self, self.blocks[-1])
-        block, logprobs = self.blocks[-1], self.logprobs[self._logprobs_sent :]
+        block = self.blocks[-1]
+        logprobs = self.logprobs[self._logprobs_sent :]
         self._logprobs_sent = len(self.logprobs)
         block.text += piece.text
         block.logprobs += logprobs

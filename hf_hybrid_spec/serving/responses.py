@@ -21,16 +21,29 @@ from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.tools import openai_tools
 
 _ECHOED = {
-    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
-    *("temperature", "text", "tool_choice", "tools", "top_p"),
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "reasoning",
+    "temperature",
+    "text",
+    "tool_choice",
+    "tools",
+    "top_p",
 }
 
 
-class Response(Body):
+class ResponsesBody(Body):
     id_prefix: ClassVar = "resp_"
     refused: ClassVar = {
-        **dict.fromkeys(("previous_response_id", "conversation", "prompt", "moderation"), ()),
-        **{"background": (False,), "context_management": ([],), "image": ()},
+        "previous_response_id": (),
+        "conversation": (),
+        "prompt": (),
+        "moderation": (),
+        "background": (False,),
+        "context_management": ([],),
+        "image": (),
     }
 
     input: Annotated[str | Messages, Field(union_mode="left_to_right")]
@@ -44,14 +57,14 @@ class Response(Body):
     include: list[str] = Field([])
     top_logprobs: TopLogprobs | None = None
     metadata: Json = Field({})
-    _sent: int = 0  # events
+    _events_sent: int = 0
 
     def budget(self) -> int | None:
         return self.max_output_tokens
 
     def alternatives(self) -> int | None:
         is_asked = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return self.top_logprobs or 0 if is_asked else None
+        return (self.top_logprobs or 0) if is_asked else None
 
     def prompts(self, served: Served) -> list[ServedPrompt]:
         tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
@@ -59,12 +72,15 @@ class Response(Body):
         options = effort_options((self.reasoning or {}).get("effort"))
         options |= self.chat_template_kwargs or {}
         with blaming("input"):
-            system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-            conversation = Conversation(system + _messages(self.input), tools, rule, options)
+            messages = _messages(self.input)
+        if self.instructions:
+            messages.insert(0, {"role": "system", "content": self.instructions})
+        conversation = Conversation(messages, tools, rule, options)
         return [encode_conversation(served, conversation, "input")]
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
-        (reply,), prompt = replies, len(replies[0].job.tokens)
+        (reply,) = replies
+        prompt = len(reply.job.tokens)
         is_cut = reply.finish == "length"
         return self._begun(head) | {
             "status": "incomplete" if is_cut else "completed",
@@ -81,9 +97,16 @@ class Response(Body):
 
     def _begun(self, head: Json) -> Json:
         return self.model_dump(include=_ECHOED) | {
-            **{"id": head["id"], "object": "response", "created_at": head["created"]},
-            **{"model": head["model"], "status": "in_progress", "output": [], "store": False},
-            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            "id": head["id"],
+            "object": "response",
+            "created_at": head["created"],
+            "model": head["model"],
+            "status": "in_progress",
+            "output": [],
+            "store": False,
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
         }
 
     def _item(self, reply: Reply, block: Block) -> Json:
@@ -97,9 +120,13 @@ class Response(Body):
         return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
 
     def _namespace(self, name: str) -> Json:
-        groups = (own for own in self.tools if own.get("type") == "namespace")
-        owners = (own for own in groups if any(f.get("name") == name for f in own["tools"]))
-        return next(({"namespace": own.get("name")} for own in owners), {})
+        """The field that names the namespace of the function `name`, if it is in one."""
+        for tool in self.tools:
+            if tool.get("type") != "namespace":
+                continue
+            if any(function.get("name") == name for function in tool["tools"]):
+                return {"namespace": tool.get("name")}
+        return {}
 
     def chunks(self, head: Json, replies: list[Reply], event: Event | str) -> Iterator[Json | str]:
         if event == "begins":
@@ -109,13 +136,15 @@ class Response(Body):
             response = self.whole(head, replies)
             yield self._event(response["status"], response=response)
         elif event.what != "ends":
-            yield from self._of_block(event)
+            yield from self._block_events(event)
 
-    def _of_block(self, event: Event) -> Iterator[Json]:
+    def _block_events(self, event: Event) -> Iterator[Json]:
         what, reply, block, text, logprobs = event
-        item, is_call = self._item(reply, block), block.kind == CALL
+        item = self._item(reply, block)
+        is_call = block.kind == CALL
         place: Json = {"item_id": item["id"], "output_index": block.index}
-        place |= {} if is_call else {"content_index": 0}
+        if not is_call:
+            place["content_index"] = 0
         topic = "function_call_arguments" if is_call else item["content"][0]["type"]
         if what == "opens":
             empty: Json = {"arguments": ""} if is_call else {"content": []}
@@ -134,8 +163,9 @@ class Response(Body):
             yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        self._sent += 1
-        return {"type": f"response.{kind}", "sequence_number": self._sent - 1, **fields}
+        event = {"type": f"response.{kind}", "sequence_number": self._events_sent, **fields}
+        self._events_sent += 1
+        return event
 
     def failure(self, head: Json, body: Json) -> Json:
         error = {"code": "server_error", "message": body["error"]["message"]}
@@ -155,7 +185,10 @@ def _part(block: Block) -> Json:
 
 
 def _messages(items: str | list[Json]) -> list[Json]:
-    """The reasoning, text and calls of one answer are several items, but one message."""
+    """A request's `input` as chat messages.
+
+    The reasoning, text and calls of one answer are several items, but one message.
+    """
     if isinstance(items, str) or str(items[0].get("type")).startswith("input_"):
         return [{"role": "user", "content": items}]
     messages = list[Json]()

@@ -15,7 +15,8 @@ from hf_hybrid_spec.target.notices import warn
 
 class Served:
     def __init__(self, name: str, tokenizer: Any, dtype: str | None, device: str | None) -> None:
-        self.name, self.tokenizer = name, tokenizer
+        self.name = name
+        self.tokenizer = tokenizer
         with loading("--model", name):
             # None if the model takes only text.
             self.processor = _load_processor(base_of(name) or name)
@@ -23,9 +24,9 @@ class Served:
         self.vocabulary = Vocabulary(self.model, tokenizer)
         self.context = position_limit(self.model.config)  # the most tokens of a prompt and answer
         # How the model's tool calls and reasoning are written, if Transformers knows.
-        self.response_template = getattr(
-            tokenizer, "response_template", None
-        ) or compat.response_template(self.model.config.model_type)
+        self.response_template: Any = getattr(tokenizer, "response_template", None)
+        if not self.response_template:
+            self.response_template = compat.response_template(self.model.config.model_type)
 
     def check_name(self, name: Any) -> None:
         if name and name != self.name:

@@ -19,9 +19,10 @@ _TRANSCRIPT = (  # for a model that has no template
 
 
 class Template:
-    """It stands in for a tokenizer in data/messages.py, where a message's content is text.
+    """The model's chat template, with the options and the media of one request.
 
-    Each medium is therefore a mark in that text, until the template is applied.
+    It stands in for a tokenizer in data/messages.py, where a message's content is text. Each
+    medium is therefore a mark in that text, until the template is applied.
     """
 
     def __init__(self, served: Served, options: dict[str, Any]) -> None:
@@ -29,18 +30,21 @@ class Template:
         self._media: list[dict[str, Any]] = []  # as parts of a message
         self.urls: list[str] = []  # of the same
         self._mark = secrets.token_hex(8)
-        has_own = getattr(served.processor, "chat_template", None) is not None
-        self._owner = served.processor if has_own else served.tokenizer
+        processor_has_template = getattr(served.processor, "chat_template", None) is not None
+        self._owner = served.processor if processor_has_template else served.tokenizer
         self.is_bare = self._owner.chat_template is None
         self.chat_template = str(self._owner.chat_template or _TRANSCRIPT)
         self.shows_calls = "tool_calls" in self.chat_template
         self._options = self._variables_among(options)
 
     def _variables_among(self, options: dict[str, Any]) -> dict[str, Any]:
-        """A processor would take any other option for its own, such as `images` to load."""
+        """The options that may reach the template as its variables.
+
+        A processor would take any other option for its own, such as `images` to load.
+        """
         arguments = inspect.signature(self._owner.apply_chat_template).parameters.keys()
         reserved = {*arguments, *self._served.tokenizer.special_tokens_map, "messages", "self"}
-        if taken := options.keys() & reserved - {"documents", "kwargs"}:
+        if taken := options.keys() & (reserved - {"documents", "kwargs"}):
             raise RequestError("chat_template_kwargs", f"`{min(taken)}` cannot be set")
         if self._owner is not self._served.processor:
             return options
@@ -48,7 +52,7 @@ class Template:
         return {name: value for name, value in options.items() if name in variables}
 
     def read(self, content: Any, separator: str) -> str:
-        """A message's text, or its parts in the form of any protocol."""
+        """A message's content as one text. It may come as parts, in the form of any protocol."""
         if content is None or isinstance(content, str):
             return content or ""
         text = ""
@@ -58,7 +62,9 @@ class Template:
         return text
 
     def _part(self, part: dict[str, Any]) -> str:
-        kind, source = part["type"], part.get("source") or {}
+        """A part's text, or a mark for its medium. `"" +` refuses a value that is no text."""
+        kind = part["type"]
+        source = part.get("source") or {}
         if kind in ("text", "input_text", "output_text", "refusal"):
             return "" + part["refusal" if kind == "refusal" else "text"]
         if kind == "document" and source.get("type") == "text":
@@ -73,7 +79,10 @@ class Template:
             url = url["url"] if isinstance(url, dict) else url
         else:
             raise ValueError(f"a part of type {kind!r:.40} is not supported")
-        medium = kind.removeprefix("input_").removesuffix("_url")
+        return self._add_medium(kind.removeprefix("input_").removesuffix("_url"), url)
+
+    def _add_medium(self, medium: str, url: Any) -> str:
+        """Note an image, a sound or a video, and return the mark that stands for it."""
         reader = "feature_extractor" if medium == "audio" else f"{medium}_processor"
         if getattr(self._owner, reader, None) is None:
             raise ValueError(f"this model takes no {medium}")
@@ -85,12 +94,14 @@ class Template:
 
     def apply_chat_template(self, turns: list[Message], **given: Any) -> Any:
         if self._owner is self._served.processor:
-            turns = [own | {"content": self._parts(own["content"])} for own in turns]
+            turns = [turn | {"content": self._parts(turn["content"])} for turn in turns]
         options = {"add_generation_prompt": True, "tokenize": False, **given, **self._options}
-        options |= {"chat_template": _TRANSCRIPT} if self.is_bare else {}
+        if self.is_bare:
+            options["chat_template"] = _TRANSCRIPT
         return self._owner.apply_chat_template(turns, **options)
 
     def _parts(self, text: str) -> list[dict[str, Any]]:
+        """Split a text into parts again. Every second piece between marks is a medium's number."""
         return [
             dict(self._media[int(piece)]) if index % 2 else {"type": "text", "text": piece}
             for index, piece in enumerate(text.split(self._mark))

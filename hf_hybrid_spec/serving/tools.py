@@ -34,16 +34,18 @@ class Tools:
     def chosen(
         cls, functions: list[Any], mode: str, allowed: list[str] | None, parallel: bool
     ) -> "Tools":
-        """`mode` is "none", "auto" or "required"."""
+        """Check a request's functions and its choice. `mode` is "none", "auto" or "required"."""
         if len(functions) > limits.TOOLS:
             raise RequestError("tools", f"there may be at most {limits.TOOLS:,}")
-        if not all(isinstance(own.get("name"), str) and own["name"] for own in functions):
+        if not all(
+            isinstance(function.get("name"), str) and function["name"] for function in functions
+        ):
             raise RequestError("tools", "each function needs a name")
-        if not all(isinstance(own.get("parameters") or {}, dict) for own in functions):
+        if not all(isinstance(function.get("parameters") or {}, dict) for function in functions):
             raise RequestError("tools", "a function's parameters must be a JSON schema")
         if mode not in ("none", "auto", "required"):
             raise RequestError("tool_choice", f"{mode!r:.40} is not supported")
-        if unknown := set(allowed or ()) - {own["name"] for own in functions}:
+        if unknown := set(allowed or ()) - {function["name"] for function in functions}:
             raise RequestError("tool_choice", f"`tools` has no function {min(unknown)!r:.80}")
         if mode == "required" and (not functions or allowed == []):
             raise RequestError("tool_choice", "a call is required, but there is no function")
@@ -52,24 +54,24 @@ class Tools:
 
     @property
     def need_grammar(self) -> bool:
-        is_strict = any(own.get("strict") for own in self.functions)
+        is_strict = any(function.get("strict") for function in self.functions)
         return self.required or self.allowed is not None or is_strict
 
     @property
     def for_template(self) -> list[dict[str, Any]] | None:
-        return [{"type": "function", "function": own} for own in self.functions] or None
+        return [{"type": "function", "function": function} for function in self.functions] or None
 
 
 def openai_tools(tools: list[Any] | None, choice: Any, parallel: bool) -> Tools:
-    """From the fields of chat completions, or the flatter ones of responses.
+    """Read the tools from the fields of chat completions, or the flatter ones of responses.
 
     Tools that OpenAI runs itself, such as its web search, are passed over.
     """
     with blaming("tools"):
-        flat = [own for tool in tools or () for own in tool.get("tools", [tool])]
-        if any(own.get("type") == "custom" for own in flat):
+        flat = [member for tool in tools or () for member in tool.get("tools", [tool])]
+        if any(tool.get("type") == "custom" for tool in flat):
             raise ValueError('those of type "custom" are not supported; describe it as a function')
-        functions = [_function(own) for own in flat if own.get("type", "function") == "function"]
+        functions = [_function(tool) for tool in flat if tool.get("type", "function") == "function"]
     with blaming("tool_choice"):
         if isinstance(choice, str):
             return Tools.chosen(functions, choice, None, parallel)
@@ -78,12 +80,15 @@ def openai_tools(tools: list[Any] | None, choice: Any, parallel: bool) -> Tools:
         if choice["type"] != "allowed_tools":
             raise ValueError(f"the type {choice['type']!r:.40} is not supported")
         choice = choice.get("allowed_tools", choice)
-        names = [_function(own)["name"] for own in choice["tools"] if own["type"] == "function"]
+        names = [_function(tool)["name"] for tool in choice["tools"] if tool["type"] == "function"]
         return Tools.chosen(functions, choice["mode"], names, parallel)
 
 
 def _function(tool: dict[str, Any]) -> dict[str, Any]:
-    return {**(tool.get("function") or {name: own for name, own in tool.items() if name != "type"})}
+    """A copy of a tool's function, whose fields are either nested in it or beside its type."""
+    if nested := tool.get("function"):
+        return {**nested}
+    return {name: value for name, value in tool.items() if name != "type"}
 
 
 def in_general_form(messages: list[Message], tools: Tools) -> list[Message]:
@@ -98,8 +103,8 @@ def in_general_form(messages: list[Message], tools: Tools) -> list[Message]:
             turn = {"role": "user", "content": result}
         turns.append(turn)
     if tools.functions:
-        listed = "\n".join(json.dumps(own, ensure_ascii=False) for own in tools.functions)
-        place = int(turns[0]["role"] in ("system", "developer"))
+        listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in tools.functions)
+        place = 1 if turns[0]["role"] in ("system", "developer") else 0
         turns.insert(place, {"role": "system", "content": _INSTRUCTION % listed})
     return turns
 
@@ -116,8 +121,9 @@ def grammar_for(
     reasoning: tuple[str, str] | None,
     special: Callable[[str], int | None],
 ) -> str:
-    """Reasoning, then calls or an answer, which is free text if there is no `answer_rule`.
+    """A Lark grammar for reasoning, followed by calls or an answer.
 
+    The answer is free text if there is no `answer_rule`.
     `reasoning` has the tags around it; the first is empty if the prompt has opened it already.
     `special` gives a tag's token, if that is a special one, which no text matches.
     """
@@ -127,17 +133,24 @@ def grammar_for(
         return json.dumps(text) if (token := special(text)) is None else f"<[{token}]>"
 
     def text_until(name: str, end: str) -> None:
-        rules.append(f"{name}{'[lazy]' * (special(end) is None)}: TEXT {tag(end)}")
+        lazy = "[lazy]" if special(end) is None else ""
+        rules.append(f"{name}{lazy}: TEXT {tag(end)}")
 
     answers = [] if tools.required else [answer_rule or "TEXT"]
-    if offered := [f for f in tools.functions if f["name"] in (tools.allowed or [f["name"]])]:
+    offered = tools.functions
+    if tools.allowed:
+        offered = [function for function in offered if function["name"] in tools.allowed]
+    if offered:
         rules.append(f"call: {' | '.join(map(_call_rule, offered))}")
         rest = f'"\\n" call "\\n" {tag(CLOSE)}'
         if answers == ["TEXT"]:
             text_until("opening", OPEN)
         else:
             rules.append(f"opening: {tag(OPEN)}")
-        answers.append(f"opening {rest}" + f' ("\\n" {tag(OPEN)} {rest})*' * tools.parallel)
+        calls = f"opening {rest}"
+        if tools.parallel:
+            calls += f' ("\\n" {tag(OPEN)} {rest})*'
+        answers.append(calls)
     rules.append(f"answer: {' | '.join(answers)}")
     if reasoning is None:
         return "\n".join(["start: answer", *rules])
@@ -147,12 +160,14 @@ def grammar_for(
 
 
 def _call_rule(function: dict[str, Any]) -> str:
-    """A function that is not strict, and whose schema cannot be compiled, takes any object.
+    """The grammar's rule for a call of `function`.
 
+    A function that is not strict, and whose schema cannot be compiled, takes any object.
     One whose schema is past a limit is refused.
     """
     schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-    schema, is_strict = {"type": "object"} | schema, bool(function.get("strict"))
+    schema = {"type": "object"} | schema
+    is_strict = bool(function.get("strict"))
     try:
         arguments = json_rule(schema, is_strict)
     except ValueError as error:

@@ -22,22 +22,25 @@ async def transcribe(served: Served, worker: Worker, request: Request) -> Respon
         raise RequestError("model", "it takes no audio")
     async with request.form() as form:
         fields = {name.removesuffix("[]"): value for name, value in form.items()}
-        if isinstance(file := fields.get("file", ""), str):
+        file = fields.get("file", "")
+        if isinstance(file, str):
             raise RequestError("file", "it must be an uploaded file")
         content = await file.read()
     served.check_name(fields.get("model"))
-    for name in fields.keys() & _REFUSED:
-        raise RequestError(name, "this server does not support it")
-    if (kind := fields.get("response_format", "json")) not in ("json", "text"):
+    if refused := fields.keys() & _REFUSED:
+        raise RequestError(refused.pop(), "this server does not support it")
+    response_format = fields.get("response_format", "json")
+    if response_format not in ("json", "text"):
         raise RequestError("response_format", 'it must be "json" or "text"')
     text = await asyncio.wrap_future(worker.alone.submit(_text, served, worker, content, fields))
     if str(fields.get("stream")).lower() == "true":
         return Response(sse(text), media_type="text/event-stream")
-    return JSONResponse({"text": text}) if kind == "json" else PlainTextResponse(text)
+    return JSONResponse({"text": text}) if response_format == "json" else PlainTextResponse(text)
 
 
 def _text(served: Served, worker: Worker, content: bytes, fields: dict[str, Any]) -> str:
-    model, processor, options = served.model, served.processor, dict[str, Any]()
+    model, processor = served.model, served.processor
+    options: dict[str, Any] = {}
     rate = processor.feature_extractor.sampling_rate
     try:
         audio = MediaDecoder(processor, ExitStack()).sound(content)
@@ -49,15 +52,24 @@ def _text(served: Served, worker: Worker, content: bytes, fields: dict[str, Any]
         extraction |= {"truncation": False, "padding": "longest", "return_attention_mask": True}
         options["return_timestamps"] = True
     inputs = processor(audio, **extraction).to(model.device, dtype=model.dtype)
+    options |= _requested_options(served, fields)
+    with blaming("language" if "language" in options else None):
+        output = model.generate(**inputs, **options, candidate_generator=worker.generator)
+    return processor.batch_decode(output, skip_special_tokens=True)[0]
+
+
+def _requested_options(served: Served, fields: dict[str, Any]) -> dict[str, Any]:
+    """generate()'s arguments for the request's temperature, prompt and language."""
+    options: dict[str, Any] = {}
     with blaming("temperature"):
-        if (temperature := float(fields.get("temperature") or 0)) > 0:
+        temperature = float(fields.get("temperature") or 0)
+        if temperature > 0:
             options |= {"temperature": temperature, "do_sample": True}
             torch.seed()  # or it would go on from the seed of another client's request
     with blaming("prompt"):
         if fields.get("prompt"):
-            ids = processor.get_prompt_ids(fields["prompt"], return_tensors="pt")
-            options["prompt_ids"] = ids.to(model.device)
-    options |= {"language": fields["language"]} if fields.get("language") else {}
-    with blaming("language" if "language" in options else None):
-        output = model.generate(**inputs, **options, candidate_generator=worker.generator)
-    return processor.batch_decode(output, skip_special_tokens=True)[0]
+            ids = served.processor.get_prompt_ids(fields["prompt"], return_tensors="pt")
+            options["prompt_ids"] = ids.to(served.model.device)
+    if fields.get("language"):
+        options["language"] = fields["language"]
+    return options

@@ -15,7 +15,8 @@ class Turns:
 
     def __init__(self, model: Any) -> None:
         self._is_needed = rescales_positions(model.config.get_text_config(decoder=True))
-        self._queue, self._model = threading.Lock(), threading.Lock()
+        self._queue = threading.Lock()
+        self._model = threading.Lock()
 
     def __enter__(self) -> None:
         if self._is_needed:
@@ -27,6 +28,6 @@ class Turns:
             self._model.release()
 
     def let_other_go(self) -> None:
-        """For a thread that has its turn, between two of its passes."""
+        """Give a waiting thread a turn. The thread whose turn it is calls this between passes."""
         self.__exit__()
         self.__enter__()
