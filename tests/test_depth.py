@@ -1,11 +1,11 @@
 """How many of our frames lie between a user's call and the model, on every path to a pass."""
 
+import sys
 import traceback
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
-import torch
 
 import hf_hybrid_spec
 from hf_hybrid_spec import HybridCandidateGenerator
@@ -14,25 +14,30 @@ from tests import tiny
 
 PACKAGE = Path(hf_hybrid_spec.__file__).parent
 TEXT = tiny.prompts(60)["input_ids"]
+KINDS = {"propose": "drafting", "_prefill": "prefill"}  # by a function that is on the stack
 
 
 @pytest.fixture
-def deepest(model, monkeypatch):
-    """By the kind of pass, the most frames down to the compiled code or the model's forward."""
-    depths, run = defaultdict(int), FusedDecoder.run
+def deepest(model):
+    """By the kind of pass, the most frames down to the compiled code or the model's forward.
 
-    def note(unseen_frames=0):
-        stack = [f for f in traceback.extract_stack() if Path(f.filename).is_relative_to(PACKAGE)]
-        names = {frame.name for frame in stack}
-        kinds = {"make_if_due": "making the copy", "propose": "drafting", "_prefill": "prefill"}
+    A profiler sees those calls, since a hook or a wrapper would change how the model runs.
+    """
+    depths = defaultdict(int)
+    passes = {FusedDecoder.run.__code__, type(model.model.layers[0].mlp).forward.__code__}
+
+    def note(frame, event, _):
+        if event != "call" or frame.f_code not in passes:
+            return
+        stack = traceback.extract_stack(frame)
+        names = [f.name for f in stack if Path(f.filename).is_relative_to(PACKAGE)]
         if "step" in names:  # and so not a probe of the backends
-            kind = next((kind for name, kind in kinds.items() if name in names), "verifying")
-            depths[kind] = max(depths[kind], len(stack) + unseen_frames)
+            kind = next((kind for name, kind in KINDS.items() if name in names), "verifying")
+            depths[kind] = max(depths[kind], len(names))
 
-    monkeypatch.setattr(FusedDecoder, "run", lambda *args: note(1) or run(*args))
-    embeddings = model.get_input_embeddings()
-    with tiny.vouching(), embeddings.register_forward_pre_hook(lambda *_: note()):
-        yield depths
+    sys.setprofile(note)
+    yield depths
+    sys.setprofile(None)
 
 
 def two_calls(model, deepest, **options):
@@ -49,8 +54,7 @@ def two_calls(model, deepest, **options):
 
 
 def test_in_the_fused_decoder(model, deepest):
-    with torch.no_grad():
-        assert two_calls(model, deepest, sources=["suffix", "self"]) == "fused"
+    assert two_calls(model, deepest, sources=["suffix", "self"]) == "fused"
     assert deepest.keys() == {"prefill", "drafting", "verifying"}
     assert deepest["verifying"] <= 9 and deepest["drafting"] <= 10 and deepest["prefill"] <= 12
 

@@ -49,11 +49,9 @@ class Runner(Verifier, Protocol):
         `past` holds, for some new rows, the `Prefix` of their first tokens. This is needed only
         where the backend's `reads_prompts` can be true.
         """
-        raise NotImplementedError
 
     def snapshot(self, id: Id) -> Any:
         """A row's `Prefix`, for the prefix cache. Rows in lockstep are not asked for one."""
-        raise NotImplementedError
 
     @contextmanager
     def aside(self, id: Id) -> Iterator["Runner"]:
@@ -68,14 +66,14 @@ class Runner(Verifier, Protocol):
 
         This is needed only where the backend's `reads_prompts` can be false.
         """
-        raise NotImplementedError
+        raise NotImplementedError("This runner cannot take rows from a Transformers cache.")
 
     def hand_back(self, given: Prefilled) -> HandBack:
         """Straight after the prefill, promise its rows to the call's cache.
 
         This is needed only for a use that `wants_cache`, or whose model `may_change`.
         """
-        raise NotImplementedError
+        raise NotImplementedError("This runner cannot fill a Transformers cache.")
 
 
 class SmallCopy(Protocol):

@@ -101,7 +101,7 @@ class Results:
             changed = [name for name, value in self.settings.items() if saved.get(name) != value]
             self._weights = saved.get("weights")
             self.measurements = [Measurement(**row) for row in content["measurements"]]
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise ValueError(
                 f"{path} is not a benchmark that this release can resume; choose another --output."
             ) from None

@@ -16,7 +16,7 @@ from hf_hybrid_spec.bulk.record import TraceRecorder
 from hf_hybrid_spec.cli.loading import encode, for_own_forward, load_generator, load_model
 from hf_hybrid_spec.data.prompts import read_prompts
 from hf_hybrid_spec.data.traces import Trace, read_traces
-from hf_hybrid_spec.drafters.companion.blend import CompanionBlend
+from hf_hybrid_spec.drafters.companion.profiling import ACCEPTED, information, profile
 from hf_hybrid_spec.drafters.companion.table import AgreementTable
 from hf_hybrid_spec.drafters.loading import kind_of
 from hf_hybrid_spec.generator import saving
@@ -24,7 +24,6 @@ from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.target.loading import load_tokenizer
 from hf_hybrid_spec.target.vocabulary import check_same_tokens
-from hf_hybrid_spec.training.profiling import ACCEPTED, information, profile
 
 PLOT = "calibration.png"
 ENOUGH_POSITIONS = 2000
@@ -66,8 +65,7 @@ def run(arguments: Namespace) -> int:
     known = profiled(train, "profiling")
     unseen = profiled(test, "testing")
     known = np.random.default_rng(0).permutation(known)  # the table keeps only so many
-    table = AgreementTable(known[:, :3])
-    setup.companion_tables[arguments.temperature > 0] = CompanionBlend(table)
+    table = setup.companion_tables.fit(arguments.temperature > 0, known[:, :3])
     had_history = len(setup.speculator.history or ()) > 0
     files = saving.files(setup, arguments.output.resolve().name, had_history)
     hub.save(arguments.output, files | {PLOT: _heat_map(table)})

@@ -1,6 +1,5 @@
 """All that a generator holds, and what is made of it for one session."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -9,9 +8,7 @@ from typing import Any
 from hf_hybrid_spec.backends.contract import Backend
 from hf_hybrid_spec.backends.needs import Needs
 from hf_hybrid_spec.drafters.base import BaseDrafter
-from hf_hybrid_spec.drafters.companion.blend import CompanionBlend
-from hf_hybrid_spec.drafters.companion.model import ModelCompanion
-from hf_hybrid_spec.drafters.companion.reviser import CompanionReviser
+from hf_hybrid_spec.drafters.companion.memory import CompanionTables
 from hf_hybrid_spec.drafters.early_exit import EarlyExit
 from hf_hybrid_spec.drafters.kind import ASSISTANT, Pairing
 from hf_hybrid_spec.drafters.loading import open_drafter
@@ -47,10 +44,7 @@ class Setup:
     companion: Any = None
     trusts_custom_code: bool = False
     names_self: bool = False  # whether `sources` were given, with "self" among them
-    # What the companion's agreement has meant, by whether the calls sampled.
-    companion_tables: dict[bool, CompanionBlend] = field(
-        default_factory=lambda: defaultdict(CompanionBlend)
-    )
+    companion_tables: CompanionTables = field(default_factory=CompanionTables)
     warm: WarmStart | None = None
     listeners: list[Listener] = field(default_factory=list)  # they are told of each finished row
 
@@ -125,9 +119,9 @@ class Setup:
         sample: bool,
         self_drafter: SelfDrafter | None = None,
     ) -> Policy:
+        """`drafters` are those of `open_drafters`."""
+        drafter = drafters[0] if drafters else None
         reviser = None
-        if drafters[1:]:
-            reviser = CompanionReviser(ModelCompanion(*drafters), self.companion_tables[sample])
-        return self.speculator.policy(
-            self.policy, target, state, next(iter(drafters), None), reviser, self_drafter
-        )
+        if len(drafters) > 1:
+            reviser = self.companion_tables.reviser(drafters[0], drafters[1], sample)
+        return self.speculator.policy(self.policy, target, state, drafter, reviser, self_drafter)

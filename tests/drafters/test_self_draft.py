@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from hf_hybrid_spec import HybridCandidateGenerator
-from hf_hybrid_spec.backends.cpu import copy_keeper, quantized
+from hf_hybrid_spec.backends.cpu import copy_keeper, quantized, small_copy
 from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
 from hf_hybrid_spec.drafters import self_draft
 from hf_hybrid_spec.drafters.self_draft import SelfDrafter
@@ -131,7 +131,7 @@ def test_one_stalled_pass_does_not_rule_it_out_for_good(large, monkeypatch):
         return real_observe(curve, tokens, stalls.pop() if stalls else 0.2)
 
     monkeypatch.setattr(MeasuredCost, "observe", timed)
-    monkeypatch.setattr(self_draft, "MAX_IDLE", 16)
+    monkeypatch.setattr(small_copy, "MAX_IDLE", 16)
     sources = stats_of(large, new(sources=["self"], cost=None), 300).token_sources[0]
     assert sources[4:15].count("self") == 0 and sources[-50:].count("self") > 25
 

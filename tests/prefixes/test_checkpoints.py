@@ -72,7 +72,7 @@ def test_a_long_chat_keeps_its_first_checkpoint_and_its_latest():
     for end in range(100, 500, 40):
         run(model, generator, TEXT[:end], max_new_tokens=1)
     entries = generator._setup.prefixes._recent
-    assert sum(hasattr(entry, "kv") for entry in entries) == 1 + LATEST_CHECKPOINTS
+    assert sum(hasattr(entry, "prefix") for entry in entries) == 1 + LATEST_CHECKPOINTS
     assert held(generator) == sum(entry.nbytes for entry in entries)
     assert reused(model, generator, TEXT[:130]) == 100 - TAIL_TOKENS + CHECKED_TOKENS
     generator.history.clear()

@@ -33,14 +33,15 @@ from hf_hybrid_spec import HybridCandidateGenerator
 from tests import tiny
 
 generator = HybridCandidateGenerator(state_dir=sys.argv[1], cost={1: 1, 64: 2})
+if "killed" in sys.argv:  # just before the first entry would get its name, however soon that is
+    replace, die = os.replace, lambda: os.kill(os.getpid(), 9)
+    os.replace = lambda old, new: die() if sys.argv[1] in str(new) else replace(old, new)
 inputs, answers = tiny.prompts(100, seed=int(sys.argv[2])), []
 for _ in range(int(sys.argv[3])):
     ids = tiny.shared().generate(**inputs, max_new_tokens=60, candidate_generator=generator)
     assert ids.equal(tiny.shared().generate(**inputs, max_new_tokens=60))
     answers.append([generator.last_stats.reused_tokens, generator.last_stats.target_passes])
 print(json.dumps(answers), flush=True)
-if "killed" in sys.argv:  # just before the first entry would get its name
-    os.replace = lambda *_: os.kill(os.getpid(), 9)
 """
 
 

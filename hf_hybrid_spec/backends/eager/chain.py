@@ -29,6 +29,12 @@ class ChainRunner(Runner):
     def __init__(self, model: CausalLM) -> None:
         self._model = model
 
+    def prefill(self, prompts: dict[Id, list[int]], past: dict[Id, Any] | None = None) -> Forward:
+        raise NotImplementedError("The model prefills a chain runner's rows, which it adopts.")
+
+    def snapshot(self, id: Id) -> Any:
+        raise NotImplementedError("Rows in lockstep share one padded cache.")
+
     def adopt(self, prefilled: Prefilled) -> None:
         """These rows take the place of all earlier ones."""
         self._rows, self._cache, self._mask = prefilled.rows, prefilled.cache, prefilled.mask

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from hf_hybrid_spec.drafters.companion.profiling import information
 from hf_hybrid_spec.drafters.companion.table import MAX_SAMPLES, AgreementTable, Bins
-from hf_hybrid_spec.training.profiling import information
 
 RNG = np.random.default_rng
 
