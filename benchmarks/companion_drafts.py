@@ -118,7 +118,7 @@ def main() -> None:
         parser.add_argument(flag, type=Path, nargs="+", required=True)
     arguments = parser.parse_args()
     with torch.no_grad(), ExitStack() as stack:
-        pairing = Pairing("model", None, Needs(fast=True, exact=False, batch=True), stack)
+        pairing = Pairing("model", None, Needs(fast=True, is_target=False, batch=True), stack)
         models = [
             ModelDrafter(AutoModelForCausalLM.from_pretrained(name, dtype="float32"), pairing)
             for name in (arguments.assistant, arguments.companion)

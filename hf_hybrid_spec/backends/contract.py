@@ -47,7 +47,7 @@ class Runner(Verifier, Protocol):
         """Add rows, or go on with the prompts of rows that it has.
 
         `past` holds, for some new rows, the `Prefix` of their first tokens. This is needed only
-        where the backend's `reads_prompts` can be true.
+        where the backend's `prefills_itself` can be true.
         """
 
     def snapshot(self, id: Id) -> Any:
@@ -64,7 +64,7 @@ class Runner(Verifier, Protocol):
     def adopt(self, prefilled: Prefilled) -> None:
         """Take over the rows that the model's own forward has prefilled.
 
-        This is needed only where the backend's `reads_prompts` can be false.
+        This is needed only where the backend's `prefills_itself` can be false.
         """
         raise NotImplementedError("This runner cannot take rows from a Transformers cache.")
 
@@ -137,7 +137,7 @@ class Backend:
         raise NotImplementedError
 
     @property
-    def reads_prompts(self) -> bool:
+    def prefills_itself(self) -> bool:
         """Whether the runner prefills the prompts, and does not adopt the model's own prefill."""
         return self.use.is_text
 

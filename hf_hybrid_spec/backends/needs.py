@@ -15,7 +15,7 @@ class Needs:
 
     fast: bool = False  # whether our CPU code may run
     measured: bool = True  # whether choices may depend on a clock
-    exact: bool = True  # False for a drafter, whose logits cannot affect the output
+    is_target: bool = True  # False for a drafter, whose logits cannot affect the output
     batch: bool = False  # whether there may be several rows; `prompts` say that for themselves
     pads: bool = True  # whether prompts of different lengths may share a padded prefill
     budget: int = 256  # the most new tokens of a row

@@ -12,7 +12,7 @@ from hf_hybrid_spec.target.prompts import Prompts, placeholders
 def obstacle_to_trees(use: ModelUse) -> str | None:
     """Why the model must keep its own cache and masks, if that is known without a probe."""
     model, code = use.model, use.structure.code
-    if use.needs.exact and code.any_foreign:
+    if use.needs.is_target and code.any_foreign:
         return f"{code.any_foreign} is not stock code; take it out to get every short cut"
     if use.needs.reads_outputs:
         return "the candidate generator reads the model's own outputs"
@@ -55,7 +55,7 @@ def obstacle_to_reuse(use: ModelUse) -> str | None:
         return "the model is in training mode; call its eval()"
     if model.is_conditioned or has_own_layers(model.new_cache()):
         return "this architecture keeps more than keys and values"
-    if use.limits is not None and use.limits.first < 0:
+    if use.limits is not None and use.limits.first < 0:  # the prompt is already past one
         return use.limits.reason
     if use.owes_whole_text or not (use.is_text or use.media_key):
         return "the call brings a cache, positions, padding or media of its own"

@@ -36,7 +36,7 @@ def choose_backend(module: Any, needs: Needs, stack: ExitStack) -> Backend:
         prompts, compiled = stack.enter_context(standing_in(model, prompts))
         model.extra = ExtraInputs.of(module, prompts.ids, prompts.inputs, prompts.source)
         refusals.check_input(model, prompts, model.extra.unforeseeable)
-    elif needs.exact:
+    elif needs.is_target:
         refusals.check_rows_can_join(model)
     try:
         use = ModelUse(model, needs, prompts, compiler_of(model.compiled or compiled), stack)
@@ -70,7 +70,7 @@ def _check_model(use: ModelUse) -> None:
     model, needs, limits, code = use.model, use.needs, use.limits, use.structure.code
     if limits is not None:  # first, since a probe would reset dynamic RoPE's scaling
         refusals.check_limits(model, limits)
-    if needs.exact:
+    if needs.is_target:
         if not needs.trusts_custom_code:
             refusals.check_custom_code(code)
         foreign = set(code.foreign_loop)

@@ -49,7 +49,7 @@ class ModelUse:
             self.is_batch = has_rows or prompts.is_padded
             self.columns = prompts.mask.shape[1] + needs.budget
             self.limits = Limits.after(model, prompts, needs.budget)
-        is_remote = needs.exact and self.structure.code.is_remote
+        is_remote = needs.is_target and self.structure.code.is_remote
         self.max_columns = MAX_PROBED_COLUMNS if is_remote else math.inf
         self.verdicts = Verdicts(model, self.structure, self.is_batch)
 

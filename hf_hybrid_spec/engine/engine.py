@@ -1,7 +1,7 @@
 """The one decode loop. Sequences join and leave it between steps."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 from hf_hybrid_spec.engine.acceptance import RowGroup, accept, plan_draws
@@ -13,14 +13,14 @@ from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.policy.draft import Draft, Id, Outcome
 from hf_hybrid_spec.policy.protocols import Policy
 
-# Between two chunks of a long prompt, the running sequences get one pass. They get this many while
-# one of them has overtaken that prompt, so that a short request is soon out of the way.
-_OVERTAKING_PASSES = 16
+# Between two chunks of a long prompt, the running sequences get one pass. Those that overtake it
+# get up to this many steps, so that a short request is soon out of the way, and no more.
+_OVERTAKING_STEPS = 16
 
 
 @dataclass
 class _LongPrefill:
-    chunks: Iterator[Forward | None]
+    chunks: Generator[Forward | None, None, None]
     tokens_left: int  # roughly
 
 
@@ -47,7 +47,8 @@ class Engine:
         self._waiting: dict[Id, Sequence] = {}  # for their prefill
         self._running: dict[Id, Sequence] = {}
         self._long: dict[Id, _LongPrefill] = {}  # of the waiting ones, those that are under way
-        self._passes = 0  # since the last step that prefilled
+        self._has_just_prefilled = False
+        self._steps_without_chunk = 0  # for which a long prompt has been waiting
 
     def add(self, sequence: Sequence) -> None:
         """It may already have an output, which is then prefilled with its prompt."""
@@ -57,7 +58,8 @@ class Engine:
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out, finished or not. What it wrote goes to the history."""
         self._waiting.pop(sequence.id, None)
-        if self._long.pop(sequence.id, None) is not None:
+        if (unfinished := self._long.pop(sequence.id, None)) is not None:
+            unfinished.chunks.close()  # the runner then frees what it has prefilled
             self._target.release(sequence.id)
         if sequence.id in self._running:
             self._retire(sequence.id)
@@ -66,11 +68,11 @@ class Engine:
     def step(self, group: RowGroup | None = None) -> None:
         """One pass: a prefill for sequences that wait, or a draft for each that runs, in turns."""
         self._retire_finished()
-        if self._is_prefill_due():
-            self._passes = 0
+        self._steps_without_chunk = self._steps_without_chunk + 1 if self._long_prompts() else 0
+        self._has_just_prefilled = self._is_prefill_due()
+        if self._has_just_prefilled:
             self._prefill(group)
             return
-        self._passes += 1
         max_depth = self._max_depth()
         if not max_depth:
             return
@@ -98,7 +100,7 @@ class Engine:
         self._policy.observe({id: outcomes[id] for id in drafts}, seconds)
 
     def _retire_finished(self) -> None:
-        """In lockstep they stay until all are finished and others wait for their place."""
+        """In lockstep they stay until all are finished and others wait to start."""
         finished = [id for id, sequence in self._running.items() if sequence.finished]
         if not self._lockstep or (self._waiting and len(finished) == len(self._running)):
             for id in finished:
@@ -107,11 +109,18 @@ class Engine:
     def _is_prefill_due(self) -> bool:
         if not (self._waiting and self._running):
             return bool(self._waiting)
-        if self._lockstep:
+        if self._lockstep or self._has_just_prefilled:
             return False
         id = min(self._waiting, key=self._tokens_left)
         is_overtaken = id in self._long and max(self._running) > id
-        return self._passes >= (_OVERTAKING_PASSES if is_overtaken else 1)
+        return not is_overtaken or self._steps_without_chunk > _OVERTAKING_STEPS
+
+    def _long_prompts(self) -> list[Id]:
+        """The waiting sequences that are prefilled in chunks."""
+        if self._chunk is None or self._lockstep:
+            return []
+        waiting = self._waiting.items()
+        return [id for id, sequence in waiting if len(sequence.request.tokens) > self._chunk]
 
     def _prefill(self, group: RowGroup | None) -> None:
         """Run whole prompts or a chunk of a long one. A prompt that ends gets its first token."""
@@ -131,8 +140,10 @@ class Engine:
         """
         prompts = {id: sequence.request.tokens for id, sequence in self._waiting.items()}
         chunk = self._chunk
-        if chunk is None or (self._lockstep and not self._long):
+        if chunk is None or self._lockstep:
             return {id: list(prompt) for id, prompt in prompts.items()}
+        if self._steps_without_chunk > _OVERTAKING_STEPS:
+            return {}
         first = min(prompts, key=self._tokens_left)
         short = [id for id in prompts if id != first and len(prompts[id]) <= chunk]
         chosen, tokens = {}, 0
@@ -146,7 +157,8 @@ class Engine:
     def _next_chunk(self) -> Forward | None:
         """Go on with the long prompt that has least left. Only its last chunk has a result."""
         assert self._chunk is not None
-        id = min(self._waiting, key=self._tokens_left)
+        self._steps_without_chunk = 0
+        id = min(self._long_prompts(), key=self._tokens_left)
         if id not in self._long:
             prompt = list(self._waiting[id].request.tokens)
             chunks = self._target.prefill_in_chunks(id, prompt, self._chunk)

@@ -1,6 +1,6 @@
 """What the engine asks of the models, each of which owns its KV cache."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -12,7 +12,11 @@ from hf_hybrid_spec.policy.draft import Draft, Id
 
 @dataclass
 class Forward:
-    """What a pass gives. After a prefill, node 0 is a prompt's last token."""
+    """What a pass gives. After a prefill, node 0 is a prompt's last token.
+
+    Nodes are numbered as they were fed, so the last token before a draft is node 0. A place is an
+    index into `logits`. Skipped nodes have none, so a row's start can be negative.
+    """
 
     logits: Tensor  # [places, vocab]
     starts: dict[Id, int]  # node n of a row is at the place `starts[id] + n`
@@ -49,7 +53,9 @@ class Target(Verifier, Protocol):
     def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
         """Add rows."""
 
-    def prefill_in_chunks(self, id: Id, prompt: list[int], size: int) -> Iterator[Forward | None]:
+    def prefill_in_chunks(
+        self, id: Id, prompt: list[int], size: int
+    ) -> Generator[Forward | None, None, None]:
         """Add a row, `size` tokens at each turn. Only the last turn has a result."""
 
     def known(self, id: Id, prompt: list[int]) -> int:

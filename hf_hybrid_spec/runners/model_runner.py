@@ -1,6 +1,6 @@
 """A model as the engine and the drafters run it, whichever backend was chosen."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -37,6 +37,7 @@ class ModelRunner:
         self._runner = backend.new_runner()
         self._reuse = None if prefixes is None else PrefixReuse.if_sound(prefixes, backend)
         self._texts: dict[Id, _Text] = {}
+        self._in_chunks: set[Id] = set()  # the rows whose prefill is under way
         self._feeds: dict[Id, Draft] = {}  # of the last pass over drafts
         self.last: Forward | None = None  # its result
         self._has_restarted = False  # whether that pass ran the whole text again
@@ -61,18 +62,18 @@ class ModelRunner:
     def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
         backend, use, model = self._backend, self._use, self._model
         make_room(model.device, model.bytes_needed(prompts, use.needs.budget))
-        can_repeat = use.is_text and not self._texts
+        can_repeat = use.is_text and not (self._texts or self._in_chunks)
         reused_before, forward = model.reused, None
         try:
             forward = prefill_rows(backend, self._runner, self._reuse, prompts)
         except Exception as error:
-            if not (is_out_of_memory(error) and give_back() and can_repeat):
+            if not (_frees_memory_after(error) and can_repeat):
                 raise
         if forward is None:  # out here, the error no longer holds the failed pass's memory
             model.reused = reused_before
-            self._start_afresh()
+            self._start_afresh(list(prompts))
             forward = prefill_rows(backend, self._runner, None, prompts)
-        if not (backend.reads_prompts or backend.runs_models_forward):
+        if not (backend.prefills_itself or backend.runs_models_forward):
             self._reuse = None  # the runner's keys would not fit those of the model's own prefill
         self._texts |= {id: _Text(prompt) for id, prompt in prompts.items()}
         if use.prompts is not None and (use.wants_cache or use.needs.may_change):
@@ -82,11 +83,17 @@ class ModelRunner:
             self._hand_back = self._runner.hand_back(self._given)
         return forward
 
-    def prefill_in_chunks(self, id: Id, prompt: list[int], size: int) -> Iterator[Forward | None]:
+    def prefill_in_chunks(
+        self, id: Id, prompt: list[int], size: int
+    ) -> Generator[Forward | None, None, None]:
         make_room(
             self._model.device, self._model.bytes_needed({id: prompt}, self._use.needs.budget)
         )
-        forward = yield from prefill_chunks(self._runner, self._reuse, id, prompt, size)
+        self._in_chunks.add(id)
+        try:
+            forward = yield from prefill_chunks(self._runner, self._reuse, id, prompt, size)
+        finally:
+            self._in_chunks.remove(id)
         self._texts[id] = _Text(prompt)
         yield forward
 
@@ -106,7 +113,7 @@ class ModelRunner:
         except Exception as error:
             # A pass over the model's own cache, or one that has dropped the rows, is not repeated.
             can_repeat = not (self.lockstep or self._has_restarted)
-            if not (is_out_of_memory(error) and give_back() and can_repeat):
+            if not (_frees_memory_after(error) and can_repeat):
                 raise
         if forward is None:
             forward = self._runner.forward(feeds, skip)
@@ -136,7 +143,7 @@ class ModelRunner:
             self._reuse.release(id)
 
     def close(self, outputs: list[list[int]] | None = None) -> None:
-        """Hand back the cache, if the caller wants it. Without `outputs`, the call has failed."""
+        """Hand back the cache, if the caller wants it. A call that failed has no `outputs`."""
         if self._use.wants_cache:
             self.hand_back(outputs)
         self._hand_back = None
@@ -164,10 +171,13 @@ class ModelRunner:
             text = self._texts[id]
             self._reuse.write(id, text.prompt + text.after, self._runner.snapshot)
 
-    def _start_afresh(self) -> None:
-        """Drop whatever a first prefill that failed has left behind."""
+    def _start_afresh(self, rows: list[Id]) -> None:
+        """Drop what a first prefill that failed has left behind. Its rows will keep no prefix."""
         model, prompts = self._model, self._use.prompts
-        self._runner, self._reuse = self._backend.new_runner(), None
+        self._runner = self._backend.new_runner()
+        if self._reuse is not None:
+            for id in rows:
+                self._reuse.release(id)
         if prompts is not None:
             prompts.inputs[model.cache_keyword].layers = model.new_cache().layers
 
@@ -188,3 +198,8 @@ class ModelRunner:
             self._runner.release(id)
         self._runner.adopt(prefilled)
         return replace(forward, hidden={id: states[-1:] for id, states in forward.hidden.items()})
+
+
+def _frees_memory_after(error: Exception) -> bool:
+    """If `error` is a lack of memory, empty our caches. Returns whether that freed any."""
+    return is_out_of_memory(error) and give_back()

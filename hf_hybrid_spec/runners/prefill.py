@@ -19,7 +19,7 @@ def prefill_rows(
     backend: Backend, runner: Runner, reuse: PrefixReuse | None, prompts: dict[Id, list[int]]
 ) -> Forward:
     """Add rows to `runner`. Of rows that share much, one goes first, and the others resume it."""
-    if not backend.reads_prompts:
+    if not backend.prefills_itself:
         forward, prefilled = _prefill_in_model(backend, reuse, prompts)
         runner.adopt(prefilled)
         return forward

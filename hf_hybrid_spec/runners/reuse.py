@@ -50,7 +50,7 @@ class PrefixReuse:
         self._backend, self._use, self._model = backend, backend.use, backend.use.model
         self._media = backend.use.media_key
         # Whether the prompts are run by the backend's code, and not by the model's own forward.
-        self._in_backend = backend.reads_prompts and not backend.runs_models_forward
+        self._in_backend = backend.prefills_itself and not backend.runs_models_forward
         self._owner: Owner | None = None  # under which this call writes, once it has begun
         self._readable: list[Owner] = []
         self._disk: DiskPrefixes | None = None
@@ -61,7 +61,7 @@ class PrefixReuse:
         """None, with advice, if a stored prefix might not be what this call would compute."""
         use = backend.use
         obstacle = obstacle_to_reuse(use)
-        if obstacle is None and use.asks_for_chunks and not backend.reads_prompts:
+        if obstacle is None and use.asks_for_chunks and not backend.prefills_itself:
             obstacle = "the call sets `prefill_chunk_size`"
         if obstacle is None:
             return cls(cache, backend)
@@ -223,20 +223,26 @@ class PrefixReuse:
         return True
 
     def _find_owners(self) -> None:
-        """A backend's keys may serve the model's own prefill too, but not the other way round."""
+        """Find the owner under which this call writes, and those that it may read.
+
+        Keys from the backend's own code are kept apart from those of the model's forward. So a
+        call with an image, which the model prefills, can start from a text that the fused decoder
+        has run. A call that this decoder prefills reads only its keys, and so keeps its bits.
+        """
         use, backend, tap = self._use, self._backend, self._model.tap
         lease = self._cache.lease(self._model.module)
         common = backend.name, use.structure.key, None if tap is None else tap.names
-        # Each setting says first whether the backend's code made the keys. The last is this call's.
-        settings = [(not backend.runs_models_forward, common), (self._in_backend, common)]
+        # A setting says first whether the backend's own code made the keys.
+        of_text_calls = not backend.runs_models_forward, common
+        of_this_call = self._in_backend, common
         self._readable = [
             self._cache.owner(lease, use.checksum, setting, self._epoch)
-            for setting in dict.fromkeys(settings)
+            for setting in dict.fromkeys([of_text_calls, of_this_call])
         ]
         self._owner = self._readable[-1]
         # An accelerator runs a prompt faster than a disk can be read.
         if use.needs.state_dir is not None and self._model.device.type == "cpu":
-            identity = use.lasting_identity, settings[-1]
+            identity = use.lasting_identity, of_this_call
             self._disk = DiskPrefixes(
                 use.needs.state_dir, self._cache, lease, self._owner, identity
             )

@@ -15,6 +15,7 @@ from pydantic_core import from_json
 
 from hf_hybrid_spec.hf.constraint import Unenforceable
 from hf_hybrid_spec.hf.errors import RequestError, blaming
+from hf_hybrid_spec.machine.memory import is_out_of_memory
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.fetching import MediaAccess
 from hf_hybrid_spec.serving.fields import Body, Json
@@ -54,7 +55,7 @@ class Exchanges:
         self._access = access
         self._open = set[Reply]()  # the replies that are still being written
         # Media have a thread of their own, so that no text waits for them.
-        self._decoding = ThreadPoolExecutor(1)
+        self._media_thread = ThreadPoolExecutor(1)
         self._decoded_requests = asyncio.Semaphore(limits.DECODED_REQUESTS)
         metrics.running.set_function(lambda: min(len(self._open), worker.rows))
         metrics.waiting.set_function(lambda: max(len(self._open) - worker.rows, 0))
@@ -108,7 +109,7 @@ class Exchanges:
             contents = await self._access.read(prompt.unread.urls)
         await self._decoded_requests.acquire()
         writing.callback(self._decoded_requests.release)
-        decoded = self._decoding.submit(with_media, self._served, prompt, contents)
+        decoded = self._media_thread.submit(with_media, self._served, prompt, contents)
         prompt = await asyncio.wrap_future(decoded)
         writing.callback(prompt.media.clear)
         return prompt
@@ -166,7 +167,8 @@ async def _events(body: Body, queue: Queue, unfinished: int) -> AsyncIterator[li
             raise RequestError(None, str(events)) from events
         if isinstance(events, Exception):
             # Sound settings can still go badly together, as when they forbid every token.
-            if body.generation_config.model_fields_set and not isinstance(events, Stopped):
+            is_servers_fault = isinstance(events, Stopped) or is_out_of_memory(events)
+            if body.generation_config.model_fields_set and not is_servers_fault:
                 raise RequestError("generation_config", f"{events!s:.500}") from events
             raise events
         unfinished -= sum(event.what == "ends" for event in events)

@@ -32,7 +32,9 @@ async def transcribe(served: Served, worker: Worker, request: Request) -> Respon
     response_format = fields.get("response_format", "json")
     if response_format not in ("json", "text"):
         raise RequestError("response_format", 'it must be "json" or "text"')
-    text = await asyncio.wrap_future(worker.alone.submit(_text, served, worker, content, fields))
+    text = await asyncio.wrap_future(
+        worker.lone_calls.submit(_text, served, worker, content, fields)
+    )
     if str(fields.get("stream")).lower() == "true":
         return Response(sse(text), media_type="text/event-stream")
     return JSONResponse({"text": text}) if response_format == "json" else PlainTextResponse(text)

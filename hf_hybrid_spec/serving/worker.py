@@ -39,7 +39,7 @@ class Worker:
         """A drafter or history that does not fit fails here, and not in every request."""
         self.generator, self._model = generator, served.model
         self.make_job = JobMaker(served.model, generator, GenerationConfig(), served.tokenizer)
-        self.alone = ThreadPoolExecutor(1)  # for calls of the model's generate(), one at a time
+        self.lone_calls = ThreadPoolExecutor(1)  # of the model's generate(), one at a time
         self.is_stopped = False
         self.failure: Exception | None = None  # what stopped it, if not `stop`
         self._deliveries: dict[Job, Deliver] = {}  # of the jobs that the batcher has
@@ -59,7 +59,7 @@ class Worker:
         if self.is_stopped:
             raise Stopped
         if self._batcher is None or job.alone is not None:
-            self.alone.submit(self._run_alone, job, deliver)
+            self.lone_calls.submit(self._run_alone, job, deliver)
             return
         self._deliveries[job] = deliver
         self._batcher.submit(job)
@@ -73,16 +73,18 @@ class Worker:
         self._wake_ups.put(None)
 
     def forget(self) -> None:
-        """Forget what requests have left behind: the histories, and with them the prefixes."""
-        speculator = setup_of(self.generator).speculator
-        speculator.salted.clear()
-        if speculator.history is not None:
-            speculator.history.clear()
+        """Forget what requests have left behind: the histories and the prefixes."""
+        setup = setup_of(self.generator)
+        setup.speculator.salted.clear()
+        if setup.speculator.history is not None:
+            setup.speculator.history.clear()
+        if setup.prefixes is not None:
+            setup.prefixes.clear()
 
     def join(self) -> None:
         self.stop()
         self._thread.join()
-        self.alone.shutdown(cancel_futures=True)
+        self.lone_calls.shutdown(cancel_futures=True)
 
     def _run(self, rows: int | None, opened: Future[Batcher | None]) -> None:
         try:

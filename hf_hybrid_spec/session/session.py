@@ -94,7 +94,11 @@ class Session:
         self.engine.add(sequence)
 
     def end(self, sequence: Sequence, is_whole: bool) -> None:
-        """Take a sequence out, if it was added, and count it. Only a whole one is saved."""
+        """Take a sequence out, if it was added, and count it.
+
+        A whole one, which was neither cancelled nor failed, also goes to the state folder and the
+        listeners.
+        """
         setup, request = self._setup, sequence.request
         if self.sequences.pop(sequence.id, None) is not None:
             self.engine.remove(sequence)

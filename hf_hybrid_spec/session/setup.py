@@ -83,7 +83,7 @@ class Setup:
         drafter = self.assistant if self.early_exit is None else EarlyExit(self.early_exit)
         if drafter is None or MODEL not in self.policy.sources:
             return []
-        needs = self.needs(exact=False, **call)
+        needs = self.needs(is_target=False, **call)
         tokenizer = self.tokenizer_for(target and target.module)
         pairing = Pairing(ASSISTANT, target, needs, stack, self.prefixes, tokenizer)
         try:

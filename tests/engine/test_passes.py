@@ -85,7 +85,7 @@ def test_the_drafter_catches_up_and_looks_at_a_tree_in_one_pass(model, inputs):
     request = Request(0, inputs["input_ids"][0].tolist(), 100, None)
     sampler = Sampler(request, inputs["input_ids"], SamplingConfig())
     with torch.no_grad(), ExitStack() as stack:
-        drafter = ModelDrafter(model, Pairing("model", None, Needs(exact=False), stack))
+        drafter = ModelDrafter(model, Pairing("model", None, Needs(is_target=False), stack))
         drafter.add(Sequence(request, sampler, Stopping()))
         request.tokens += [5]
         drafter.evaluate({0: Draft.chain([70, 71])})

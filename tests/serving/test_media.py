@@ -9,6 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
+from hf_hybrid_spec.runners.model_runner import ModelRunner
 from hf_hybrid_spec.target import compat
 from tests.serving import harness, models
 from tests.serving.harness import text_of, user
@@ -99,6 +100,23 @@ def test_load_model_and_reset(server):
         assert server.raw("POST", "/reset")[0] == 200
         usages = [server.chat("to be forgotten " * 4).usage for _ in range(2)]
         assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 69]
+
+
+def test_reset_forgets_prefixes_without_a_history(tmp_path):
+    with harness.in_thread(models.saved(tmp_path), history=False, prefix_cache=True) as server:
+        for _ in range(2):
+            assert server.raw("POST", "/reset")[0] == 200
+            usages = [server.chat("to be forgotten " * 4).usage for _ in range(2)]
+            assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 69]
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_requests_settings(server, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(ModelRunner, "prefill", fail)
+    body = {"prompt": "hi", "generation_config": {"top_k": 3}}
+    assert server.raw("POST", "/v1/completions", body)[0] == 500
 
 
 def test_transformers_still_knows_the_families_that_bring_no_response_template():

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 import pytest
+import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper
 
 from hf_hybrid_spec import HybridCandidateGenerator
@@ -137,6 +138,56 @@ def test_a_short_job_overtakes_a_long_prompt(model, either_runner, short_chunks)
         tokens, last = drain(batcher)
     assert list(last)[-1] is long
     assert tokens == {job: alone(model, job) for job in (long, medium, short)}
+
+
+@pytest.mark.parametrize("budget", [1, 6])
+def test_a_stream_of_short_jobs_does_not_starve_a_long_prompt(model, short_chunks, budget):
+    long = Job(prompt(100), 1)
+    with opened(model, HybridCandidateGenerator(max_draft_tokens=0)) as batcher:
+        batcher.submit(long)
+        ended = []
+        for step in range(200):
+            if step % 2:
+                batcher.submit(Job(prompt(4, step), budget))
+            ended += [update.job for update in batcher.step() if update.is_last]
+    assert long in ended
+
+
+def run_out_of_memory_once(monkeypatch, prompt_length):
+    prefill, failures = FusedRunner.prefill, [torch.OutOfMemoryError()]
+
+    def tight(self, prompts, past=None):
+        if failures and prompt_length in map(len, prompts.values()):
+            raise failures.pop()
+        return prefill(self, prompts, past)
+
+    monkeypatch.setattr(FusedRunner, "prefill", tight)
+    return failures
+
+
+def test_a_lack_of_memory_does_not_lose_a_prompt_that_is_half_read(
+    model, short_chunks, monkeypatch
+):
+    long, short = Job(prompt(100, 1), 5), Job(prompt(7), 1)
+    expected = {job: alone(model, job) for job in (long, short)}
+    failures = run_out_of_memory_once(monkeypatch, 7)
+    with opened(model) as batcher:
+        batcher.submit(Job(prompt(40, 2), 1))
+        drain(batcher)
+        batcher.submit(long)
+        batcher.step()
+        batcher.submit(short)
+        tokens, _ = drain(batcher)
+    assert not failures and tokens == expected
+
+
+def test_prefixes_are_reused_again_after_a_lack_of_memory(model, monkeypatch):
+    failures = run_out_of_memory_once(monkeypatch, 7)
+    with opened(model) as batcher:
+        for length in 40, 7, 50, 50:
+            batcher.submit(job := Job(prompt(length, length), 2))
+            _, last = drain(batcher)
+    assert not failures and last[job].reused == 49
 
 
 def test_a_long_prompt_can_be_cancelled_half_way(model, either_runner, short_chunks):

@@ -44,7 +44,7 @@ class FusedBackend(Backend):
         return self._runner
 
     @property
-    def reads_prompts(self) -> bool:
+    def prefills_itself(self) -> bool:
         return self.use.is_text and not self._prefill_would_lose
 
     @property

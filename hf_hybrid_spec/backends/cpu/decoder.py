@@ -132,17 +132,17 @@ class FusedDecoder:
         """The argument of one native call, and the arrays that must be kept alive for it."""
         whole, tails = [], []  # segments: of all nodes, and of those whose logits are wanted
         positions: list[int] = []
-        reaches: list[int] = []
+        last_positions: list[int] = []
         wanted = 0
         for tree, first, stop in chunk:
             tail = min(max(first, tree.skip), stop)
             whole.append(tree.segment(first, stop, len(positions)))
             tails.append(tree.segment(tail, stop, wanted))
             positions += tree.positions[first:stop]
-            reaches += [tree.reach] * (stop - first)
+            last_positions += [tree.last_position] * (stop - first)
             wanted += stop - tail
         segments = np.array([whole, tails], np.int64)
-        angles = self._angles(positions, reaches)
+        angles = self._angles(positions, last_positions)
         call = structs.Pass(
             openmp=ctypes.cast(native.openmp() or 0, ctypes.c_void_p),
             program=ctypes.addressof(program),
@@ -159,8 +159,8 @@ class FusedDecoder:
         self.weights.check_in_place()
         return call, (segments, angles)
 
-    def _angles(self, positions: list[int], reaches: list[int]) -> Tensor:
+    def _angles(self, positions: list[int], last_positions: list[int]) -> Tensor:
         """The rotary angles of each token: [tokens, all the tables side by side]."""
         column = torch.tensor(positions, dtype=torch.float32, device="cpu")[:, None]
-        tables = [table.angles(column, reaches) for table in self.weights.rotaries]
+        tables = [table.angles(column, last_positions) for table in self.weights.rotaries]
         return tables[0] if len(tables) == 1 else torch.cat([column[:, :0], *tables], 1)

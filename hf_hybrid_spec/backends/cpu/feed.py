@@ -23,7 +23,7 @@ class Feed(NamedTuple):
     position: int  # rotary position of a node at depth 0
     skip: int = 0  # logits are wanted for the nodes from this one on
     done: int = 0  # these first nodes ran in the last pass, and still wait in the cache
-    reach: int = 0  # the last position of the prompt, if this is only a chunk of one
+    last_position: int = 0  # the last position of the prompt, if this is only a chunk of one
 
 
 class FeedTree:
@@ -52,7 +52,7 @@ class FeedTree:
         depths = tree.depths()
         enters, leaves = tree.ranges()
         self.positions = [feed.position + depth for depth in depths]
-        self.reach = max([feed.reach, *self.positions])
+        self.last_position = max([feed.last_position, *self.positions])
         self._fork = min((d for node, d in enumerate(depths) if d != node), default=self.size)
         self._nodes = np.array([tokens, depths, enters, leaves], np.int32).T.copy()  # Node[size]
         self._stores = feed.cache.reserve(self.size, self.parents[: self.done])

@@ -45,15 +45,15 @@ class Rotary:
     def width(self) -> int:
         return 2 * len(self.frequencies)
 
-    def angles(self, positions: Tensor, reaches: list[int]) -> Tensor:
+    def angles(self, positions: Tensor, last_positions: list[int]) -> Tensor:
         """The cosines and then the sines, [tokens, width], rounded as Transformers rounds them.
 
-        `positions` is [tokens, 1], and `reaches` has the last position of each token's pass.
+        `positions` is [tokens, 1], and `last_positions` has the last position of each token's pass.
         """
         frequencies = self.frequencies
         if self.long is not None:
             switch, long_frequencies = self.long
-            is_long = positions.new_tensor(reaches)[:, None] >= switch
+            is_long = positions.new_tensor(last_positions)[:, None] >= switch
             frequencies = long_frequencies.where(is_long, frequencies)
         radians = positions * frequencies
         angles = torch.cat([radians.cos(), radians.sin()], 1).mul_(self.scale)

@@ -96,7 +96,8 @@ class FusedRunner(RaggedRunner):
     def _prompt_feed(self, id: Id, prompt: list[int], first: int, stop: int) -> Feed:
         """Only the prompt's last token needs logits."""
         skip = stop - first - 1 if stop == len(prompt) else stop - first
-        return self.feed(id, Draft.chain(prompt[first:stop]), skip)._replace(reach=len(prompt) - 1)
+        feed = self.feed(id, Draft.chain(prompt[first:stop]), skip)
+        return feed._replace(last_position=len(prompt) - 1)
 
     def _run(self, feeds: dict[Id, Feed]) -> Forward:
         tap = self._model.tap

@@ -43,7 +43,7 @@ class FusedCopy:
             self.advice = keeper.make(use, self._decoder, text)
 
     def times(self, target: Cost, tokens: np.ndarray) -> np.ndarray:
-        self._keeper.idle += 1
+        self._keeper.idle += 1  # the scheduler asks once in each step
         if self.cost is not None and self.cost.passes and self._keeper.idle < MAX_IDLE:
             return self.cost.of(tokens)
         return self._share_of_target * target.of(tokens)

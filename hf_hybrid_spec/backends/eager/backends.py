@@ -42,7 +42,7 @@ class TreeBackend(Backend):
         return TreeRunner(self.use.model, self._windows, self.use.needs.pads)
 
     @property
-    def reads_prompts(self) -> bool:
+    def prefills_itself(self) -> bool:
         return self.use.is_text and not self.use.asks_for_chunks
 
     @property
@@ -85,7 +85,7 @@ class ChainBackend(Backend):
 
     @classmethod
     def accept(cls, use: ModelUse) -> Backend | str:
-        if use.compiler is not None and use.needs.exact:
+        if use.compiler is not None and use.needs.is_target:
             raise refusals.no_compiled_chains(use.structure.code)
         return cls(use) if use.passes_probe(chain_trial) else NO_ADVICE
 
@@ -93,7 +93,7 @@ class ChainBackend(Backend):
         return ChainRunner(self.use.model)
 
     @property
-    def reads_prompts(self) -> bool:
+    def prefills_itself(self) -> bool:
         return False
 
     @property

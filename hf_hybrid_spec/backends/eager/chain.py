@@ -118,7 +118,10 @@ class ChainRunner(Runner):
         for index, layer in enumerate(layers):
             if index in restored:
                 layers[index] = restored[index]
-            elif holds_state(layer) and _length(layer) != (self._lengths[index] or -1):
+                continue
+            length_before = self._lengths[index]
+            is_fixed = bool(length_before) and _length(layer) == length_before
+            if holds_state(layer) and not is_fixed:
                 layer.crop(cached - width)
         self._owed, self._ids = self._ids[:, cached:count], None
         self._mask = self._longer_mask(cached)
