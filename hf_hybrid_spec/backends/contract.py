@@ -3,7 +3,7 @@
 Prefix reuse, length limits, batches and the server are written against these alone.
 """
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -16,6 +16,7 @@ from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.engine.runner import Forward, Verifier
 from hf_hybrid_spec.policy.cost import Cost, CostByContext, knee_of
 from hf_hybrid_spec.policy.draft import Draft, Id
+from hf_hybrid_spec.target.knowledge import Knowledge
 from hf_hybrid_spec.target.model import Prefilled
 
 # The tokens of a long prompt that one step reads while other rows wait: on a CPU, and elsewhere.
@@ -112,7 +113,7 @@ class Backend:
     """One way to run a model, for one use of it.
 
     A subclass needs a `name`, `accept` and `new_runner`. What should outlive the use, such as
-    compiled graphs or a pool of memory, it keeps in `use.knowledge`.
+    recorded graphs or a pool of memory, it keeps in `use.knowledge`.
     """
 
     name: ClassVar[str]  # as in `last_stats.runner`
@@ -120,6 +121,7 @@ class Backend:
     # Whether its keys and values are those of the model's own forward, as tensors. Prefixes then
     # go both ways between its runner and the model's own prefill.
     runs_models_forward: ClassVar[bool] = False
+    is_frugal: ClassVar[bool] = True  # whether a row takes no more memory than in plain decoding
 
     def __init__(self, use: ModelUse) -> None:
         self.use = use
@@ -132,6 +134,10 @@ class Backend:
         """
         raise NotImplementedError
 
+    @classmethod
+    def let_go(cls, knowledge: Knowledge) -> None:
+        """Free the memory that it keeps for a model between uses."""
+
     def new_runner(self) -> Runner:
         """A runner without rows. Any earlier one is not used again."""
         raise NotImplementedError
@@ -140,6 +146,20 @@ class Backend:
     def prefills_itself(self) -> bool:
         """Whether the runner prefills the prompts, and does not adopt the model's own prefill."""
         return self.use.is_text
+
+    @property
+    def prefix_pool(self) -> Hashable:
+        """Names the memory that its prefixes point into. None if they hold their own tensors."""
+        return None
+
+    @property
+    def reach(self) -> float:
+        """The length from which a prompt's prefix can only be resumed at a checkpoint."""
+        return self.use.reach
+
+    def bytes_needed(self, prompts: dict[Id, list[int]]) -> int:
+        """A generous guess at the free memory that these new rows need."""
+        return self.use.model.bytes_needed(prompts, self.use.needs.budget)
 
     @property
     def is_full_precision(self) -> bool:

@@ -1,7 +1,6 @@
 """What a caller asks of a backend."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.storage.state import StateDir
@@ -24,6 +23,6 @@ class Needs:
     reads_outputs: bool = False  # whether someone reads the model's outputs, and so its own cache
     trusts_custom_code: bool = False  # whether the user vouches for hooks and forward functions
     may_change: bool = False  # whether the user's code runs between passes, and may change it
-    compiled: Any = None  # what plain decoding would call the model through, if compiled
+    is_frugal: bool = False  # whether no more memory may be taken than plain decoding would
     salts: dict[Id, str] = field(default_factory=dict)  # as in `Job`, of the rows that have one
     state_dir: StateDir | None = None

@@ -36,7 +36,7 @@ class RaggedRunner(Runner, Protocol):
         """Let go of all memory. The runner is not used again."""
 
     def adopt(self, prefilled: Prefilled) -> None:
-        self.load(_take_rows(prefilled))
+        self.load(take_rows(prefilled))
 
 
 class RaggedHandBack:
@@ -65,7 +65,7 @@ class RaggedHandBack:
         feed(runner, missing)
         rows = [runner.snapshot(id) for id in given.rows]
         runner.clear()
-        _fill_cache(given, rows, len(wanted[0]), self._dtype)
+        fill_cache(given, rows, len(wanted[0]), self._dtype)
 
     def _cut_back(self, id: Id, fed: int, right: int) -> int:
         """Keep at most the `right` ones of a row's new tokens. Returns how many it keeps."""
@@ -88,7 +88,7 @@ def copy_of_row(runner: RaggedRunner, id: Id) -> KV:
     return kv
 
 
-def _take_rows(prefilled: Prefilled) -> dict[Id, KV]:
+def take_rows(prefilled: Prefilled) -> dict[Id, KV]:
     """Take the rows out of a Transformers cache, which then no longer holds their memory."""
     layers = stored_layers(prefilled.cache)
     attention = [layer for layer in layers if type(layer) in PLAIN_LAYERS]
@@ -106,7 +106,7 @@ def _take_rows(prefilled: Prefilled) -> dict[Id, KV]:
     return rows
 
 
-def _fill_cache(given: Prefilled, rows: list[KV], new_tokens: int, dtype: torch.dtype) -> None:
+def fill_cache(given: Prefilled, rows: list[KV], new_tokens: int, dtype: torch.dtype) -> None:
     """Each layer leaves the `rows` as it enters the cache, so only one is ever held twice."""
     cache, first = given.cache, rows[0]
     prompt_columns = first.length - new_tokens if given.mask is None else given.mask.shape[1]

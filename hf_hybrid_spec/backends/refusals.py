@@ -7,6 +7,7 @@ from transformers import DynamicCache
 
 from hf_hybrid_spec.backends.limits import Limits
 from hf_hybrid_spec.backends.static_cache import STATIC_CACHES, has_stand_in, may_overflow
+from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.caches import has_own_layers, self_attention
 from hf_hybrid_spec.target.model import CausalLM
@@ -136,11 +137,10 @@ def check_custom_code(code: Provenance) -> None:
     )
 
 
-def no_compiled_chains(code: Provenance) -> Refusal:
-    """A compiled model's eager passes would be slower than plain decoding."""
-    if code.foreign:
-        return Refusal(f"{code.foreign} is custom code, which gets no compiled passes")
-    return Refusal("only models that verify trees have compiled passes")
+def check_not_compiled(use: ModelUse) -> None:
+    """For a backend whose passes could be slower than those of compiled plain decoding."""
+    reason = "plain decoding is compiled here, and our passes would be slower."
+    _refuse(use.is_compiled and use.needs.is_target, " ".join([reason, *use.advice]).rstrip("."))
 
 
 def could_not_probe(module: Any, error: Exception) -> Refusal:

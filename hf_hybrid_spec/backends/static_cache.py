@@ -16,22 +16,22 @@ STATIC_CACHES = ("static", "sliding_window", "hybrid", "hybrid_chunked")  # all 
 
 
 @contextmanager
-def standing_in(model: CausalLM, given: Prompts) -> Iterator[tuple[Prompts, Any]]:
-    """The call to run, and the compiled function that plain decoding would run it with, or None.
+def standing_in(model: CausalLM, given: Prompts) -> Iterator[tuple[Prompts, bool]]:
+    """The call to run, and whether plain decoding would compile the model for it.
 
     A StaticCache ends as plain decoding leaves it, or after an error as it was.
     """
     module = model.module
     static: Any = given.inputs.get(model.cache_keyword)
     if type(static) is not StaticCache:
-        yield given, None
+        yield given, False
         return
-    compiled = compat.compiled_call(module, given.inputs, given.config)
+    would_compile = compat.would_compile(module, given.inputs, given.config)
     dynamic, held = model.new_cache(), int(static.get_seq_length())
     compat.mark_as_users(dynamic, compat.is_users_cache(static))
     for index, layer in enumerate(stored_layers(static) if held else ()):
         fill_layer(dynamic, index, layer.keys[:, :, :held], layer.values[:, :, :held], held)
-    yield replace(given, inputs=given.inputs | {model.cache_keyword: dynamic}), compiled
+    yield replace(given, inputs=given.inputs | {model.cache_keyword: dynamic}), would_compile
     if given.wants_cache(model.cache_keyword) and dynamic.get_seq_length() > held:
         for layer, source in zip(stored_layers(static), dynamic.layers, strict=False):
             _fill(layer, source)

@@ -8,19 +8,20 @@ from typing import Any
 from hf_hybrid_spec.backends import probe, refusals
 from hf_hybrid_spec.backends.contract import Backend
 from hf_hybrid_spec.backends.cpu.backend import FusedBackend
+from hf_hybrid_spec.backends.cuda.backend import GraphBackend
 from hf_hybrid_spec.backends.eager import linear
-from hf_hybrid_spec.backends.eager.backends import ChainBackend, StaticBackend, TreeBackend
+from hf_hybrid_spec.backends.eager.backends import ChainBackend, TreeBackend
 from hf_hybrid_spec.backends.needs import Needs
 from hf_hybrid_spec.backends.static_cache import standing_in
 from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.machine import cgroups
 from hf_hybrid_spec.target import compat
-from hf_hybrid_spec.target.compiling import compiler_of
 from hf_hybrid_spec.target.inputs import ExtraInputs
+from hf_hybrid_spec.target.knowledge import Knowledge
 from hf_hybrid_spec.target.model import CausalLM
 from hf_hybrid_spec.target.notices import Refusal
 
-BACKENDS: list[type[Backend]] = [FusedBackend, StaticBackend, TreeBackend, ChainBackend]
+BACKENDS: list[type[Backend]] = [GraphBackend, FusedBackend, TreeBackend, ChainBackend]
 
 
 def choose_backend(module: Any, needs: Needs, stack: ExitStack) -> Backend:
@@ -30,20 +31,23 @@ def choose_backend(module: Any, needs: Needs, stack: ExitStack) -> Backend:
     `Refusal`. Probes run once for each structure of a model, so a later choice costs little.
     """
     model = CausalLM(module, extra=needs.extra)
-    prompts, compiled = needs.prompts, needs.compiled
+    prompts, would_compile = needs.prompts, False
     if prompts is not None:
         refusals.check_prompts(model, prompts, needs.budget)
-        prompts, compiled = stack.enter_context(standing_in(model, prompts))
+        prompts, would_compile = stack.enter_context(standing_in(model, prompts))
         model.extra = ExtraInputs.of(module, prompts.ids, prompts.inputs, prompts.source)
         refusals.check_input(model, prompts, model.extra.unforeseeable)
     elif needs.is_target:
         refusals.check_rows_can_join(model)
     try:
-        use = ModelUse(model, needs, prompts, compiler_of(model.compiled or compiled), stack)
-        if needs.fast and use.compiler is None:
-            _tune_linear_layers(use)
+        use = ModelUse(model, needs, prompts, would_compile, stack)
+        if needs.fast:
+            _tune_for_cpu(use)
         _check_model(use)
         for candidate in BACKENDS:
+            if needs.is_frugal and not candidate.is_frugal:
+                candidate.let_go(use.knowledge)
+                continue
             answer = candidate.accept(use)
             if isinstance(answer, Backend):
                 return answer
@@ -56,11 +60,18 @@ def choose_backend(module: Any, needs: Needs, stack: ExitStack) -> Backend:
     raise refusals.failed_probe(module, use.structure.code)
 
 
-def _tune_linear_layers(use: ModelUse) -> None:
+def let_go(knowledge: Knowledge) -> None:
+    """Free the memory that any backend keeps for a model between its uses."""
+    for backend in BACKENDS:
+        backend.let_go(knowledge)
+
+
+def _tune_for_cpu(use: ModelUse) -> None:
     """Whichever backend runs, the model's own forward is probed, and may run the prompts."""
     model = use.model
-    model.tuning = partial(linear.active, measured=use.needs.measured)
-    use.stack.enter_context(linear.attached(model.module))
+    if not use.is_compiled:
+        model.tuning = partial(linear.active, measured=use.needs.measured)
+        use.stack.enter_context(linear.attached(model.module))
     if model.device.type == "cpu":
         use.stack.enter_context(cgroups.within_cpu_quota())
 

@@ -4,7 +4,6 @@ import math
 import time
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -32,12 +31,16 @@ class ModelUse:
         model: CausalLM,
         needs: Needs,
         prompts: Prompts | None,
-        compiler: Any,
+        would_compile: bool,
         stack: ExitStack,
     ) -> None:
-        """`prompts` are those of `needs`, on a cache that can grow. `compiler` may be None."""
+        """`prompts` are those of `needs`, on a cache that can grow.
+
+        `would_compile` says whether Transformers would compile the model for their own cache.
+        """
         self.model, self.needs, self.prompts = model, needs, prompts
-        self.compiler, self.stack = compiler, stack
+        self.is_compiled = would_compile or model.compiled is not None  # in plain decoding
+        self.stack = stack
         self.knowledge = knowledge_of(model.module)
         self.structure = structure_of(model.module)
         self.advice: list[str] = []  # what holds this use back, for the user
@@ -54,12 +57,16 @@ class ModelUse:
         self.verdicts = Verdicts(model, self.structure, self.is_batch)
 
     def passes_probe(self, trial: probe.Trial) -> bool:
+        return self.verdicts.passes(trial, self.probed_columns)
+
+    @property
+    def probed_columns(self) -> int:
         """Remote code is probed at the call's length, as a short text cannot vouch for a mask."""
         if self.max_columns == math.inf:
-            return self.verdicts.passes(trial)
+            return 0
         longest = int(min(self.columns, self.max_columns))
         rounded = max(1 << (longest - 1).bit_length(), _MIN_PROBED_COLUMNS)  # for later calls
-        return self.verdicts.passes(trial, min(rounded, self.model.position_limit))
+        return min(rounded, self.model.position_limit)
 
     @cached_property
     def checksum(self) -> bytes | None:

@@ -14,8 +14,11 @@ class Verdicts:
     def __init__(self, model: CausalLM, structure: Structure, is_batch: bool) -> None:
         self._model, self._structure, self._is_batch = model, structure, is_batch
 
-    def passes(self, trial: probe.Trial, columns: int = 0) -> bool:
-        """Whether `trial` gives the logits of plain steps, after about so many `columns`."""
+    def passes(self, trial: probe.Trial, columns: int = 0, name: Hashable = None) -> bool:
+        """Whether `trial` gives the logits of plain steps, after about so many `columns`.
+
+        The verdict is filed under `name`, or else under the trial itself.
+        """
         model = self._model
 
         def test() -> bool | None:
@@ -23,7 +26,7 @@ class Verdicts:
             twin.is_conditioned = model.is_conditioned
             return probe.probe(twin, trial, self._is_batch, columns)
 
-        return self.remembered((trial, self._is_batch, columns), test)
+        return self.remembered((name or trial, self._is_batch, columns), test)
 
     def holds(self, test: Callable[[CausalLM], bool | None], question: Hashable = None) -> bool:
         """The verdict is filed under `question`, or else under the test itself."""

@@ -11,14 +11,18 @@ FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attenti
 
 
 def layer_windows(model: CausalLM) -> list[int | None] | None:
-    """The sliding window or chunk of each layer with a cache; None if we cannot write the masks."""
+    """As `cache_windows`, but also None if the model's attention takes no mask of ours."""
+    return cache_windows(model) if _takes_masks(model) else None
+
+
+def cache_windows(model: CausalLM) -> list[int | None] | None:
+    """The sliding window or chunk of each layer with a cache; None if one is of another kind."""
     layers = stored_layers(model.new_cache())
     windows = [getattr(layer, "sliding_window", None) for layer in layers]
     layer_types = set(getattr(model.config, "layer_types", None) or ())
     is_known = (
         model.takes_positions
         and layer_types <= {FULL, local_layer_type(model.config)}
-        and _takes_masks(model)
         and all(type(layer) in PLAIN_LAYERS for layer in layers)
         and len(set(windows) - {None}) <= 1
     )

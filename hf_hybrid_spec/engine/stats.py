@@ -28,7 +28,7 @@ class GenerationStats:
     pass_widths: list[int] = field(default_factory=list)  # tokens a row, after the prefill
     token_sources: list[list[str]] = field(default_factory=list)  # [row][new token]
     fallback_reason: str | None = None  # why the call ran as plain decoding
-    runner: str | None = None  # how the target ran: "fused", "trees", "static" or "chains"
+    runner: str | None = None  # how the target ran: "graphs", "fused", "trees" or "chains"
     reused_tokens: int = 0  # of the prompts, that were found in the prefix cache
     calls: int = 1
     fallbacks: Counter[str] = field(default_factory=Counter)  # calls, by their `fallback_reason`

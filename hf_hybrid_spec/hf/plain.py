@@ -11,6 +11,7 @@ from hf_hybrid_spec.backends.refusals import MODEL_CHANGED
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator, setup_of
 from hf_hybrid_spec.hf.columns import Columns
 from hf_hybrid_spec.hf.prepare import Call
+from hf_hybrid_spec.machine.memory import trim_lenders
 from hf_hybrid_spec.policy.draft import TARGET
 from hf_hybrid_spec.session.session import Session
 from hf_hybrid_spec.session.tally import Record
@@ -29,6 +30,7 @@ def run_plainly(
     is_ours = isinstance(call.generator, HybridCandidateGenerator)
     if is_ours and (prefixes := setup_of(call.generator).prefixes):
         prefixes.shrink(0)  # this call's need is unknown, and it could not be repeated
+    trim_lenders()
     result = plain()
     sequences, rows = getattr(result, "sequences", result), []
     if isinstance(sequences, Tensor) and sequences.ndim == 2:

@@ -11,7 +11,7 @@ from hf_hybrid_spec.machine import cgroups
 
 
 class Holder(Protocol):
-    """A prefix cache, or the keeper of a model's 4-bit copy."""
+    """A prefix cache, a pool of slots, or the keeper of a model's 4-bit copy."""
 
     @property
     def nbytes(self) -> int: ...
@@ -20,18 +20,32 @@ class Holder(Protocol):
         """Keep at most this much."""
 
 
+class Lender(Protocol):
+    """A holder of the memory that prefixes lie in. To drop those frees none until it is trimmed."""
+
+    def trim(self) -> None:
+        """Give back what nothing uses, but for a little."""
+
+
 holders: WeakSet[Holder] = WeakSet()
+lenders: WeakSet[Lender] = WeakSet()
 
 
-def give_back(nbytes: float = float("inf")) -> bool:
-    """Free this much, from the smallest holder up. Returns whether any held some."""
-    held = False
-    for holder in sorted(holders, key=lambda holder: holder.nbytes):
+def give_back(nbytes: float = float("inf"), spared: Holder | None = None) -> bool:
+    """Free this much, from the smallest holder up, and lenders last. Returns whether any did."""
+    has_freed = False
+    others = (holder for holder in list(holders) if holder is not spared)
+    for holder in sorted(others, key=lambda holder: (holder in lenders, holder.nbytes)):
         before = holder.nbytes
-        held = held or before > 0
         holder.shrink(max(before - nbytes, 0))
+        has_freed = has_freed or holder.nbytes < before
         nbytes -= before - holder.nbytes
-    return held
+    return has_freed
+
+
+def trim_lenders() -> None:
+    for lender in list(lenders):
+        lender.trim()
 
 
 def make_room(device: torch.device, nbytes: int) -> None:

@@ -1,7 +1,7 @@
 """What a pass costs, by the number of tokens in it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol
 
@@ -188,29 +188,27 @@ class CostByContext:
         self._curve.observe(tokens, seconds)
 
 
-class PaddedCost:
-    """One call's passes, where they are padded to a few widths and keep rows that have ended."""
+class SteppedCost:
+    """Passes that are padded to the next of a few `sizes`, so that the cost rises in steps."""
 
-    def __init__(self, cost: Cost, padded: Callable[[int, int], int]) -> None:
-        """`padded` gives the width that runs, from the rows and the width that is needed."""
-        self._cost, self._padded = cost, padded
-        self._rows = self._held = 1
+    def __init__(self, cost: Cost, sizes: tuple[int, ...]) -> None:
+        self._cost = cost
+        counts = np.arange(sizes[-1] + 1)
+        self._padded = np.array(sizes)[np.searchsorted(sizes, counts)]  # by the number of tokens
 
     @property
     def passes(self) -> int:
         return self._cost.passes
 
     def select(self, rows: int, context: float) -> None:
-        self._rows = rows
-        self._held = max(rows, self._held)
-        self._cost.select(self._held, context)
+        self._cost.select(rows, context)
 
     def of(self, tokens: np.ndarray) -> np.ndarray:
-        widths, places = np.unique(np.ceil(tokens / self._rows), return_inverse=True)
-        return self._cost.of(np.array([self._slots(width) for width in widths.tolist()]))[places]
+        return self._cost.of(self._run(tokens))
 
     def observe(self, tokens: float, seconds: float) -> None:
-        self._cost.observe(self._slots(math.ceil(tokens / self._rows)), seconds)
+        self._cost.observe(float(self._run(tokens)), seconds)
 
-    def _slots(self, width: float) -> int:
-        return self._held * self._padded(self._held, int(width))
+    def _run(self, tokens: Any) -> Any:
+        """Beyond the last size, nothing is padded."""
+        return np.maximum(self._padded.take(np.ceil(tokens).astype(int), mode="clip"), tokens)

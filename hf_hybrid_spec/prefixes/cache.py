@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.machine.memory import free_bytes, holders
+from hf_hybrid_spec.machine.memory import free_bytes, holders, trim_lenders
 from hf_hybrid_spec.prefixes.prefix import Prefix, Snapshot, Span, common_length
 
 SHARE = 0.1  # of the device's memory that is free, or that the cache itself holds
@@ -100,6 +100,7 @@ class PrefixCache:
             self._openings.clear()
             self._roots.clear()
             self.shrink(0)
+        trim_lenders()
 
     def shrink(self, nbytes: float) -> None:
         with self._lock:

@@ -1,6 +1,6 @@
 """What a runner gives the prefix cache, which never looks inside it.
 
-On a CPU these are tensors of keys and values. A runner with a pool of slots could hand out slots.
+These are tensors of keys and values, or for the graph runner the slots of its pool.
 """
 
 from collections.abc import Sequence

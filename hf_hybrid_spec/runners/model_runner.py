@@ -61,7 +61,7 @@ class ModelRunner:
 
     def prefill(self, prompts: dict[Id, list[int]]) -> Forward:
         backend, use, model = self._backend, self._use, self._model
-        make_room(model.device, model.bytes_needed(prompts, use.needs.budget))
+        make_room(model.device, backend.bytes_needed(prompts))
         can_repeat = use.is_text and not (self._texts or self._in_chunks)
         reused_before, forward = model.reused, None
         try:
@@ -86,9 +86,7 @@ class ModelRunner:
     def prefill_in_chunks(
         self, id: Id, prompt: list[int], size: int
     ) -> Generator[Forward | None, None, None]:
-        make_room(
-            self._model.device, self._model.bytes_needed({id: prompt}, self._use.needs.budget)
-        )
+        make_room(self._model.device, self._backend.bytes_needed({id: prompt}))
         self._in_chunks.add(id)
         try:
             forward = yield from prefill_chunks(self._runner, self._reuse, id, prompt, size)

@@ -235,13 +235,15 @@ class PrefixReuse:
         # A setting says first whether the backend's own code made the keys.
         of_text_calls = not backend.runs_models_forward, common
         of_this_call = self._in_backend, common
+        settings = dict.fromkeys([of_text_calls, of_this_call])
+        pool = backend.prefix_pool
         self._readable = [
-            self._cache.owner(lease, use.checksum, setting, self._epoch)
-            for setting in dict.fromkeys([of_text_calls, of_this_call])
+            self._cache.owner(lease, use.checksum, (setting, pool), self._epoch)
+            for setting in settings
         ]
         self._owner = self._readable[-1]
         # An accelerator runs a prompt faster than a disk can be read.
-        if use.needs.state_dir is not None and self._model.device.type == "cpu":
+        if use.needs.state_dir is not None and self._model.device.type == "cpu" and pool is None:
             identity = use.lasting_identity, of_this_call
             self._disk = DiskPrefixes(
                 use.needs.state_dir, self._cache, lease, self._owner, identity
@@ -258,7 +260,7 @@ class PrefixReuse:
         self, start: int, length: int, known: int, branches: Sequence[int]
     ) -> list[int]:
         """Where this prompt leaves earlier ones, or others leave it, and just before its end."""
-        reach = self._use.reach
+        reach = self._backend.reach
         if reach == math.inf or (self._media is not None and not self._media.can_be_cut):
             return []
         has_tail = length >= max(reach, _MIN_PROMPT_FOR_TAIL)

@@ -1,7 +1,7 @@
 """Continuous batching: jobs come from any thread and go at any time, and one thread steps them."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any, Self
@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.machine.memory import is_out_of_memory
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.session.job import Job, Update
 from hf_hybrid_spec.session.session import Session
@@ -41,9 +42,9 @@ class Batcher:
         sample: bool = False,
     ) -> None:
         """`rows` is the most jobs in a pass. `sample` is as for a `Session`."""
-        needs = setup.needs(batch=True, pads=False)
-        self._new_session = partial(Session, module, setup, record, needs, sample=sample)
-        self._session = self._new_session()
+        self._needs = setup.needs(batch=True, pads=False)
+        self._new_session = partial(Session, module, setup, record, sample=sample)
+        self._session = self._new_session(self._needs)
         self._speculator, self._device = setup.speculator, self._session.model.device
         self.max_columns = self._session.backend.use.max_columns  # of any job, with its budget
         self.rows = rows or (_CPU_ROWS if self._device.type == "cpu" else _DEVICE_ROWS)
@@ -101,6 +102,10 @@ class Batcher:
         jobs, admitted = self._open_jobs(), self._session.sequences
         if not any(progress.is_suspect for progress in jobs):
             self._limit = self.rows
+            if self._session.backend.use.needs.is_frugal and not admitted:
+                self._session.close()
+                self._session = self._new_session(self._needs)
+                admitted = self._session.sequences
         for progress in jobs:
             if len(admitted) < self._limit and progress.sequence.id not in admitted:
                 self._session.add(progress.sequence, progress.job.salt)
@@ -133,13 +138,15 @@ class Batcher:
         """Start afresh after a pass that failed, perhaps for one row's sake or for want of memory.
 
         The rows resume from their tokens, half as many at a time, so a row is only blamed once it
-        has failed alone.
+        has failed alone, and with no more memory than plain decoding would take.
         """
-        if len(running) == 1:
+        is_alone = len(running) == 1
+        may_fit = is_alone and is_out_of_memory(error) and not self._session.backend.is_frugal
+        if is_alone and not may_fit:
             running[0].sequence.fail(error)
         for progress in running:
             progress.is_suspect = True
         self._limit = max(len(running) // 2, 1)
         self._session.abandon()
         del self._session  # its memory may be what was lacking
-        self._session = self._new_session()
+        self._session = self._new_session(replace(self._needs, is_frugal=may_fit))

@@ -96,7 +96,6 @@ StaticSlidingWindowLayer: Any = _find("cache_utils", "StaticSlidingWindowLayer")
 MtpCache: Any = _find("cache_utils", "MtpCache")
 MtpModel: Any = _find("modeling_layers", "MtpModel")
 sdpa_attention_forward: Any = _find("integrations.sdpa_attention", "sdpa_attention_forward")
-install_capturing_hooks: Any = _find("utils.output_capturing", "maybe_install_capturing_hooks")
 
 # How we call each method of a model that every accelerated call needs, without `self`.
 _SAMPLE_ARGUMENTS = ("logits_processor", "stopping_criteria", "generation_config", "streamer")
@@ -162,10 +161,9 @@ def pad_token(config: Any) -> int | None:
     return None if config._pad_token_tensor is None else int(config._pad_token_tensor)
 
 
-def compiled_call(model: Any, inputs: dict[str, Any], config: Any) -> Any:
-    """The compiled function through which plain decoding would run its steps, or None."""
-    compiles = _call(model, "_valid_auto_compile_criteria", inputs, config)
-    return model.get_compiled_call(config.compile_config) if compiles else None
+def would_compile(model: Any, inputs: dict[str, Any], config: Any) -> bool:
+    """Whether plain decoding would compile the model for a call's steps."""
+    return bool(_call(model, "_valid_auto_compile_criteria", inputs, config))
 
 
 def encodes_media_first(model: Any) -> bool:

@@ -20,7 +20,7 @@ class Knowledge:
     generator: Any = None  # the one that is attached
     warnings: set[str] = field(default_factory=set)  # given in calls with a standing generator
     checksum_seconds: float = 0.0
-    # What is made once for a model: cost curves, compiled graphs, and copies on other devices.
+    # What is made once for a model: cost curves, a pool of slots, and copies on other devices.
     made: dict[Hashable, Any] = field(default_factory=dict)
     _verdicts: dict[Hashable, tuple[bool | None, int]] = field(default_factory=dict)  # and uses
     _lock: threading.RLock = field(default_factory=threading.RLock)

@@ -84,7 +84,6 @@ class CausalLM:
     ) -> None:
         """`tuning` gives the context in which the model's linear layers run our matmuls."""
         self.module, self.tuning, self.tap = module, tuning, tap
-        self.call: Any = module  # the static runner puts its compiled pass here
         self.compiled = compiled_part(module)
         self.extra, self.names = extra, Names.of(module)
         self.has_encoder: bool = module.config.is_encoder_decoder
@@ -96,7 +95,7 @@ class CausalLM:
         keywords += [keyword for keyword in CACHE_KEYWORDS if keyword in _STEP_PARAMETERS]
         self.cache_keyword = keywords[0]
         self._has_positions = self.names.positions in parameters
-        self._takes_last = "logits_to_keep" in parameters
+        self.takes_logits_to_keep = "logits_to_keep" in parameters
         self.vocab_size: int = self.config.vocab_size
         self.position_limit = position_limit(self.config)
         self.dtype: torch.dtype = module.dtype
@@ -128,9 +127,13 @@ class CausalLM:
         """A generous guess at the cache and the activations of these rows."""
         heads = getattr(self.config, "num_attention_heads", 1)
         share = (vars(self.config).get("num_key_value_heads") or heads) / heads
-        widths = 4 * share * getattr(self.config, "num_hidden_layers", 32) + 24
+        widths = 4 * share * getattr(self.config, "num_hidden_layers", 32)
         tokens = len(prompts) * (max(map(len, prompts.values())) + min(budget, 4096))
-        return int(tokens * widths * self.width * self.dtype.itemsize)
+        cache = int(tokens * widths * self.width * self.dtype.itemsize)
+        return cache + self.activation_bytes(tokens)
+
+    def activation_bytes(self, tokens: int) -> int:
+        return tokens * 24 * self.width * self.dtype.itemsize
 
     @cached_property
     def first_position(self) -> int | None:
@@ -164,11 +167,11 @@ class CausalLM:
         if self.takes_positions:
             inputs[self.names.positions] = self.extra.laid_out(positions_of(mask), rows)
         inputs |= self.extra.constant(rows)
-        return inputs | ({"logits_to_keep": 1} if self._takes_last else {})
+        return inputs | ({"logits_to_keep": 1} if self.takes_logits_to_keep else {})
 
     def tuned(self) -> AbstractContextManager[None]:
-        """The context of a pass. Outside the static runner's passes, nothing is compiled."""
-        if self.compiled is not None and self.call is self.module:
+        """The context of a pass, in which nothing is compiled."""
+        if self.compiled is not None:
             return eagerly()
         return nullcontext() if self.tuning is None else self.tuning()
 
@@ -186,13 +189,12 @@ class CausalLM:
             positions = self.extra.laid_out(torch.as_tensor(positions, device=self.device), rows)
             shift = self.first_position
             inputs[self.names.positions] = positions + shift if shift else positions
-        if self._takes_last:
+        if self.takes_logits_to_keep:
             inputs["logits_to_keep"] = last
         self.passes += 1
-        # A compiled pass has few shapes, and keeps the kernel that it was compiled with.
-        kernels = cudnn.avoided(self.device) if self.call is self.module else nullcontext()
-        with self.tuned(), kernels, self.tap.listening() if self.tap else nullcontext():
-            output = self.call(**inputs)
+        listening = self.tap.listening() if self.tap else nullcontext()
+        with self.tuned(), cudnn.avoided(self.device), listening:
+            output = self.module(**inputs)
         return output.logits[:, -last:]
 
     def result(self, logits: Tensor, rows: list[Any], lengths: dict[Id, int], skip: int) -> Forward:

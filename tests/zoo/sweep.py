@@ -1,7 +1,8 @@
 """generate() with and without a generator, on a tiny model of every type: `make test-models`.
 
 Arguments limit it to some types. It fails on a wrong output or a crash, and on a fallback that
-docs/compatibility.md does not list.
+docs/compatibility.md does not list. Each type runs as on a CPU, and then as on a GPU under the
+interpreter. `SWEEP=cpu` or `SWEEP=gpu` picks one of the two.
 """
 
 import os
@@ -12,14 +13,17 @@ from collections import Counter
 from multiprocessing import Pool
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
 
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.machine.interpreting import SWITCH
 from tests.zoo import building, inputs
 
-NEW_TOKENS = 24
+NEW_TOKENS = 24  # with the shortest prompt, these go past every window
+LEAST_ON_GRAPHS = 100
 WRONG, CRASH, IDLE, FALLBACK, FASTER, UNBUILT = KINDS = (
     *("wrong", "crash", "no draft accepted", "fallback", "accelerated", "not built"),
 )  # the worst first
@@ -31,6 +35,7 @@ class Verdict(NamedTuple):
     kind: str
     detail: str = ""
     saw_image: bool = False
+    runners: frozenset[str] = frozenset()  # of all the calls of a type
 
 
 def compare(model, given):
@@ -75,7 +80,11 @@ def check(task, kind):
                 verdict = Verdict(UNBUILT, f"{error!r:.150}")
             verdicts.append(verdict._replace(saw_image=make is inputs.with_images))
     worst = min(verdicts, key=lambda verdict: KINDS.index(verdict.kind))
-    return worst._replace(saw_image=any(v.saw_image and v.kind != UNBUILT for v in verdicts))
+    ran = [verdict for verdict in verdicts if verdict.kind != UNBUILT]
+    return worst._replace(
+        saw_image=any(verdict.saw_image for verdict in ran),
+        runners=frozenset(verdict.detail for verdict in ran if not verdict.saw_image),
+    )
 
 
 def _quietly(case):
@@ -85,20 +94,35 @@ def _quietly(case):
     return *case, check(*case)
 
 
-def main():
-    cases = [case for case in building.all_types() if case[1] in sys.argv[1:] or not sys.argv[1:]]
-    counts, images, failed, fused = Counter(), 0, [], set()
+def sweep(cases, runner):
+    """Returns the types that failed, and those whose text always ran in this `runner`."""
+    counts, images, failed, in_runner = Counter(), 0, [], set()
     with Pool(int(os.environ.get("JOBS", 2)), maxtasksperchild=50) as pool:
         for task, kind, verdict in pool.imap(_quietly, cases):
             print(task, kind + " + image" * verdict.saw_image, *verdict[:2], sep=": ", flush=True)
             counts[verdict.kind] += 1
             images += verdict.saw_image
-            fused |= {kind} if verdict.detail == "fused" else set()
+            if verdict.runners == {runner}:
+                in_runner.add(kind)
             is_unlisted = verdict.kind == FALLBACK and f"`{kind}`" not in DOCS.read_text()
             if verdict.kind in FAULTS or is_unlisted:
                 failed.append(kind)
     print(*(f"{counts[kind]} {kind}" for kind in KINDS), f"{images} with an image", sep=", ")
-    print("Fused:", *sorted(fused))
+    print(f"{len(in_runner)} types on {runner}:", *sorted(in_runner))
+    return failed, in_runner
+
+
+def main():
+    named, chosen = sys.argv[1:], os.environ.get("SWEEP")
+    cases = [case for case in building.all_types() if case[1] in named or not named]
+    failed = [] if chosen == "gpu" else sweep(cases, "fused")[0]
+    if chosen != "cpu":
+        decoders = [case for case in cases if case[0] in ("causal", "image")]
+        with mock.patch.dict(os.environ, {SWITCH: "1"}):
+            failed_on_gpu, on_graphs = sweep(decoders, "graphs")
+        failed += failed_on_gpu
+        if not named and len(on_graphs) < LEAST_ON_GRAPHS:
+            failed.append(f"(fewer than {LEAST_ON_GRAPHS} types on graphs)")
     sys.exit(f"Failed: {' '.join(failed)}" if failed else 0)
 
 

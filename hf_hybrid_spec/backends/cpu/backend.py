@@ -102,8 +102,6 @@ class FusedBackend(Backend):
 def _checked_decoder(use: ModelUse) -> FusedDecoder | str:
     """A decoder that gives the model's own logits, or the reason why there is none."""
     model = use.model
-    if use.compiler is not None:
-        return "the model is compiled; on a CPU it is usually faster uncompiled"
     if not use.needs.fast:
         return "`fast_linear` is off; leave it at its default"
     decoder = FusedDecoder.of(model.module, use.structure.code)

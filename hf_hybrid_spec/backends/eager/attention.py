@@ -47,7 +47,7 @@ def grouped_attention(
         attn_mask = attn_mask.expand(rows, heads, nodes, -1).reshape(*shape, -1)
     elif attn_mask is not None and attn_mask.shape[-2] > 1:
         # All layers of a pass share the mask.
-        folded = {} if is_dynamo_compiling() else vars(attn_mask).setdefault("folded", {})
+        folded = vars(attn_mask).setdefault("folded", {})
         if groups not in folded:
             folded[groups] = attn_mask.repeat(1, 1, groups, 1)
         attn_mask = folded[groups]
@@ -77,12 +77,12 @@ def masks_through_sdpa(implementation: str) -> Iterator[None]:
 
 def _by_mask(original: Any, module: Any, *states: Any, **options: Any) -> Any:
     mask = states[3] if len(states) > 3 else options.get("attention_mask")
-    if mask is None or mask.ndim != 4 or not (is_dynamo_compiling() or _thread.folds):
+    if is_dynamo_compiling() or not _thread.folds or mask is None or mask.ndim != 4:
         return original(module, *states, **options)
     has_extras = any(options.get(name) is not None for name in _EXTRAS)
     if has_extras and original is not sdpa_attention_forward:
         raise ValueError("sdpa attention would compute something else.")
-    is_wide = not is_dynamo_compiling() and mask.shape[2] > _MAX_FOLDED_QUERIES
+    is_wide = mask.shape[2] > _MAX_FOLDED_QUERIES
     if has_extras or is_wide or len(states) not in (3, 4):
         return sdpa_attention_forward(module, *states, **options)
     settings = {"dropout_p": options.get("dropout", 0.0), "scale": options.get("scaling")}

@@ -6,12 +6,10 @@ are never gaps to compact, and no pass copies the whole cache.
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from hf_hybrid_spec.engine.transfer import Upload
 
@@ -151,15 +149,12 @@ class RaggedKVCache:
         for index, tensor in enumerate(tensors):
             alike[tensor.shape, tensor.dtype, tensor.device].append(index)
         for ((heads, _, size), dtype, device), indices in alike.items():
-            count = self._tensors_per_buffer(heads * max(slots, 1) * size * dtype.itemsize, device)
+            tensor_bytes = heads * max(slots, 1) * size * dtype.itemsize
+            count = min(max(_MAX_BUFFER_BYTES // tensor_bytes, 1), _MAX_MEMBERS)
             for start in range(0, len(indices), count):
                 members = indices[start : start + count]
                 data = torch.empty((len(members), 0, heads, 0, size), dtype=dtype, device=device)
                 self._buffers.append(_Buffer(data, members))
-
-    def _tensors_per_buffer(self, nbytes: int, device: torch.device) -> int:
-        """How many tensors of this size go in one buffer."""
-        return min(max(_MAX_BUFFER_BYTES // nbytes, 1), _MAX_MEMBERS)
 
     def _fit(self, buffer: _Buffer, slots: int) -> None:
         """Give the buffer at least this many slots, and a row for each length."""
@@ -170,58 +165,3 @@ class RaggedKVCache:
             more = 0, 0, 0, more_slots, 0, 0, 0, max(rows - held_rows, 0)
             buffer.data = torch.nn.functional.pad(buffer.data, more)
         self._views.update(zip(buffer.members, buffer.data[:, :rows], strict=True))
-
-
-class StaticKVCache(RaggedKVCache):
-    """Has one of a few shapes, and for each shape the same addresses, as CUDA graphs need.
-
-    `memory` holds the buffers' storage, and may come from an earlier call. Rows that have left stay
-    as spare ones.
-    """
-
-    def __init__(self, memory: dict[Any, Tensor], ahead: int) -> None:
-        """At first there is room for `ahead` more tokens."""
-        super().__init__()
-        self._memory = memory
-        self._ahead = ahead
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The numbers of rows and of slots that every buffer has room for."""
-        rows = self._buffers[0].data.shape[1]
-        return rows, min(buffer.data.shape[3] for buffer in self._buffers)
-
-    def tensors(self) -> dict[int, Tensor]:
-        """The whole tensors by index, for a pass that has begun and writes its states itself."""
-        self._move()
-        return self._views
-
-    def _tensors_per_buffer(self, nbytes: int, device: torch.device) -> int:
-        return _MAX_MEMBERS if device.type in ("cpu", "cuda") else 1  # see `_fit`
-
-    @torch.inference_mode(False)  # a later call may be outside it
-    def _fit(self, buffer: _Buffer, slots: int) -> None:
-        count, rows, heads, held, size = buffer.data.shape
-        if len(self.lengths) <= rows and slots <= held:
-            return
-        capacity = _capacity(slots + self._ahead) if slots > held else held
-        shape = torch.Size([count, max(rows, len(self.lengths)), heads, capacity, size])
-        old = buffer.data
-        key = buffer.members[0], old.dtype, old.device
-        if key in self._memory and len(self._memory[key]) >= shape.numel():
-            old = old.clone()
-        else:
-            self._memory[key] = old.new_empty(shape.numel())
-        buffer.data = self._memory[key][: shape.numel()].view(shape).zero_()
-        buffer.data[:, :rows, :, :held] = old
-        # The compiler refuses to write to inputs that share a storage. DLPack gives each its own.
-        # It takes a capsule from any GPU, but a tensor only from the current one.
-        for index, view in zip(buffer.members, buffer.data, strict=True):
-            self._views[index] = from_dlpack(to_dlpack(view)) if count > 1 else view.detach()
-
-
-def _capacity(slots: int) -> int:
-    """Rounds `slots` up to one of 128, 192, 256, 384, 512, 768..."""
-    power_of_two = 1 << max(slots - 1, 1).bit_length()
-    step = max(power_of_two // 4, 64)
-    return max(-(-slots // step) * step, 128)

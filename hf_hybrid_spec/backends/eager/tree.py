@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -59,10 +59,10 @@ class TreeRunner(RaggedRunner):
         self._lengths: dict[Id, int] = {}
         self._positions: dict[Id, int] = {}
         # Sliding layers may hold fewer of a row's columns, so they have a store of their own.
-        self._stores = {window: self._new_store(window) for window in dict.fromkeys(windows)}
+        self._stores = {window: RaggedKVCache() for window in dict.fromkeys(windows)}
         self._cache = model.new_cache()
         self._layers = [
-            self._new_layer(window, windows[:index].count(window))
+            _StoredLayer(self._stores[window], windows[:index].count(window), window, self._lengths)
             for index, window in enumerate(windows)
         ]
         self._cache.layers[: len(windows)] = self._layers
@@ -142,16 +142,17 @@ class TreeRunner(RaggedRunner):
         if shift is not None:
             for layer in self._layers:
                 layer.shift = shift.get()
-        rows = self._rows + self._rows[:1] * (len(trees) - len(self._rows))
-        with masks_through_sdpa(compat.attention(model.config)), self._around_pass(trees, masks):
-            logits = model(rows, sent[0], masks, sent[1], self._cache, width - skip)
-            return self._result(logits, {id: len(tree) for id, tree in feeds.items()}, skip)
+        packs = self._packs and len(trees) > 1
+        packing = linear.packed([len(tree) for tree in trees]) if packs else nullcontext()
+        with masks_through_sdpa(compat.attention(model.config)), packing:
+            logits = model(self._rows, sent[0], masks, sent[1], self._cache, width - skip)
+        return model.result(logits, self._rows, {id: len(tree) for id, tree in feeds.items()}, skip)
 
     def _ids_and_positions(self, trees: list[Draft], width: int) -> list[list[list[int]]]:
         """Padding repeats a token that is run anyway, since no mask would stop another's NaN."""
         any_token = max(trees, key=len).tokens[0]
         ids, positions = [], []
-        for tree, start in zip(trees, self._each(self._positions, len(trees)), strict=True):
+        for tree, start in zip(trees, self._each(self._positions), strict=True):
             padding = width - len(tree)
             pad_token, pad_position = (tree.tokens[0], start) if tree else (any_token, 0)
             ids.append(tree.tokens + [pad_token] * padding)
@@ -161,19 +162,20 @@ class TreeRunner(RaggedRunner):
     def _shifts(self, first_tree: Draft, width: int) -> list[int]:
         """What Llama 4 must add to each node's index to get its column, as in the first row."""
         depths = first_tree.depths() + [0] * (width - len(first_tree))
-        length = self._each(self._lengths, 1)[0]
+        length = self._each(self._lengths)[0]
         return [length + depth - node for node, depth in enumerate(depths)]
 
     def masks(self, trees: list[Draft]) -> Tensor | dict[str, Tensor] | None:
         """The pass's attention mask, or one for each type of layer, or None if it needs none."""
         if not self._visible:
             return None
-        model, rows = self._model, len(trees)
-        columns = self._each(self._lengths, rows) if self._local == CHUNKED else None
+        model = self._model
+        columns = self._each(self._lengths) if self._local == CHUNKED else None
         planned = {}
         for window, store in self._stores.items():  # all go in one upload
-            lengths = store.lengths + [0] * (rows - len(store.lengths))
-            planned[window] = TreeMask(trees, self._width, lengths, window, model.device, columns)
+            planned[window] = TreeMask(
+                trees, self._width, store.lengths, window, model.device, columns
+            )
         masks = {
             self._local if window else FULL: mask.build(self._visible[window], model.dtype)
             for window, mask in planned.items()
@@ -228,14 +230,8 @@ class TreeRunner(RaggedRunner):
     def hand_back(self, given: Prefilled) -> HandBack:
         return RaggedHandBack(self, given, self._model.dtype, checkpoints={})
 
-    def _new_store(self, window: int | None) -> RaggedKVCache:
-        return RaggedKVCache()
-
-    def _new_layer(self, window: int | None, index: int) -> Any:
-        return _StoredLayer(self._stores[window], index, window, self._lengths)
-
     def _begin(self, trees: list[Draft]) -> int:
-        """Make room for a pass, and return its width. This may add empty trees."""
+        """Make room for a pass, and return its width."""
         width = self._width = max(map(len, trees))
         stores, self._visible = self._stores, {}
         # Attention has quicker paths for a step without a mask, but those count by slots.
@@ -253,16 +249,9 @@ class TreeRunner(RaggedRunner):
             store.begin(width, self._visible[window].stop if self._visible else 0)
         return width
 
-    def _around_pass(self, trees: list[Draft], masks: Any) -> AbstractContextManager[None]:
-        packs = self._packs and len(trees) > 1
-        return linear.packed([len(tree) for tree in trees]) if packs else nullcontext()
-
-    def _result(self, logits: Tensor, lengths: dict[Id, int], skip: int) -> Forward:
-        return self._model.result(logits, self._rows, lengths, skip)
-
-    def _each(self, values: dict[Id, int], rows: int) -> list[int]:
-        """The value of each of a pass's `rows`, with 0 for the spare ones at its end."""
-        return [values[id] for id in self._rows if id is not None] + [0] * (rows - len(self._rows))
+    def _each(self, values: dict[Id, int]) -> list[int]:
+        """The values in the order of the rows."""
+        return [values[id] for id in self._rows if id is not None]
 
     def _compact(self) -> None:
         """Take the released rows out of the stores."""

@@ -1,0 +1,123 @@
+"""Finding out, from a short pass, what a model's layers keep and attend to, and if it records."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_hybrid_spec.backends.cuda.forward import packed_forward
+from hf_hybrid_spec.backends.cuda.packing import Nodes, Piece, Shape, Tiling, fields_of, pack
+from hf_hybrid_spec.backends.cuda.pool import Store
+from hf_hybrid_spec.backends.cuda.waits import Unrecordable, forbidding_waits
+from hf_hybrid_spec.backends.windows import CHUNKED, local_layer_type
+from hf_hybrid_spec.target import compat
+from hf_hybrid_spec.target.model import CausalLM
+
+_TOKENS = 4
+_KNOWN_TENSORS = {"s_aux", "position_ids", "cache_position", "logits_to_keep"}  # as options
+
+
+class Site(NamedTuple):
+    """One call of attention in a pass."""
+
+    store: int
+    writes: bool  # otherwise it shares the keys and values of an earlier one
+    heads: int  # of its queries
+    window: int | None
+    is_chunked: bool  # whether its window is a fixed chunk of the text, and does not slide
+
+
+@dataclass(frozen=True)
+class Survey:
+    blank_cache: Any  # the model's own, without tokens
+    windows: list[int | None]  # of its layers
+    stores: tuple[Store, ...]
+    sites: list[Site]
+    # Whether the stores hold just what those layers do. DeepSeek's, for one, are compressed.
+    mirrors_cache: bool
+    takes_extras: bool  # whether the model's own attention applies soft caps and sinks
+
+
+def survey(model: CausalLM, windows: list[int | None], axes: int) -> Survey:
+    """Raises `Unrecordable` with the reason. A first pass may set things up, so two are run."""
+    shape = Shape(_TOKENS, _TOKENS, axes, Tiling(_TOKENS, 1))
+    tokens = [token % model.vocab_size for token in range(101, 101 + _TOKENS)]
+    piece = Piece(Nodes.of_chain(tokens, 0), np.zeros(_TOKENS, np.int32), [1] * axes)
+    fields = fields_of(torch.from_numpy(pack([piece], shape, 1)).to(model.device), shape)
+    is_chunked = local_layer_type(model.config) == CHUNKED
+    cache = model.new_cache()
+    first, second = _Surveyor(windows, is_chunked), _Surveyor(windows, is_chunked)
+    packed_forward(model, cache, fields, first)
+    if not first.sites or first.unread is not None:
+        raise Unrecordable("it has an attention of its own, outside Transformers' interface")
+    with forbidding_waits(model.device):
+        packed_forward(model, cache, fields, second)
+    mirrors_cache = second.mirrored == list(range(len(windows))) == list(range(len(second.stores)))
+    takes_extras = compat.attention(model.config) != "sdpa"
+    return Survey(cache, windows, tuple(second.stores), second.sites, mirrors_cache, takes_extras)
+
+
+class _Cached(NamedTuple):
+    layer: int
+    keys: Tensor
+    values: Tensor
+
+
+class _Surveyor:
+    """The `Layers` of such a pass. They attend to nothing."""
+
+    def __init__(self, windows: list[int | None], is_chunked: bool) -> None:
+        self._windows, self._is_chunked = windows, is_chunked
+        self.stores: list[Store] = []
+        self.sites: list[Site] = []
+        self.mirrored: list[int] = []  # the layers whose very tensors attention was given
+        self.unread: _Cached | None = None  # what the cache has got since attention last ran
+        self._stored: list[_Cached] = []  # for each store, what attention was given
+
+    def update(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        if self.unread is not None or any(stored.layer == layer for stored in self._stored):
+            raise Unrecordable("it uses its cache for more than attention")
+        self.unread = _Cached(layer, keys, values)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, has_mask: bool, options: dict[str, Any]
+    ) -> Tensor:
+        _check_attention(queries, keys, values, has_mask, options)
+        layer = self._layer_of(keys, values)
+        same = (stored.keys is keys and stored.values is values for stored in self._stored)
+        store = next((index for index, is_same in enumerate(same) if is_same), len(self.stores))
+        writes = store == len(self.stores)
+        if writes:
+            self.stores.append(Store(keys.shape[1], keys.shape[3], values.shape[3], values.dtype))
+            self._stored.append(_Cached(layer, keys, values))
+        heads, window = queries.shape[1], self._windows[layer]
+        self.sites.append(Site(store, writes, heads, window, self._is_chunked and bool(window)))
+        return values.new_zeros((_TOKENS, heads, values.shape[3]))
+
+    def _layer_of(self, keys: Tensor, values: Tensor) -> int:
+        """The layer of the model's cache that these come from, which tells their window."""
+        cached, self.unread = self.unread, None
+        if cached is None:
+            cached = next((stored for stored in self._stored if stored.keys is keys), None)
+        elif cached.keys is keys and cached.values is values:
+            self.mirrored.append(cached.layer)
+        if cached is None:
+            raise Unrecordable("it attends to keys that are not in its cache")
+        return cached.layer
+
+
+def _check_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, has_mask: bool, options: dict[str, Any]
+) -> None:
+    if has_mask or options.get("is_causal") is False:
+        raise Unrecordable("its attention has a mask of its own")
+    if options.get("dropout"):
+        raise Unrecordable("its attention has dropout; call its eval()")
+    for name, value in options.items():
+        if isinstance(value, Tensor) and name not in _KNOWN_TENSORS:
+            raise Unrecordable(f"its attention takes `{name}`")
+    is_packed = all(part.shape[::2] == (1, _TOKENS) for part in (queries, keys, values))
+    if not is_packed or queries.shape[1] % keys.shape[1] or keys.shape[1] != values.shape[1]:
+        raise Unrecordable("its attention has other axes than tokens and grouped heads")
