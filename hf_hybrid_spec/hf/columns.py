@@ -56,6 +56,8 @@ class Columns:
         self._pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._stopped = set[Id]()
         self._count = 0  # of the columns that the caller has seen
+        # Whether the caller sees no column before the end.
+        self._is_unseen = self._criteria is None and streamer is None and watch is None
 
     def begin(self) -> None:
         if self.watch is not None:
@@ -79,6 +81,11 @@ class Columns:
 
     def advance(self) -> bool:
         """Show the caller each column that no row is still working on."""
+        if self._is_unseen:
+            self.done = all(row.finished for row in self._sequences)
+            if self.done:
+                self._count = max(row.end for row in self._sequences)
+            return True
         while not (self.done or self.has_model_changed) and self._is_next_column_whole():
             with self.watch or nullcontext():
                 self._show_column()

@@ -48,7 +48,8 @@ class Draft:
     def after(self, tokens: Sequence[int]) -> "Draft":
         """This tree, hung from the end of a chain of `tokens`."""
         stem = Draft.chain(tokens)
-        parents = [parent + len(stem) for parent in self.parents]
+        shift = len(stem)
+        parents = [parent + shift for parent in self.parents]
         return Draft(stem.tokens + self.tokens, stem.parents + parents, stem.sources + self.sources)
 
     def depths(self) -> list[int]:
