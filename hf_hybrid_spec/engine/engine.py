@@ -85,9 +85,11 @@ class Engine:
             start = time.perf_counter()
             draws = plan_draws(running, trees, group)
             forward = self._target.forward(feeds)
+            # A device is busy until the logits are read.
+            self._policy.catch_up()
+            self._recorder.count(drafts)
             logits = TargetLogits(forward, trees, draws)
             seconds = None if forward.cold else time.perf_counter() - start
-            self._recorder.count(drafts)
             self._recorder.lap("verify")
             if not (any(drafts.values()) and logits.has_nan):
                 break
@@ -98,6 +100,8 @@ class Engine:
         outcomes = accept(running, trees, logits, self._lockstep, group)
         self._commit(forward, outcomes)
         self._policy.observe({id: outcomes[id] for id in drafts}, seconds)
+        if forward.logits.is_cpu:  # there it would not overlap the next pass, but add to its time
+            self._policy.catch_up()
 
     def _retire_finished(self) -> None:
         """In lockstep they stay until all are finished and others wait to start."""
@@ -178,6 +182,7 @@ class Engine:
                 if id in prefill.hidden:
                     follower.follow(id, prefill.hidden[id])
         drafts = {id: Draft() for id in new}
+        self._policy.catch_up(prefilling=new)
         logits = TargetLogits(prefill, drafts, plan_draws(new, drafts, group))
         self._policy.observe(accept(new, drafts, logits, group=group))
 

@@ -1,5 +1,6 @@
 """What a policy owes the engine, and what it asks of the models that draft for it."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
@@ -27,6 +28,12 @@ class Policy:
         """Learn how the drafts fared. The requests already hold the emitted tokens.
 
         `seconds` is the time of the pass, and None for a prefill or where it is unknown.
+        """
+
+    def catch_up(self, prefilling: Iterable[Id] = ()) -> None:
+        """Do what `observe` has put off, and prepare for the requests that are being prefilled.
+
+        The engine calls it while the device is busy. Nothing is lost if a caller never does.
         """
 
     def remove(self, id: Id, length: int | None = None) -> None:

@@ -27,7 +27,8 @@ class Request:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.budget = budget  # the most new tokens that the call allows
-        self.tops: list[TopK] = []  # the target's likeliest tokens in each new token's place
+        self._tops: list[TopK] = []
+        self._unread: Outcome | None = None  # whose likeliest tokens have yet to join `_tops`
         self._history = None if history is None else store_of(history)
         self._index = SuffixIndex()
         self._prediction = Prediction(prediction) if any(map(len, prediction)) else None
@@ -43,12 +44,20 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def tops(self) -> list[TopK]:
+        """The target's likeliest tokens in each new token's place."""
+        self.unpack_tops()
+        return self._tops
+
+    @property
     def context(self) -> Context:
         return self._context_at(len(self.tokens))
 
     def index_text(self) -> None:
-        """Index the text so far, which the first draft would otherwise have to."""
-        self._updated_index()
+        """Index the text so far and the history, which the first draft would otherwise have to."""
+        self._updated_index().sort()
+        if self._history is not None:
+            self._history.index.sort()
 
     def matches(self, limit: int) -> tuple[list[Match], list[Match]]:
         """Matches in this request's own text, and in earlier outputs."""
@@ -78,8 +87,16 @@ class Request:
         """Keep the target's likeliest tokens from the pass that emitted the last `tokens`."""
         if recycle:
             self.recycled.update(self._context_at(len(self.tokens) - len(outcome.tokens)), outcome)
-        nodes = [ROOT, *outcome.path][: len(outcome.tokens)]
-        self.tops += [outcome.tops.get(node, {}) for node in nodes]
+        self.unpack_tops()
+        self._unread = outcome
+
+    def unpack_tops(self) -> None:
+        """Bring `tops` up to date, which reading it or the next `learn` would otherwise do."""
+        outcome = self._unread
+        if outcome is not None:
+            nodes = [ROOT, *outcome.path][: len(outcome.tokens)]
+            self._tops += [outcome.tops.get(node, {}) for node in nodes]
+            self._unread = None
 
     def finish(self, length: int | None = None) -> None:
         """Hand the first `length` new tokens to the history, unless that was cleared meanwhile."""

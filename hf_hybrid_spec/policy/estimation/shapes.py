@@ -36,8 +36,11 @@ class TokenShapes(dict[int, int]):
         self[token] = sum(test(text) << bit for bit, test in enumerate(_KINDS.values()))
         return self[token]
 
-    def tabulate(self, tokens: list[int]) -> None:
-        self.table[tokens] = [self[token] | _KNOWN for token in tokens]
+    def tabulate(self, tokens: Iterable[int]) -> None:
+        """Enter in `table` those of the tokens that it has room for."""
+        for token in tokens:
+            if 0 <= token < len(self.table):
+                self.table[token] = self[token] | _KNOWN
 
     def of(self, tokens: Iterable[int]) -> np.ndarray:
         """Whether each token has each shape, as [tokens, shapes] of zeros and ones."""

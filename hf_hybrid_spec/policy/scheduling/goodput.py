@@ -1,5 +1,7 @@
 """The default policy: spend each pass where the expected tokens per second are highest."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from hf_hybrid_spec.policy.context import PolicyContext
@@ -30,12 +32,14 @@ class Goodput(Policy):
         self._forest: DraftForest | None = None
         self._trees: dict[Id, DraftTree] = {}
         self._is_revised = False  # whether the reviser has run on these trees
+        self._timing: tuple[float, float] | None = None  # a pass's size and seconds, to be learned
 
     def add(self, request: Request) -> None:
         super().add(request)
         self._states[request.id] = RowState(request, self._config.sources)
 
     def remove(self, id: Id, length: int | None = None) -> None:
+        self._learn_cost()
         super().remove(id, length)
         del self._states[id]
         self._trees.pop(id, None)
@@ -45,9 +49,7 @@ class Goodput(Policy):
         self._is_revised = False
         if not max_depth:
             return {}
-        if self._forest is None or self._forest.max_rows < len(max_depth):
-            self._forest = DraftForest(self._context, len(self.requests))
-        forest = self._forest
+        forest = self._forest_for(len(max_depth))
         trees = forest.plant([(self._states[id], depth) for id, depth in max_depth.items()])
         self._trees = dict(zip(max_depth, trees, strict=True))
         forest.grow()
@@ -66,16 +68,37 @@ class Goodput(Policy):
         return {id: tree.planned_draft() for id, tree in self._trees.items()}
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
+        self._learn_cost()
         if seconds is not None:
             widths = [1 + len(outcome.draft) for outcome in outcomes.values()]
             size = charged(sum(widths), len(widths) * max(widths), self._target.padding)
-            self._target.cost.observe(size, seconds)
+            self._timing = size, seconds
         for id, outcome in outcomes.items():
             if (tree := self._trees.pop(id, None)) is not None:
                 tree.learn(outcome.tokens)
                 if self._is_revised:
                     revision.learn(self._context, tree, outcome.tokens)
             self.requests[id].learn(outcome, RECYCLED in self._config.sources)
+
+    def catch_up(self, prefilling: Iterable[Id] = ()) -> None:
+        self._learn_cost()
+        for request in self.requests.values():
+            request.unpack_tops()
+        for id in prefilling:
+            request = self.requests[id]
+            request.index_text()
+            self._context.state.shapes.tabulate(set(request.tokens))
+            self._forest_for(len(self.requests))
+
+    def _learn_cost(self) -> None:
+        if self._timing is not None:
+            self._target.cost.observe(*self._timing)
+            self._timing = None
+
+    def _forest_for(self, rows: int) -> DraftForest:
+        if self._forest is None or self._forest.max_rows < rows:
+            self._forest = DraftForest(self._context, len(self.requests))
+        return self._forest
 
     def _consult(self, drafter: Drafter, forest: DraftForest) -> float:
         """Run the draft model over the plan while another pass should pay. Returns the time."""

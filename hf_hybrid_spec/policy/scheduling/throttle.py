@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -16,6 +17,7 @@ ALLOWANCE = 0.01  # what each step may lose, which pays for trying again
 ADVANCE, MAX_ADVANCE = 0.015, 2.0  # what a new request may lose: for each token, and in all
 MAX_CREDIT, MAX_DEBT = 8.0, 4.0
 MAX_CARRIED = 1.0  # of the credit, into another call or batch size, whose text may differ in kind
+_AMPLE_CREDIT = 1.0  # with this much, the next draft need not wait for the last step's account
 
 _OBSERVE_EVERY = 8  # steps at rest; on a small model, even updating the curve shows
 _LOOK_EVERY = 4  # steps at rest, for a sign that the output is copying
@@ -39,6 +41,8 @@ class Throttle(Policy):
         self._balance = 0.0
         self._advance = 0.0
         self._propose_seconds = 0.0
+        # A step that drafted and is not yet in the balance: its outcomes, and the policy's time.
+        self._unsettled: tuple[dict[Id, Outcome], float] | None = None
         self._rests = False
         self._rested, self._looked = itertools.count(), itertools.count()
 
@@ -48,10 +52,16 @@ class Throttle(Policy):
         self._advance += min(ADVANCE * request.budget, MAX_ADVANCE)
 
     def remove(self, id: Id, length: int | None = None) -> None:
+        self._settle()
         del self.requests[id]
         self._policy.remove(id, length)
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
+        if self._unsettled is not None:
+            outcomes, _ = self._unsettled
+            # Other rows may have another ledger and another curve.
+            if self._balance < _AMPLE_CREDIT or outcomes.keys() != max_depth.keys():
+                self._settle()
         rows = len(max_depth)
         self._cost.select(rows, sum(len(self.requests[id].tokens) for id in max_depth) / rows)
         ledger = self._open_ledger(rows)
@@ -68,24 +78,43 @@ class Throttle(Policy):
         return drafts
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
+        self._settle()
         ledger = self._ledger
         if seconds is None or ledger is None:
             self._policy.observe(outcomes, seconds)
-            return
-        if self._rests:
-            saved = 0.0
+        elif self._rests:
             if next(self._rested) % _OBSERVE_EVERY == 0:
                 self._cost.observe(len(outcomes), seconds)
             for id, outcome in outcomes.items():
                 self.requests[id].learn(outcome, recycle=False)
+            self._credit(ledger, 0.0)
         else:
-            plain, wide = self._prices(outcomes)
             start = self._clock()
             self._policy.observe(outcomes, seconds)
             policy_seconds = self._propose_seconds + self._clock() - start
-            saved = self._saved(outcomes, ledger, policy_seconds, plain, wide)
-            if self._balance + saved > MAX_CARRIED:
-                ledger.patience = Ledger.patience
+            self._unsettled = outcomes, policy_seconds
+
+    def catch_up(self, prefilling: Iterable[Id] = ()) -> None:
+        self._settle()
+        self._policy.catch_up(prefilling)
+
+    def _settle(self) -> None:
+        """Put the last step into the balance, with the work that the policy had put off."""
+        ledger = self._ledger
+        if self._unsettled is None or ledger is None:
+            return
+        outcomes, policy_seconds = self._unsettled
+        self._unsettled = None
+        plain, wide = self._prices(outcomes)
+        start = self._clock()
+        self._policy.catch_up()
+        policy_seconds += self._clock() - start
+        saved = self._saved(outcomes, ledger, policy_seconds, plain, wide)
+        if self._balance + saved > MAX_CARRIED:
+            ledger.patience = Ledger.patience
+        self._credit(ledger, saved)
+
+    def _credit(self, ledger: Ledger, saved: float) -> None:
         ledger.balance = min(max(self._balance + saved + ALLOWANCE, -MAX_DEBT), MAX_CREDIT)
         self._balance = ledger.balance
 
