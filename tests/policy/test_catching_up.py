@@ -13,6 +13,8 @@ from hf_hybrid_spec.policy.sources.history import History, store_of
 
 
 class LoggedCost(FixedCost):
+    passes = 1
+
     def __init__(self):
         super().__init__({1: 1.0})
         self.rows, self.log = 1, []
@@ -53,6 +55,14 @@ def test_a_pass_is_learned_once_and_only_on_catching_up(context):
     assert context.target.cost.log == []
     policy.catch_up()
     policy.catch_up()
+    assert context.target.cost.log == [(1, 0.5)]
+
+
+def test_the_first_measurement_is_not_put_off(context):
+    context.target.cost.passes = 0
+    policy = throttled(context)
+    step(policy, 0.5)
+    policy.propose({0: 4})
     assert context.target.cost.log == [(1, 0.5)]
 
 

@@ -57,11 +57,8 @@ class Throttle(Policy):
         self._policy.remove(id, length)
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
-        if self._unsettled is not None:
-            outcomes, _ = self._unsettled
-            # Other rows may have another ledger and another curve.
-            if self._balance < _AMPLE_CREDIT or outcomes.keys() != max_depth.keys():
-                self._settle()
+        if not self._can_settle_later(max_depth):
+            self._settle()
         rows = len(max_depth)
         self._cost.select(rows, sum(len(self.requests[id].tokens) for id in max_depth) / rows)
         ledger = self._open_ledger(rows)
@@ -97,6 +94,15 @@ class Throttle(Policy):
     def catch_up(self, prefilling: Iterable[Id] = ()) -> None:
         self._settle()
         self._policy.catch_up(prefilling)
+
+    def _can_settle_later(self, rows: dict[Id, int]) -> bool:
+        """Whether these rows can be drafted for without what the last step has taught."""
+        if self._unsettled is None:
+            return True
+        outcomes, _ = self._unsettled
+        has_same_rows = outcomes.keys() == rows.keys()  # others may have another ledger and curve
+        is_measured = self._cost.passes > 0  # until then, the curve is not in seconds
+        return has_same_rows and is_measured and self._balance >= _AMPLE_CREDIT
 
     def _settle(self) -> None:
         """Put the last step into the balance, with the work that the policy had put off."""
