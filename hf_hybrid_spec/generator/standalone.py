@@ -72,6 +72,7 @@ class Standalone:
             tops = dict(enumerate(top_k(scores[0, : len(path) + 1])[1], ROOT))
         self._request.tokens += new
         self._policy.observe({0: Outcome(draft, path, new, tops)}, seconds)
+        self._policy.catch_up()
 
     def finish(self) -> None:
         self._policy.remove(0)

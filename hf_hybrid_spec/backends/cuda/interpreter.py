@@ -5,11 +5,11 @@ checks none by itself, and normally has to be chosen before Triton is first impo
 """
 
 import threading
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
@@ -28,12 +28,13 @@ def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> 
     builder = vars(interpreter.interpreter_builder)
     checks = [((builder, name), partial(_checked, name, extents)) for name in _ACCESSES]
     with _lock, patched(checks), np.errstate(all="ignore"):
-        refuse_call = JITFunction.__call__
+        refuse_call, options = JITFunction.__call__, builder["options"]
         try:
+            builder["options"] = replace(options, sanitize_overflow=False)  # it doubles the time
             JITFunction.__call__ = _call_interpreted
             _interpreted(kernel.fn)[grid](*args, **kwargs)
         finally:
-            JITFunction.__call__ = refuse_call
+            JITFunction.__call__, builder["options"] = refuse_call, options
 
 
 @cache

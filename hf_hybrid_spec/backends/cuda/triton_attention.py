@@ -18,10 +18,12 @@ _MOST_LANES = 64  # queries, or keys, that a program takes at a time
 # A program's queries take at most this many bytes, and so does a block of keys. With the blocks
 # that are loaded ahead, that fits the 99 KB of shared memory which the smallest GPUs allow.
 _TILE_BYTES = 2**14
+_COMPILER_OPTIONS = {"num_warps": 4, "num_stages": 2, "enable_fp_fusion": True}
 _MOST_SPLITS = 16
 KEYS_OF_A_SPLIT = 128  # fewer are not worth a program of their own
 _MERGED_QUERIES = 16
-_INTERPRETED_PROGRAMS = 2
+# The interpreter's time goes by the number of programs, so it gets few and large ones.
+_INTERPRETED_PROGRAMS, _INTERPRETED_QUERIES = 2, 512
 
 
 class TritonAttention:
@@ -30,7 +32,9 @@ class TritonAttention:
     def __init__(self, survey: Survey, device: torch.device) -> None:
         self._stores = survey.stores
         self._programs = _INTERPRETED_PROGRAMS  # for each head of keys
+        self._merged_queries = _INTERPRETED_QUERIES
         if device.type == "cuda":
+            self._merged_queries = _MERGED_QUERIES
             self._programs = torch.cuda.get_device_properties(device).multi_processor_count // 2
         # A tile has as many tokens as fill a program's lanes together with their groups of heads.
         stores = [survey.stores[site.store] for site in survey.sites]
@@ -85,21 +89,20 @@ class TritonAttention:
             BLOCK=lanes,
             # Three products of TF32 come close to float32, and still run on tensor cores.
             PRECISION="tf32x3" if store.dtype == torch.float32 else "tf32",
-            num_warps=4,
-            num_stages=2,
+            **_COMPILER_OPTIONS,
         )
         output = queries.new_empty((tokens, site.heads, store.value_size))
         sinks = weights if scoring.sinks is None else scoring.sinks.contiguous()
         _launch(
             kernels.merge,
-            (-(-tokens * site.heads // _MERGED_QUERIES),),
+            (-(-tokens * site.heads // self._merged_queries),),
             *(parts, weights, fields.counts, sinks, output, tokens * site.heads),
             HAS_SINKS=scoring.sinks is not None,
             HEADS=site.heads,
             VALUE_SIZE=store.value_size,
             VALUE_LANES=value_lanes,
-            BLOCK=_MERGED_QUERIES,
-            num_warps=4,
+            BLOCK=self._merged_queries,
+            **_COMPILER_OPTIONS,
         )
         return output
 
