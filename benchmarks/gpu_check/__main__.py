@@ -1,6 +1,7 @@
 """Runs the GPU tests, and times decoding on a random 8B-shaped model with recorded outputs.
 
-Two processes, the peers' and ours, compile and rehearse side by side. Then each is timed alone.
+The most useful figures come first, so a run that is stopped early still tells the most. Nothing
+else runs while a method is timed.
 """
 
 import argparse
@@ -10,9 +11,12 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -20,12 +24,16 @@ import transformers
 
 from benchmarks.gpu_check import worker
 from benchmarks.gpu_check.scripted import ROWS
-from benchmarks.gpu_check.worker import COMPILED, EAGER, LOOKUP, OURS, OURS_EAGER, Result
+from benchmarks.gpu_check.worker import COMPILED, EAGER, LOOKUP, OURS, Result
+from hf_hybrid_spec.machine.interpreting import SWITCH
 from tools import toolchain
 
 HERE = Path(__file__).parent
 SECONDS = 460  # after which it stops, so that it ends within 8 minutes
 TESTS = (
+    "tests/backends/cuda/test_attention.py",
+    "tests/backends/cuda/test_graphs.py",
+    "tests/backends/cuda/test_pool.py",
     "tests/device/test_gpu.py",
     "tests/backends/test_architectures.py::test_on_a_gpu_with_the_drafter_on_the_cpu",
     "tests/drafters/eagle3/test_drafting.py::test_a_head_follows_the_target_to_a_gpu",
@@ -45,44 +53,43 @@ def table(heads: list[str], rows: dict[str, list[str]]) -> None:
         print(f"| {' | '.join([name, *cells])} |", flush=True)
 
 
-def phase_cells(rows: int, result: Result) -> list[str]:
-    seconds = result.phases
-    return [
-        *(f"{1e3 * seconds[phase] / result.passes:.2f}" for phase in ("draft", "verify", "emit")),
-        *(f"{1e3 * seconds[phase] / result.calls:.1f}" for phase in ("setup", "prefill")),
-        f"{(result.tokens / rows - result.calls) / result.passes:.2f}",
-    ]
-
-
 def report(rows: int, results: dict[str, Result]) -> None:
-    seconds = {name: result.seconds.total() for name, result in results.items()}
-    ours = {name: result for name, result in results.items() if result.passes}
+    """Each method's speed, and ours over each other's."""
+    ours = results[OURS].seconds
+    workloads = list(ours) if rows == 1 else []
     table(
-        [f"batch {rows}, whole calls", "tokens a second", f"over {EAGER}", f"over {COMPILED}"],
+        [f"batch {rows}, whole calls", "tokens a second", "ours over it", *workloads],
         {
-            name: [f"{result.tokens / seconds[name]:.0f}"]
-            + [f"{seconds[peer] / seconds[name]:.2f}" for peer in (EAGER, COMPILED)]
+            name: [
+                f"{result.tokens / result.seconds.total():.0f}",
+                f"{result.seconds.total() / ours.total():.2f}",
+                *(f"{result.seconds[load] / ours[load]:.2f}" for load in workloads),
+            ]
             for name, result in results.items()
         },
     )
-    if rows == 1:
-        plain = results[COMPILED].seconds
-        table(
-            [f"over {COMPILED}", *plain],
-            {
-                name: [f"{plain[load] / results[name].seconds[load]:.2f}" for load in plain]
-                for name in (LOOKUP, *ours)
-            },
-        )
-    heads = ["ms", "drafting a pass", "verifying", "emitting", "setup a call", "prefill"]
-    table(
-        [*heads, "tokens a pass and row"],
-        {name: phase_cells(rows, result) for name, result in ours.items()},
-    )
-    table(
-        ["ms a pass, by width", *map(str, ours[OURS].curve)],
-        {name: [f"{1e3 * t:.2f}" for t in result.curve.values()] for name, result in ours.items()},
-    )
+
+
+def report_ours(rows: int, result: Result) -> None:
+    phases = result.phases
+    cells = {
+        **{name: 1e3 * phases[name] / result.passes for name in ("draft", "verify", "emit")},
+        "prefill, a call": 1e3 * phases["prefill"] / result.calls,
+        "first set-up": 1e3 * result.first_setup,
+        **{f"a replay of {width}": 1e3 * seconds for width, seconds in result.curve.items()},
+        "tokens a pass and row": (result.tokens / rows - result.calls) / result.passes,
+    }
+    table(["ms, a pass", *cells], {OURS: [f"{value:.2f}" for value in cells.values()]})
+    print(*result.advice, sep="\n", flush=True)
+
+
+def start_tests(tiny: bool) -> subprocess.Popen[bytes]:
+    """Without a GPU, those of the graph runner are part of `make test` already."""
+    tests = [test for test in TESTS if not (tiny and "/cuda/" in test)]
+    command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", *tests]
+    environment = {name: value for name, value in os.environ.items() if name != SWITCH}
+    environment["GPU_CHECK_DEVICE"] = "cpu" if tiny else "cuda"
+    return subprocess.Popen(command, cwd=HERE.parents[1], env=environment)
 
 
 def run(settings: worker.Settings, deadline: float) -> int:
@@ -91,25 +98,41 @@ def run(settings: worker.Settings, deadline: float) -> int:
     def left() -> float:
         return max(deadline - time.monotonic(), 0)
 
-    command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", *TESTS]
-    device = {"GPU_CHECK_DEVICE": "cpu" if settings.tiny else "cuda"}
-    tests = subprocess.Popen(command, cwd=HERE.parents[1], env=os.environ | device)
-    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(2)]
-    for rows in worker.PROMPTS:
-        peers = [EAGER, COMPILED, LOOKUP][: 3 if rows == 1 else 2]  # lookup takes no batch
-        sides = list(zip(pools, (peers, [OURS_EAGER, OURS]), strict=True))
-        rehearsals = [
-            pool.submit(worker.measure, settings, methods, rows, True) for pool, methods in sides
-        ]
-        for rehearsal in rehearsals:
-            rehearsal.result(left())
-        tests.wait(left())
-        results: dict[str, Result] = {}
-        for pool, methods in sides:
-            results |= pool.submit(worker.measure, settings, methods, rows).result(left())
-        report(rows, results)
-    for pool in pools:
-        pool.shutdown()
+    def new_process() -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def ask(function: Callable[..., Any], *args: Any) -> Any:
+        return process.submit(function, settings, *args).result(left())
+
+    def compare(rows: int, *methods: str) -> None:
+        for method in methods:
+            results[rows][method] = ask(worker.measure, method, rows)
+        report(rows, results[rows])
+        if OURS in methods:
+            report_ours(rows, results[rows][OURS])
+
+    def compile_plain(rows: int) -> None:
+        seconds = ask(worker.warm_up, COMPILED, rows)
+        print(
+            f"\nAt batch {rows}, {COMPILED} took {seconds:.0f} s to compile, which is not counted."
+        )
+
+    results: dict[int, dict[str, Result]] = defaultdict(dict)
+    most_rows, process = len(settings.traces), new_process()
+    print(f"Our set-up took {ask(worker.compile_kernels):.1f} s on one layer, with any compiling.")
+    process.shutdown()
+    process = new_process()
+    ask(worker.warm_up, EAGER, 1)
+    compare(1, OURS, EAGER)
+    compare(most_rows, OURS, EAGER)
+    tests = start_tests(settings.tiny)
+    compile_plain(1)
+    tests.wait(left())
+    compare(1, COMPILED)
+    compile_plain(most_rows)
+    compare(most_rows, COMPILED)
+    compare(1, LOOKUP)
+    process.shutdown()
     return tests.returncode
 
 
@@ -123,7 +146,7 @@ def main() -> None:
     if not (args.tiny or torch.cuda.is_available()):
         parser.error("PyTorch sees no CUDA device. `--tiny` runs without one.")
     try:
-        count = len(settings.traces)
+        count = len(worker.Settings(False, settings.files).traces)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if count < ROWS:
@@ -137,6 +160,8 @@ def main() -> None:
         parser.error(f"--traces must hold only token ids below {limit}.")
     device = "the CPU, whose times say nothing" if args.tiny else torch.cuda.get_device_name()
     print(f"PyTorch {torch.__version__}, Transformers {transformers.__version__}, on {device}")
+    if args.tiny:
+        os.environ[SWITCH] = "1"
     build_drafting_code()
     try:
         status = run(settings, start + args.seconds)

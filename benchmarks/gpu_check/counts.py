@@ -6,25 +6,34 @@ The counts come from a simulated device, and it fails if one is over its limit. 
 of this processor on a model whose tensors are too small to matter, and are only printed.
 """
 
+import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from statistics import median
 from typing import Any
 from unittest import mock
 
 import torch
+from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopPLogitsWarper
 
 from benchmarks.gpu_check import simulated, tiny
 from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec.backends.cuda.graphs import Graphs
 from hf_hybrid_spec.backends.eager.tree import TreeRunner
-from hf_hybrid_spec.engine import logits
+from hf_hybrid_spec.backends.needs import Needs
+from hf_hybrid_spec.backends.table import choose_backend
+from hf_hybrid_spec.engine.draws import Draws
+from hf_hybrid_spec.engine.sampler import KeyedNoise, Sampler, SamplingConfig
+from hf_hybrid_spec.hf.processors import stage_of
+from hf_hybrid_spec.machine.interpreting import SWITCH
 from hf_hybrid_spec.policy.draft import Draft
-from hf_hybrid_spec.target.compiling import CompiledCall
+from hf_hybrid_spec.policy.request import Request
 from hf_hybrid_spec.target.model import CausalLM
 
-LAYERS, TOKENS, ROUNDS = 32, 24, 60
+LAYERS, TOKENS, WIDTH, ROUNDS = 32, 24, 32, 60
 LENGTHS = (40, 25, 33, 50, 29, 44)  # of the prompts; the first half only warms cuDNN's plans
 LIMITS = {"cuDNN plans": 0.03, "launches": 170, "uploads": 1, "reads": 1}  # for a pass of ours
 
@@ -70,30 +79,34 @@ def time_passes() -> None:
     print(f" {ours:.1f} ms, or {ours / plain:.2f} times as long.")
 
 
-def time_the_gap() -> None:
-    """From reading one compiled pass's tokens to starting the next, when a device idles."""
-    model, marks = tiny.build(num_hidden_layers=LAYERS, vocab_size=2048), list[float]()
-    model.compile(backend="eager")
-    call = CompiledCall.__call__
+@torch.no_grad()
+def time_around_a_replay() -> None:
+    """What the graph runner and the draws add to the gap between passes, with a free replay."""
+    model, tree = tiny.build(vocab_size=2048), Draft.chain(range(2, 2 + WIDTH))
+    ids = tiny.prompts(1000)["input_ids"]
+    request = Request(0, ids[0].tolist(), TOKENS, None)
+    warpers = [
+        RepetitionPenaltyLogitsProcessor(1.1),
+        TemperatureLogitsWarper(0.7),
+        TopPLogitsWarper(0.9),
+    ]
+    sampler = Sampler(
+        request, ids, SamplingConfig(True, warpers, warpers, stage_of), KeyedNoise(0, 0)
+    )
+    with mock.patch.dict(os.environ, {SWITCH: "1"}), ExitStack() as stack:
+        runner = choose_backend(model, Needs(), stack).new_runner()
+        runner.adopt(CausalLM(model).prefill({0: request.tokens})[1])
 
-    def marked(*args: Any, **kwargs: Any) -> Any:
-        marks.append(time.thread_time())
-        return call(*args, **kwargs)
+        def run_pass() -> None:
+            runner.forward({0: tree})
+            runner.commit({})
 
-    def read(*args: Any) -> Any:
-        summary = logits._on_device(*args)
-        marks.append(time.thread_time())
-        return summary
-
-    generator = HybridCandidateGenerator(cost={1: 1, 2: 9})  # so no draft ever pays
-    with (
-        torch.compiler.set_stance("force_eager"),
-        mock.patch.object(CompiledCall, "__call__", marked),
-        mock.patch.object(logits, "_on_cpu", read),
-    ):
-        model.generate(**tiny.prompts(50), max_new_tokens=4 * ROUNDS, candidate_generator=generator)
-    gap = median(start - end for end, start in zip(marks[::2], marks[1::2], strict=False))
-    print(f"With nothing to draft, {1e3 * gap:.2f} ms go by between two compiled passes.")
+        outputs = [torch.zeros(WIDTH, 1)], False
+        with mock.patch.object(Graphs, "run", lambda *_: outputs):
+            work = {"pass": run_pass, "draws": lambda: Draws({0: sampler}, {0: tree})}
+            packing, draws = milliseconds(work).values()
+    print(f"Around a replay of {WIDTH} tokens the runner takes {packing:.2f} ms. Planning", end="")
+    print(f" their draws, with a penalty, a temperature and top-p, takes {draws:.2f} ms.")
 
 
 def main() -> None:
@@ -107,7 +120,7 @@ def main() -> None:
         print(f"| {name} |", " | ".join(f"{number:.2f}" for number in counts.values()), "|")
     print()
     time_passes()
-    time_the_gap()
+    time_around_a_replay()
     if over := [name for name, limit in LIMITS.items() if results["ours"][name] > limit]:
         sys.exit(f"Over the limit: {', '.join(over)}.")
 

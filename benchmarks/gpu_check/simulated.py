@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 class _Module(backend_registration._DummyBackendModule):
     def get_rng_state(self, *_):
-        pass
+        return torch.get_rng_state()
 
-    def set_rng_state(self, *_):
-        pass
+    def set_rng_state(self, state, *_):
+        torch.set_rng_state(state)
 
 
 backend_registration._setup_privateuseone_for_python_backend("sim", _Module())

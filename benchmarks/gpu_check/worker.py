@@ -1,4 +1,4 @@
-"""What one process measures, on a model of its own."""
+"""What the measuring process does, on a model of its own."""
 
 import functools
 import time
@@ -13,7 +13,7 @@ import torch
 from transformers import CompileConfig, StaticCache
 
 from benchmarks.gpu_check.scripted import EIGHT_B, ROWS, TINY, Scripted
-from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec import attach, detach
 from hf_hybrid_spec.backends.needs import Needs
 from hf_hybrid_spec.backends.table import choose_backend
 from hf_hybrid_spec.data.traces import Trace, read_traces
@@ -22,10 +22,9 @@ from hf_hybrid_spec.hf.plain import until_eos
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.target.model import CausalLM, left_padded
 
-EAGER, COMPILED, LOOKUP = "eager plain", "compiled plain", "prompt lookup"
-OURS_EAGER, OURS = "ours, eager", "ours, compiled"
-PROMPTS = {1: 14, 8: 16, ROWS: ROWS}  # by batch size
-WIDTHS, _MOST_TOKENS = (1, 2, 4, 8, 16, 32, 64), 512
+EAGER, COMPILED, LOOKUP, OURS = "eager plain", "compiled plain", "prompt lookup", "ours"
+_PROMPTS_ALONE = 16  # that are run at batch 1
+_WIDTHS, _MOST_TOKENS = (1, 4, 16, 32, 64), 512
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,10 @@ class Settings:
         for trace in read_traces(self.files):
             seen[trace.workload] += 1
             turns.append((seen[trace.workload], trace.shortened(self.tokens)))
-        return [trace for _, trace in sorted(turns, key=lambda turn: turn[0])][:ROWS]
+        traces = [trace for _, trace in sorted(turns, key=lambda turn: turn[0])][:ROWS]
+        if self.tiny:  # the interpreter is slow on long prompts
+            return [replace(trace, prompt_ids=trace.prompt_ids[-40:]) for trace in traces[::8]]
+        return traces
 
     @property
     def tokens(self) -> int:
@@ -52,17 +54,29 @@ class Result:
     tokens: int = 0
     seconds: Counter[str] = field(default_factory=Counter)  # of whole calls, by first workload
     calls: int = 0
-    passes: int = 0  # this and the rest are known only of ours
+    first_setup: float = 0.0  # this and the rest are known only of ours
+    passes: int = 0
     phases: Counter[str] = field(default_factory=Counter)
     curve: dict[int, float] = field(default_factory=dict)  # seconds of a pass, by its width
+    advice: list[str] = field(default_factory=list)
 
 
-def measure(
-    settings: Settings, methods: list[str], rows: int, rehearses: bool = False
-) -> dict[str, Result]:
-    bench = _bench(settings)
-    with torch.no_grad():
-        return {method: bench.measure(method, rows, rehearses) for method in methods}
+def compile_kernels(settings: Settings) -> float:
+    """Fill Triton's cache on disk, by a model of one layer. Returns the seconds of set-up."""
+    return _Bench(settings, layers=1).measure(OURS, 1, prompts=1).first_setup
+
+
+def warm_up(settings: Settings, method: str, rows: int) -> float:
+    """One call, in which a peer compiles. Returns its seconds."""
+    return _bench(settings).measure(method, rows, prompts=rows, tokens=4).seconds.total()
+
+
+def measure(settings: Settings, method: str, rows: int) -> Result:
+    bench, count = _bench(settings), len(settings.traces)
+    result = bench.measure(method, rows, min(_PROMPTS_ALONE, count) if rows == 1 else count)
+    if method == OURS:
+        result.curve = bench.curve(rows)
+    return result
 
 
 @functools.cache
@@ -71,81 +85,74 @@ def _bench(settings: Settings) -> "_Bench":
 
 
 class _Bench:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, layers: int | None = None) -> None:
         self._traces, self._tokens, self._tiny = settings.traces, settings.tokens, settings.tiny
-        length = max(len(trace.prompt_ids) for trace in self._traces) + self._tokens
         if settings.tiny:
             torch.set_num_threads(1)
-            self._model = Scripted.build(TINY, length, "cpu", torch.float32)
+            self._model = Scripted.build(TINY, self._traces, "cpu", torch.float32)
             self._config = CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
             self._config._compile_all_devices = True
         else:
-            self._model = Scripted.build(EIGHT_B, length, "cuda", torch.bfloat16)
+            sizes = EIGHT_B | {"num_hidden_layers": layers or EIGHT_B["num_hidden_layers"]}
+            self._model = Scripted.build(sizes, self._traces, "cuda", torch.bfloat16)
             self._config = CompileConfig(fullgraph=True)
         # Compiled plain decoding at its best: one cache, whose addresses its CUDA graphs know.
+        length = max(len(trace.prompt_ids) for trace in self._traces) + self._tokens
         slots = -(-length // 64) * 64
         self._cache = functools.cache(lambda rows: StaticCache(self._model.config, slots))
 
-    def measure(self, method: str, rows: int, rehearses: bool) -> Result:
-        """A rehearsal has other prompts of other lengths, so it prepares only what real use would.
-
-        The generator is new, so it cannot draft from a rehearsal either.
-        """
-        every = self._traces
-        if rehearses:
-            every = [replace(trace, prompt_ids=trace.prompt_ids[5:]) for trace in reversed(every)]
-        result, model = Result(), self._model
-        generator = HybridCandidateGenerator(fast_linear=not self._tiny, prefix_cache=False)
-        options = self._options(method, rows, generator)
-        for first in range(0, PROMPTS[rows], rows):
-            traces = every[first : first + rows]
-            expected = model.script(traces)
+    def measure(self, method: str, rows: int, prompts: int, tokens: int | None = None) -> Result:
+        """Ours starts with no history, prefix, pool or graph, and its first call counts."""
+        result, model, tokens = Result(), self._model, tokens or self._tokens
+        detach(model)
+        generator = attach(model) if method == OURS else None
+        for first in range(0, prompts, rows):
+            traces = self._traces[first : first + rows]
             inputs = left_padded([trace.prompt_ids for trace in traces], model.device)
-            if method == COMPILED:
-                self._cache(rows).reset()
+            options = self._options(method, rows)
             inputs["input_ids"].cpu()  # waits for the device
             start = time.perf_counter()
-            ids = model.generate(**inputs, **options, max_new_tokens=self._tokens).cpu()
+            ids = model.generate(**inputs, **options, max_new_tokens=tokens).cpu()
             result.seconds[traces[0].workload] += time.perf_counter() - start
             new = ids[:, inputs["input_ids"].shape[1] :].tolist()
+            expected = [model.output_of(trace)[:tokens] for trace in traces]
             if [until_eos(row, {model.config.eos_token_id}) for row in new] != expected:
                 raise RuntimeError(f"{method} strayed from the recorded outputs.")
             result.tokens += sum(map(len, expected))
             result.calls += 1
-            if stats := generator.last_stats:
-                if stats.runner != ("static" if method == OURS else "trees"):
-                    raise RuntimeError(f"{method} ran in another way than it should: {stats}")
-                result.passes += len(stats.pass_widths)
-                result.phases.update(stats.seconds)
-        if result.passes:
-            result.curve = self._curve(method == OURS, rows)
+            if generator is not None:
+                _add_stats(result, generator.last_stats)
         return result
 
-    def _options(self, method: str, rows: int, generator: Any) -> dict[str, Any]:
-        compiled = {"compile_config": self._config}
-        return {
-            EAGER: {},
-            COMPILED: {CausalLM(self._model).cache_keyword: self._cache(rows), **compiled},
-            LOOKUP: {"prompt_lookup_num_tokens": 10},
-            OURS_EAGER: {"candidate_generator": generator},
-            OURS: {"candidate_generator": generator, "cache_implementation": "static", **compiled},
-        }[method]
+    def _options(self, method: str, rows: int) -> dict[str, Any]:
+        if method == COMPILED:
+            self._cache(rows).reset()
+            keyword = CausalLM(self._model).cache_keyword
+            return {keyword: self._cache(rows), "compile_config": self._config}
+        return {"prompt_lookup_num_tokens": 10} if method == LOOKUP else {}
 
-    def _curve(self, compiled: bool, rows: int) -> dict[int, float]:
+    @torch.no_grad()
+    def curve(self, rows: int) -> dict[int, float]:
         """From a pass's tokens on the host to its top tokens there, straight after the prompts."""
-        traces, curve = self._traces[:rows], {}
-        self._model.script(traces)
-        call = self._model.get_compiled_call(self._config) if compiled else None
+        curve = {}
         with ExitStack() as stack:
-            backend = choose_backend(self._model, Needs(batch=rows > 1, compiled=call), stack)
-            runner = backend.new_runner()
-            runner.prefill({id: trace.prompt_ids for id, trace in enumerate(traces)})
-            for width in (width for width in WIDTHS if rows * width <= _MOST_TOKENS):
+            runner = choose_backend(self._model, Needs(batch=rows > 1), stack).new_runner()
+            runner.prefill({id: trace.prompt_ids for id, trace in enumerate(self._traces[:rows])})
+            for width in (width for width in _WIDTHS if rows * width <= _MOST_TOKENS):
                 feeds, times = dict.fromkeys(range(rows), Draft.chain([100] * width)), []
-                for _ in range(1 if self._tiny else 7):
+                for _ in range(1 if self._tiny else 9):
                     start = time.perf_counter()
                     top_k(runner.forward(feeds).logits)
                     times.append(time.perf_counter() - start)
                     runner.commit({})
                 curve[width] = median(times)
         return curve
+
+
+def _add_stats(result: Result, stats: Any) -> None:
+    if stats.runner != "graphs":
+        raise RuntimeError(f"Our passes were no graphs: {stats.fallback_reason or stats.advice}")
+    if result.calls == 1:
+        result.first_setup, result.advice = stats.seconds["setup"], stats.advice
+    result.passes += len(stats.pass_widths)
+    result.phases.update(stats.seconds)

@@ -1,16 +1,16 @@
 """Walking verified drafts token by token, and emitting what plain decoding would."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.draws import Draws
 from hf_hybrid_spec.engine.logits import TargetLogits
 from hf_hybrid_spec.engine.sampler import CANNOT_SAMPLE, NO_TOKEN
-from hf_hybrid_spec.engine.scoring import Draws
 from hf_hybrid_spec.engine.sequence import Sequence
+from hf_hybrid_spec.engine.stream import can_draw_ahead
+from hf_hybrid_spec.machine.interpreting import is_interpreting
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, Outcome
 
 
@@ -37,18 +37,32 @@ class RowGroup(Protocol):
     def needs_logits(self) -> bool:
         """Whether `process` does more than the rows could each do for themselves."""
 
+    @property
+    def runs_users_code(self) -> bool:
+        """Whether anything between two tokens might draw random numbers of its own."""
+
 
 def plan_draws(
     sequences: dict[Id, Sequence], drafts: dict[Id, Draft], group: RowGroup | None
 ) -> Draws | None:
-    """An accelerator draws at every node, to be waited for once; a CPU only at accepted ones."""
-    if next(iter(sequences.values())).sampler.prompt.is_cpu or (group and group.needs_logits):
+    """An accelerator draws at every node, to be waited for once; a CPU only at accepted ones.
+
+    A row with a processor that must see each token in turn is left out, and draws as on a CPU.
+    """
+    prompt = next(iter(sequences.values())).sampler.prompt
+    if (prompt.is_cpu and not is_interpreting()) or (group and group.needs_logits):
         return None
-    samplers = {id: sequence.sampler for id, sequence in sequences.items()}
-    is_greedy = all(sampler.is_argmax for sampler in samplers.values())
-    if is_greedy or not all(sampler.is_stateless for sampler in samplers.values()):
-        return None
-    return Draws(samplers, drafts)
+    samplers = {
+        id: sequence.sampler
+        for id, sequence in sequences.items()
+        if not sequence.sampler.is_argmax and sequence.sampler.config.all_stages is not None
+    }
+    if any(sampler.uses_global_stream for sampler in samplers.values()):
+        has_stream_alone = len(sequences) == 1 and group is not None and not group.runs_users_code
+        if not (has_stream_alone and can_draw_ahead(prompt.device)):
+            samplers = {id: each for id, each in samplers.items() if not each.uses_global_stream}
+    draws = Draws(samplers, drafts) if samplers else None
+    return draws if draws and draws.sizes else None
 
 
 def accept(
@@ -71,8 +85,10 @@ def accept(
     while nodes:
         following = {}  # the nodes that hold the tokens which are now emitted
         for id, chosen in zip(nodes, _choose(sequences, nodes, logits, group), strict=True):
-            with _isolated(sequences[id], group):
+            try:
                 sequences[id].append(chosen)
+            except Exception as error:
+                _fail(sequences[id], group, error)
             token = sequences[id].request.tokens[-1]
             outcomes[id].tokens.append(token)
             if (child := drafts[id].child(nodes[id], token)) is not None:
@@ -86,6 +102,7 @@ def accept(
         for id, node in nodes.items():
             outcomes[id].path.append(node)
             sequences[id].sources[-1] = drafts[id].sources[node]
+    logits.keep_draws(max(len(outcome.tokens) for outcome in outcomes.values()))
     return outcomes
 
 
@@ -96,34 +113,40 @@ def _choose(
     group: RowGroup | None,
 ) -> list[int]:
     """The token after each row's node."""
-    samplers = [sequences[id].sampler for id in nodes]
-    if logits.is_drawn or (
-        all(sampler.is_argmax for sampler in samplers) and (group is None or group.is_argmax)
-    ):
-        tokens = [logits.best(id, node) for id, node in nodes.items()]
-    else:
-        rows = {id: logits.at(id, node) for id, node in nodes.items()}
-        together = None if group is None else group.process(rows)
-        drawn = []
-        for index, (id, sampler) in enumerate(zip(nodes, samplers, strict=True)):
-            drawn.append(sampler.prompt.new_zeros(()))  # if the row fails, any token will do
-            with _isolated(sequences[id], group):
-                scores = sampler.process(rows[id]) if together is None else together[index]
-                drawn[-1] = sampler.draw(scores)
-        tokens = torch.stack(drawn).tolist()
-    for id, token in zip(nodes, tokens, strict=True):
+    is_argmax = group is None or group.is_argmax
+    tokens, undecided = {}, {}
+    for id, node in nodes.items():
+        if id in logits.drawn_rows or (is_argmax and sequences[id].sampler.is_argmax):
+            tokens[id] = logits.best(id, node)
+        else:
+            undecided[id] = logits.at(id, node)
+    if undecided:
+        tokens |= zip(undecided, _draw(sequences, undecided, group), strict=True)
+    for id, token in tokens.items():
         if token == NO_TOKEN:
-            with _isolated(sequences[id], group):
-                raise RuntimeError(CANNOT_SAMPLE)
-    return tokens
+            _fail(sequences[id], group, RuntimeError(CANNOT_SAMPLE))
+    return [tokens[id] for id in nodes]
 
 
-@contextmanager
-def _isolated(sequence: Sequence, group: RowGroup | None) -> Iterator[None]:
-    """An error in here ends only this sequence, unless the rows belong to one call."""
-    try:
-        yield
-    except Exception as error:
-        if group is not None:
-            raise
-        sequence.fail(error)
+def _draw(
+    sequences: dict[Id, Sequence], logits: dict[Id, Tensor], group: RowGroup | None
+) -> list[int]:
+    """One token for each of these rows, by its processors themselves."""
+    together = None if group is None else group.process(logits)
+    tokens = []
+    for index, id in enumerate(logits):
+        sampler = sequences[id].sampler
+        try:
+            scores = sampler.process(logits[id]) if together is None else together[index]
+            tokens.append(sampler.draw(scores))
+        except Exception as error:
+            _fail(sequences[id], group, error)
+            tokens.append(sampler.prompt.new_zeros(()))  # any token will do
+    return torch.stack(tokens).tolist()
+
+
+def _fail(sequence: Sequence, group: RowGroup | None, error: Exception) -> None:
+    """An error ends only its own sequence, unless the rows belong to one call."""
+    if group is not None:
+        raise error
+    sequence.fail(error)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.draws import Draws
 from hf_hybrid_spec.engine.runner import Forward
-from hf_hybrid_spec.engine.scoring import Draws
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
 from hf_hybrid_spec.policy.tops import LAYOUT, PAD, TOP, PackedTops, top_tokens
 
@@ -90,7 +90,7 @@ class TargetLogits:
     def __init__(
         self, forward: Forward, drafts: dict[Id, Draft], draws: Draws | None = None
     ) -> None:
-        self._forward, self._starts = forward, forward.starts
+        self._forward, self._starts, self._draws = forward, forward.starts, draws
         if draws is None:
             places, summary = list[int](), _summarize(forward.logits, TOP)
         else:
@@ -101,10 +101,19 @@ class TargetLogits:
         self.has_nan = not all(finite) and not all(
             all(finite[self._starts[id] :][: len(draft) + 1]) for id, draft in drafts.items()
         )
-        self.is_drawn = bool(places) and not self.has_nan  # whether `best` is the samplers' choice
-        if self.is_drawn:
+        self.drawn_rows = set[Id]()  # whose `best` is their sampler's choice
+        if self.has_nan:
+            self.keep_draws(0)
+        elif draws is not None:
+            self.drawn_rows.update(draws.sizes)
             for place, token in zip(places, drawn, strict=True):
                 self._best[place] = token
+
+    def keep_draws(self, count: int) -> None:
+        """Say how many tokens were emitted, for a row that draws from the global stream."""
+        draws, self._draws = self._draws, None
+        if draws is not None:
+            draws.keep(count)
 
     def at(self, id: Id, node: int) -> Tensor:
         """The logits after a node of a row's draft. ROOT is -1, and has the pass's first place."""

@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from hashlib import blake2b
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -102,10 +104,33 @@ class Stage:
     reads_tokens: bool = True  # otherwise only the shape of the ids matters
     skip: int = 0
     treats_tokens_alike: bool = False  # so that it may be given only some of their scores
+    reads_only_answer: bool = False  # its ids then have NO_TOKEN for the prompt and the padding
 
     @classmethod
     def by_length(cls, processor: Processor) -> "Stage":
         return cls(processor, lambda columns: (id(processor), columns))
+
+
+class Masker(Protocol):
+    """A processor that only forbids tokens, and can tell in advance which."""
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor: ...
+
+    def masks(self, output: list[int], paths: list[Path]) -> np.ndarray | None:
+        """What it would allow after the output and each path, or None if it cannot tell.
+
+        A mask is a row of 64-bit words, with a bit for each token, lowest first.
+        """
+
+
+def only_allowed(masks: Tensor, scores: Tensor) -> Tensor:
+    """Apply a `Masker`'s masks, given as bytes."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=masks.device)
+    bits = (masks[:, :, None] >> shifts).bitwise_and_(1).flatten(1)
+    return scores.masked_fill(bits[:, : scores.shape[1]] == 0, -torch.inf)
+
+
+MASK_STAGE = Stage(only_allowed, lambda _: only_allowed, reads_tokens=False)
 
 
 @dataclass(frozen=True)
@@ -114,12 +139,22 @@ class SamplingConfig:
     processors: Sequence[Processor] = ()  # each is called once for each token, in order
     stateless: Sequence[Processor] = ()  # those of them that may be called at any time
     stage_of: Callable[[Processor], Stage | None] = Stage.by_length
+    masker: Masker | None = None  # one of the processors that are not stateless
 
     @cached_property
     def stages(self) -> list[Stage] | None:
         """None if one of the stateless processors is slow on many places."""
         stages = [stage for stage in map(self.stage_of, self.stateless) if stage is not None]
         return stages if len(stages) == len(self.stateless) else None
+
+    @cached_property
+    def all_stages(self) -> list[Stage] | None:
+        """A stage for every processor, the masker too. None if one of them has none."""
+        others = [processor for processor in self.processors if processor is not self.masker]
+        if self.stages is None or len(self.stages) != len(others):
+            return None
+        stages = iter(self.stages)
+        return [MASK_STAGE if each is self.masker else next(stages) for each in self.processors]
 
     @cached_property
     def split_at_shortlist(self) -> tuple[Sequence[Processor], Sequence[Processor]]:
@@ -145,11 +180,8 @@ class Sampler:
         return not (self.config.processors or self.config.sample)
 
     @property
-    def is_stateless(self) -> bool:
-        """Whether its stages and its noise tell the very token that would be chosen."""
-        config = self.config
-        is_staged = config.stages is not None and len(config.stages) == len(config.processors)
-        return is_staged and bool(self.noise or not config.sample)
+    def uses_global_stream(self) -> bool:
+        return self.config.sample and self.noise is None
 
     def ids(self, ahead: Sequence[int] = ()) -> Tensor:
         """The ids [1, columns] of the prompt, the tokens so far, and `ahead`."""

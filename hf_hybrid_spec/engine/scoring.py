@@ -1,20 +1,18 @@
-"""Stateless processors, noise and the draw, for all the nodes of a pass at once."""
+"""Processors and noise, for all the nodes of a pass at once."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.engine.runner import Forward
-from hf_hybrid_spec.engine.sampler import Sampler, Stage, gumbel, highest
-from hf_hybrid_spec.engine.transfer import Upload, rows_of
-from hf_hybrid_spec.policy.draft import Draft, Id, Path
-
-_MAX_PLACES = 256  # drawn together; sorting for top-p takes several times the scores' memory
+from hf_hybrid_spec.engine.sampler import MASK_STAGE, NO_TOKEN, Sampler, Stage, gumbel, highest
+from hf_hybrid_spec.engine.transfer import Upload
+from hf_hybrid_spec.policy.draft import Path
 
 
 class _StageCall(NamedTuple):
@@ -24,6 +22,7 @@ class _StageCall(NamedTuple):
     columns: int  # of the longest text
     places: Upload | None  # None: all
     skips: Upload | None  # each place's `Stage.skip`, unless all are 0
+    masks: Upload | None  # each place's, for the `MASK_STAGE`
 
 
 class Scorer:
@@ -32,14 +31,17 @@ class Scorer:
     A place is a row's sampler, with a path of drafted tokens after the row's text.
     """
 
-    def __init__(self, places: list[tuple[Sampler, Path]]) -> None:
+    def __init__(
+        self, places: list[tuple[Sampler, Path]], masks: Sequence[np.ndarray | None] = ()
+    ) -> None:
+        """With `masks`, a place that has a `Masker` gets only the tokens that its mask allows."""
         self._device = device = places[0][0].prompt.device
         lengths, keys = [], []
         for sampler, path in places:
             position = sampler.request.generated + len(path)
             lengths.append(sampler.prompt.shape[1] + position)
             keys.append(None if sampler.noise is None else sampler.noise.key(position))
-        self._calls = _stage_calls(places, lengths, device)
+        self._calls = _stage_calls(places, lengths, masks, device)
         reads_tokens = any(call.stage.reads_tokens for call in self._calls)
         self._texts = _Texts(places, lengths) if reads_tokens else None
         # The distinct keys of noise, and each place's index among them. The nodes of a row at one
@@ -53,10 +55,14 @@ class Scorer:
         """Scores from `logits` [places, vocab], which this may overwrite."""
         scores = logits.to(self._device, torch.float32)
         texts = None if self._texts is None else self._texts.ids()
-        for stage, columns, places, skips in self._calls:
+        for stage, columns, places, skips, masks in self._calls:
             index = slice(None) if places is None else places.get()
             selected = scores[index]
-            if texts is not None and stage.reads_tokens:
+            if masks is not None:
+                ids = masks.get().view(torch.uint8)
+            elif self._texts is not None and stage.reads_only_answer:
+                ids = self._texts.answers(texts)[index]
+            elif texts is not None and stage.reads_tokens:
                 ids = texts[index, :columns]
             else:
                 ids = selected.new_empty((), dtype=torch.long).expand(len(selected), columns)
@@ -82,23 +88,29 @@ class Scorer:
 
 
 def _stage_calls(
-    places: list[tuple[Sampler, Path]], lengths: list[int], device: torch.device
+    places: list[tuple[Sampler, Path]],
+    lengths: list[int],
+    masks: Sequence[np.ndarray | None],
+    device: torch.device,
 ) -> list[_StageCall]:
     """As few calls as give every place its processors, in their order."""
     groups: dict[tuple[int, Hashable], list[tuple[int, Stage]]] = defaultdict(list)
     for place, (sampler, _) in enumerate(places):
-        for turn, stage in enumerate(sampler.config.stages or ()):
+        stages = sampler.config.all_stages if masks else sampler.config.stages
+        for turn, stage in enumerate(stages or ()):
             if (key := stage.key(lengths[place])) is not None:
                 groups[turn, key].append((place, stage))
     calls = []
     for turn_and_key in sorted(groups, key=itemgetter(0)):
-        members, stages = zip(*groups[turn_and_key], strict=True)
-        skips = [stage.skip for stage in stages]
+        members = [place for place, _ in groups[turn_and_key]]
+        skips = [stage.skip for _, stage in groups[turn_and_key]]
+        stage = groups[turn_and_key][0][1]
         call = _StageCall(
-            stages[0],
+            stage,
             max(lengths[place] for place in members),
             Upload(members, device) if len(members) < len(places) else None,
             Upload(skips, device) if any(skips) else None,
+            Upload([masks[place] for place in members], device) if stage is MASK_STAGE else None,
         )
         calls.append(call)
     return calls
@@ -141,28 +153,8 @@ class _Texts:
         shift = prompt_shift.where(columns < prompt_end, shift)
         return torch.cat([*self._prompts, self._tokens.get()])[columns + shift]
 
-
-class Draws:
-    """The token that each row's sampler would choose after ROOT and after each node."""
-
-    def __init__(self, samplers: dict[Id, Sampler], drafts: dict[Id, Draft]) -> None:
-        self._drafts = drafts
-        places = [(samplers[id], path) for id, draft in drafts.items() for path in draft.paths()]
-        self._scorers = [
-            Scorer(places[start : start + _MAX_PLACES])
-            for start in range(0, len(places), _MAX_PLACES)
-        ]
-
-    def __call__(self, forward: Forward) -> tuple[list[int], Tensor]:
-        """Places of `forward`, and their tokens, which mean nothing after logits that hold NaN."""
-        places = [
-            forward.starts[id] + node
-            for id, draft in self._drafts.items()
-            for node in range(len(draft) + 1)
-        ]
-        tokens = []
-        for part, scorer in enumerate(self._scorers):
-            logits = rows_of(forward.logits, places[part * _MAX_PLACES :][:_MAX_PLACES])
-            # Some processors raise on NaN, which a wrong guess alone may have caused.
-            tokens.append(scorer.tokens(logits.nan_to_num_(0.0, 0.0, -torch.inf)))
-        return places, torch.cat(tokens)
+    def answers(self, ids: Any) -> Tensor:
+        """The texts' `ids`, with NO_TOKEN in place of the prompts and the padding."""
+        prompt_end, _, last, *_ = self._table.get().chunk(6, 1)
+        columns = torch.arange(self._columns, device=last.device)
+        return ids.masked_fill((columns < prompt_end) | (columns > last), NO_TOKEN)

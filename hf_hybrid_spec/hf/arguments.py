@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hf_hybrid_spec.engine.sampler import Processor
@@ -37,15 +38,20 @@ class Arguments:
 
 @dataclass
 class Penalties:
-    """OpenAI's penalties for one row. They count the answer's tokens, and not the prompt's."""
+    """OpenAI's penalties. They count the answer's tokens, and not the prompt's."""
 
     presence: float
     frequency: float
-    start: float = math.inf  # the prompt's length, which the first call shows
+    start: float = math.inf  # the prompt's length; the first call shows it, if it is not set
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         self.start = int(min(self.start, ids.shape[1]))
-        counts = ids[0, self.start :].bincount(minlength=scores.shape[1])
+        return self.after_answers(ids[:, self.start :], scores)
+
+    def after_answers(self, answers: Tensor, scores: Tensor) -> Tensor:
+        """The `answers` are [rows, columns], and may be padded with negative numbers."""
+        is_token = (answers >= 0).to(scores.dtype)
+        counts = torch.zeros_like(scores).scatter_add_(1, answers.clamp(min=0), is_token)
         return scores - (self.frequency * counts + self.presence * (counts > 0))
 
 

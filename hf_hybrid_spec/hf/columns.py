@@ -41,6 +41,7 @@ class Columns:
         """`watch` is there if any of the processors, criteria or streamer is the user's code."""
         config = prompts.config
         self.watch = watch
+        self.runs_users_code = watch is not None
         self.has_model_changed = False  # once it has, the session's passes no longer hold
         self._prompt, self._sequences = prompts.ids, sequences
         self._processors, self._streamer = processors, streamer

@@ -2,12 +2,16 @@
 
 import functools
 import json
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hf_hybrid_spec.data import schemas
+from hf_hybrid_spec.engine.sampler import only_allowed
+from hf_hybrid_spec.policy.draft import Path
 from hf_hybrid_spec.storage.extras import import_extra
 
 # JSON is written on one line. Where space is free, a small model may write nothing else.
@@ -94,21 +98,47 @@ def new_matcher(vocabulary: Any, grammar: str) -> Any:
 
 
 class Constraint:
-    """A logits processor that leaves one row only the tokens that its grammar allows."""
+    """A logits processor, and a `Masker`, that leaves one row only what its grammar allows."""
 
     def __init__(self, fresh_matcher: Any) -> None:
         """The rows that have one grammar copy one matcher, so that it is compiled once."""
         self.matcher = fresh_matcher.deep_copy()
-        self._columns: int | None = None  # that the matcher has seen
+        self.start = math.inf  # the prompt's length; the first call shows it, if it is not set
+        self._consumed = 0  # how many tokens of the answer the matcher has seen
         self._check()
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
-        if self._columns is not None:
-            self.matcher.consume_tokens(ids[0, self._columns :].tolist())
-        self._columns = ids.shape[1]
-        allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
+        self.start = min(self.start, ids.shape[1])
+        self._consume(ids[0, int(self.start) + self._consumed :].tolist())
+        mask = torch.frombuffer(bytearray(self.matcher.compute_bitmask()), dtype=torch.uint8)
         self._check()
-        return scores.masked_fill(allowed[: scores.shape[1]].to(scores.device) == 0, -torch.inf)
+        return only_allowed(mask[None].to(scores.device), scores)
+
+    def masks(self, output: list[int], paths: list[Path]) -> np.ndarray | None:
+        """A path that the grammar forbids is never reached, so anything may follow it."""
+        self._consume(output[self._consumed :])
+        scout, masks = self.matcher.deep_copy(), {}
+        taken: Path = ()  # the tokens by which the scout is ahead
+        for path in sorted(paths):  # so each follows its parent or a sibling's subtree
+            if path and path[:-1] not in masks:
+                continue
+            if extra := len(taken) - len(path[:-1]):
+                scout.rollback(extra)
+            taken = path[:-1]
+            if not path or scout.try_consume_tokens([path[-1]]):
+                taken = path
+                masks[path] = scout.compute_bitmask()
+        if scout.is_error():  # the row will meet the error in a call, if it does come that far
+            return None
+        size = len(masks[()])
+        anything, padding = b"\xff" * size, bytes(-size % 8)
+        joined = b"".join(masks.get(path, anything) + padding for path in paths)
+        return np.frombuffer(joined, np.int64).reshape(len(paths), -1)
+
+    def _consume(self, tokens: list[int]) -> None:
+        if tokens:
+            self.matcher.consume_tokens(tokens)
+            self._consumed += len(tokens)
 
     def _check(self) -> None:
         if self.matcher.is_error():

@@ -27,6 +27,7 @@ from hf_hybrid_spec.generator.generator import (
     is_driven_directly,
     setup_of,
 )
+from hf_hybrid_spec.hf.arguments import Penalties
 from hf_hybrid_spec.hf.constraint import Constraint
 from hf_hybrid_spec.hf.grammars import grammar_of
 from hf_hybrid_spec.hf.prediction import Texts
@@ -165,9 +166,11 @@ def jobs_of(
     # A drafter has no media to put in a placeholder, so it sees a blank.
     marks = placeholders(model.module.config) if model.extra.has_media else set()
     sources = prompts.source_texts(model.vocab_size) if model.has_encoder else []
-    may_have_grammar = any(
-        runs_users_code(processor) or type(processor) is Constraint for processor in processors
-    )
+    for processor in processors:
+        if type(processor) in (Constraint, Penalties):  # its first call may come late, or never
+            processor.start = prompts.ids.shape[1]
+    constraint = next((each for each in processors if type(each) is Constraint), None)
+    may_have_grammar = constraint is not None or any(map(runs_users_code, processors))
     jobs = []
     for row, tokens in enumerate(prompts.rows()):
         row_processors = [_for_row(processor, row) for processor in processors]
@@ -181,7 +184,7 @@ def jobs_of(
             tokens=[0 if token in marks else token for token in tokens] if marks else tokens,
             ids=prompts.ids[row : row + 1],
             sampling=SamplingConfig(
-                bool(prompts.config.do_sample), row_processors, stateless, stage_of
+                bool(prompts.config.do_sample), row_processors, stateless, stage_of, constraint
             ),
             stream=row,
             prediction=[*shared.prediction, *filter(None, sources[row : row + 1])],

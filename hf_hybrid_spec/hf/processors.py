@@ -1,7 +1,7 @@
-"""Transformers' stateless logits processors, and which places of a pass can share a call of one.
+"""The stateless logits processors, and which places of a pass can share a call of one.
 
-They are known by name, so one that a release drops is simply never met. A subclass does not count:
-it may keep state, or treat the rows of a batch together.
+Transformers' are known by name, so one that a release drops is simply never met. A subclass
+does not count: it may keep state, or treat the rows of a batch together.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_hybrid_spec.engine.sampler import Stage
+from hf_hybrid_spec.hf.arguments import Penalties
 
 
 def _by_settings(processor: Any) -> Stage:
@@ -70,11 +71,14 @@ _STAGES: dict[str | None, Callable[[Any], Stage | None]] = {
 
 
 def is_stateless(processor: Any) -> bool:
-    return _stock_name(processor) in _STAGES
+    return type(processor) is Penalties or _stock_name(processor) in _STAGES
 
 
 def stage_of(processor: Any) -> Stage | None:
     """For a stateless processor of one row. None if many places would gain nothing by sharing."""
+    if type(processor) is Penalties:
+        key = Penalties, processor.presence, processor.frequency
+        return Stage(processor.after_answers, lambda _: key, reads_only_answer=True)
     return _STAGES[_stock_name(processor)](processor)
 
 

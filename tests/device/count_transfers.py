@@ -1,14 +1,17 @@
 """Prints, as JSON, the most that one pass of each kind did on the simulated device in each case."""
 
 import json
+import os
 from collections import Counter, defaultdict
-
-import torch
+from functools import partial
 
 from benchmarks.gpu_check import simulated
+from hf_hybrid_spec.backends import table
+from hf_hybrid_spec.backends.cuda.graphs import Graphs
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
 from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
 from hf_hybrid_spec.engine.engine import Engine
+from hf_hybrid_spec.machine.interpreting import SWITCH
 from tests.device import cases
 
 most = defaultdict(Counter)
@@ -40,19 +43,26 @@ count(HeadDrafter, "expand", "drafter")
 results = {}
 
 
-def run(name, case, place=simulated.place):
+def run(name, check):
     most.clear()
     with simulated.Simulation(), simulated.Kernels():
-        runner = cases.check(case, simulated.DEVICE, place).runner
+        runner = check(simulated.DEVICE, simulated.place).runner
     results[name] = {"runner": runner} | {k: most[k] for k in ("target", "drafter") if most[k]}
 
 
-for name, case in cases.CASES.items():
-    run(name, case)
-with torch.compiler.set_stance("force_eager"):  # the compiler cannot trace the simulation
-    run(
-        "static",
-        cases.CASES["a sampled batch"],
-        lambda model: simulated.place(model).compile(backend="eager"),
-    )
+def replay(self, key, work):
+    """The simulation cannot trace, so a replay is the pass itself."""
+    simulated.counts["replays"] += 1
+    return work(), False
+
+
+checks = {name: partial(cases.check, case) for name, case in cases.CASES.items()}
+checks |= {"one seeded row": cases.check_seeded_row, "a mix of jobs": cases.check_mixed_jobs}
+for name, check in checks.items():
+    run(f"{name}, without graphs", check)
+os.environ[SWITCH] = "1"
+Graphs.run = Graphs.run_recorded = replay
+table.BACKENDS = [backend for backend in table.BACKENDS if backend.name != "fused"]
+for name, check in checks.items():
+    run(name, check)
 print(json.dumps(results))

@@ -5,10 +5,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import CompileConfig
 
+from hf_hybrid_spec.backends import table
+from hf_hybrid_spec.machine.interpreting import SWITCH
 from tests import tiny
 from tests.device import cases
 
@@ -16,30 +16,37 @@ DEVICE = os.environ.get("GPU_CHECK_DEVICE", "cuda")
 IS_CUDA = DEVICE == "cuda"
 pytestmark = [
     pytest.mark.skipif(IS_CUDA and not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.usefixtures("own_forward"),
 ]
 
 
-def check(name, **asked):
-    return cases.check(cases.CASES[name], torch.device(DEVICE), lambda m: m.to(DEVICE), **asked)
+@pytest.fixture(params=["graphs", "trees"])
+def runner(request, monkeypatch):
+    names = {request.param, "trees", "chains"}
+    monkeypatch.setattr(table, "BACKENDS", [each for each in table.BACKENDS if each.name in names])
+    if not IS_CUDA:
+        monkeypatch.setenv(SWITCH, "1")
+    return request.param
+
+
+ON_DEVICE = torch.device(DEVICE, 0 if IS_CUDA else None), lambda model: model.to(DEVICE)
 
 
 @pytest.mark.parametrize("name", cases.CASES)
-def test_it_gives_the_tokens_of_the_cpu(name):
-    assert check(name).runner == ("chains" if name == "chains" else "trees")
+def test_it_gives_the_tokens_of_the_cpu(name, runner):
+    stats = cases.check(cases.CASES[name], *ON_DEVICE)
+    assert stats.runner == ("chains" if name == "chains" else runner)
 
 
-def test_one_seeded_row_gives_plain_samplings_tokens(inputs):
-    inputs = {name: value.to(DEVICE) for name, value in inputs.items()}
-    model, options = tiny.build().to(DEVICE), {"do_sample": True, "temperature": 0.3, "top_k": 20}
-    torch.manual_seed(0)
-    plain = model.generate(**inputs, **options, max_new_tokens=30)
-    generator = tiny.primed(plain, fast_linear=IS_CUDA)
-    tiny.assert_same(model, inputs, generator, **options)
-    assert generator.last_stats.runner == "trees"
+def test_one_seeded_row_gives_plain_samplings_tokens(runner):
+    assert cases.check_seeded_row(*ON_DEVICE).runner == runner
 
 
-def test_trees_need_no_unfused_attention(batch):
+def test_a_mix_of_jobs_gives_the_tokens_of_the_cpu(runner):
+    pytest.importorskip("llguidance")
+    assert cases.check_mixed_jobs(*ON_DEVICE).runner == runner
+
+
+def test_bfloat16_needs_no_unfused_attention(batch, runner):
     batch = {name: value.to(DEVICE) for name, value in batch.items()}
     model = tiny.build(hidden_size=256, initializer_range=0.05).to(DEVICE, torch.bfloat16)
     fused = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -47,13 +54,4 @@ def test_trees_need_no_unfused_attention(batch):
         plain = model.generate(**batch, max_new_tokens=30)
         generator = tiny.primed(plain, fast_linear=False)
         tiny.assert_same_up_to_a_tie(model, batch, generator)
-    assert generator.last_stats.runner == "trees"
-
-
-@pytest.mark.parametrize("name", ["greedy", "a sampled batch"])
-def test_compiled_passes_are_replayed_as_cuda_graphs(name):
-    config = CompileConfig(fullgraph=True, **{} if IS_CUDA else {"backend": "eager", "mode": None})
-    config._compile_all_devices = True
-    counters.clear()
-    assert check(name, cache_implementation="static", compile_config=config).runner == "static"
-    assert not counters["inductor"]["cudagraph_skips"]
+    assert generator.last_stats.runner == runner

@@ -37,7 +37,7 @@ def test_each_place_gets_what_the_processors_give_it_alone(model, batch, options
         request = Request(row, job.tokens, 5, None)
         request.tokens += [4, 5][:row]
         sampler = Sampler(request, job.ids, job.sampling, KeyedNoise(1, row))
-        assert sampler.is_stateless
+        assert sampler.config.all_stages is not None
         places += [(sampler, path) for path in [(), (4,), (5,), (4, 4), (5, job.tokens[0])]]
     logits = 2 * torch.randn(len(places), tiny.VOCAB, generator=torch.Generator().manual_seed(0))
     expected = [

@@ -201,7 +201,7 @@ def _passes_probes(use: ModelUse, passes: Passes) -> bool:
 
 
 def _probed_columns(use: ModelUse, found: Survey) -> int:
-    """A length well past the window, if the call can get past that, and else that for remote code."""
+    """Well past the window, if the call can get that far, and no less than remote code needs."""
     window = max(filter(None, found.windows), default=0)
     longest = use.model.position_limit - _PROBED_TOKENS
     if not 0 < window < min(use.columns, longest):

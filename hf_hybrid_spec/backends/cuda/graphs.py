@@ -12,7 +12,7 @@ from hf_hybrid_spec.backends.cuda.capture import CudaRecorder
 from hf_hybrid_spec.backends.cuda.imitation import ImitatedRecorder
 from hf_hybrid_spec.target.notices import log_once
 
-# A pass is padded to one of these numbers of tokens. A wider one keeps the GPU busy without a graph.
+# A pass is padded to one of these numbers of tokens. A wider one keeps a GPU busy as it is.
 BUCKETS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 # Recording takes the host about as long as two passes without a graph, so it waits for that many.
 PASSES_TO_EARN = 2

@@ -64,10 +64,9 @@ def attend(
         begin = 0
         if WINDOW > 0:
             column = tl.load(columns + token, is_real, other=end)
+            lowest = tl.maximum(column - WINDOW + 1, 0)  # the first column that each token sees
             if IS_CHUNKED:
                 lowest = column // WINDOW * WINDOW
-            else:
-                lowest = tl.maximum(column - WINDOW + 1, 0)
             begin = tl.min(lowest, 0)
         share = ((end - begin + splits - 1) // splits + BLOCK - 1) // BLOCK * BLOCK
         share_begin = begin + item % splits * share

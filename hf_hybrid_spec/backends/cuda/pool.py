@@ -37,7 +37,7 @@ def bytes_of_slot(stores: tuple[Store, ...]) -> int:
 
 
 class Pool:
-    """A `Holder` and `Lender` that outlives calls. Threads may share one, and take turns in `held`."""
+    """A `Holder` and `Lender` that outlives calls. Threads take turns with it, in `held`."""
 
     def __init__(self, stores: tuple[Store, ...], device: torch.device) -> None:
         self.stores, self.device = stores, device

@@ -79,7 +79,7 @@ class GraphRunner(Runner):
         self._fed = []
 
     def release(self, id: Id) -> None:
-        del self._rows[id]
+        self._rows.pop(id, None)  # a long prompt may be cancelled after `clear`
 
     def clear(self) -> None:
         self._rows.clear()
