@@ -100,7 +100,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	touch $@
 
 # A folder that is put before the environment's own packages, so PyTorch is installed only once.
-$(OLDEST)/.installed: pyproject.toml tools/floors.py | $(VENV)/.installed
+$(OLDEST)/.installed: pyproject.toml tools/floors.py | $(VENV)/.installed-dev
 	rm -rf $(OLDEST)
 	$(INSTALL) --target $(OLDEST) $$($(BIN)/python tools/floors.py)
 	touch $@

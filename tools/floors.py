@@ -1,5 +1,6 @@
 """Prints a pin for the oldest release that pyproject.toml allows of each light dependency."""
 
+import importlib.util
 import tomllib
 from pathlib import Path
 
@@ -13,6 +14,9 @@ def floors() -> list[str]:
     for extra, listed in project["optional-dependencies"].items():
         if extra not in FOR_DEVELOPERS:
             requirements.update(listed)
+    if importlib.util.find_spec("triton") is not None:  # users have it from PyTorch, not from us
+        for_developers = project["optional-dependencies"]["dev"]
+        requirements.update(each.split(";")[0] for each in for_developers if "triton" in each)
     bounds = (requirement.split(">=") for requirement in requirements if ">=" in requirement)
     return sorted(f"{name}=={floor}" for name, floor in bounds if name not in HEAVY)
 

@@ -55,8 +55,9 @@ class GraphBackend(Backend):
             passes = _checked_passes(use)
         except Unrecordable as reason:
             cause = str(reason)
-        except torch.OutOfMemoryError:
-            cause = "there was too little memory to check them"
+        except Exception as error:  # such as a lack of memory; another backend may still do
+            _logger.debug("The check of the graph runner raised.", exc_info=True)
+            cause = f"they could not be checked ({type(error).__name__})"
         else:
             use.stack.enter_context(passes.pool.in_use())
             return cls(use, passes)

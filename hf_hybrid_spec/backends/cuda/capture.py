@@ -8,7 +8,7 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -54,16 +54,15 @@ class CudaRecorder:
 
     def _capture(self, work: Callable[[], list[Tensor]]) -> CudaGraph:
         graph = torch.cuda.CUDAGraph()
-        with _spare_random_state(self._device):
-            # In this mode, other threads may go on allocating, and waiting for their own streams.
-            graph.capture_begin(self._memory, capture_error_mode="thread_local")
-        try:
+        with ExitStack() as capture:
+            with _spare_random_state(self._device):
+                # In this mode, other threads may go on allocating and waiting for their streams.
+                graph.capture_begin(self._memory, capture_error_mode="thread_local")
+                capture.callback(self._end_capture, graph)
             return CudaGraph(graph, work())
-        finally:
-            self._end_capture(graph)
 
     def _end_capture(self, graph: Any) -> None:
-        """Before PyTorch 2.13, a failure here leaves the allocator believing in the capture."""
+        """In older releases of PyTorch, a failure here leaves the allocator capturing."""
         try:
             graph.capture_end()
         except RuntimeError:

@@ -79,10 +79,10 @@ class Pool:
         is_cuda = self.device.type == "cuda"
         on_device = torch.cuda.device(self.device) if is_cuda else nullcontext()
         with self._lock, on_device, torch.inference_mode(False), torch.no_grad():
-            if is_cuda and (stream := torch.cuda.current_stream()) != self._stream:
-                if self._stream is not None:
-                    stream.wait_stream(self._stream)
-                self._stream = stream
+            if is_cuda:
+                earlier, self._stream = self._stream, torch.cuda.current_stream()
+                if earlier is not None and earlier.cuda_stream != self._stream.cuda_stream:
+                    self._stream.wait_stream(earlier)
             yield
 
     @contextmanager

@@ -36,6 +36,7 @@ class GraphRunner(Runner):
         self._model, self.passes, self._pool = model, passes, passes.pool
         self._expected = min(budget, _MOST_EXPECTED)
         self._rows: dict[Id, _Row] = {}
+        self._keeps_rows = False  # whether even those that are released are owed to a cache
         self._fed: list[Id] = []  # the rows whose nodes are yet to be kept or dropped
         # For each row of the call, what the model adds to a position on each of its axes.
         offsets, shift = model.extra.offsets, model.first_position or 0
@@ -79,7 +80,8 @@ class GraphRunner(Runner):
         self._fed = []
 
     def release(self, id: Id) -> None:
-        self._rows.pop(id, None)  # a long prompt may be cancelled after `clear`
+        if not self._keeps_rows:
+            self._rows.pop(id, None)  # a long prompt may be cancelled after `clear`
 
     def clear(self) -> None:
         self._rows.clear()
@@ -103,10 +105,8 @@ class GraphRunner(Runner):
             self._rows[id] = _Row(claim, kv.length, kv.position)
 
     def hand_back(self, given: Prefilled) -> HandBack:
-        # The model may have been changed by then, and no graph would know.
-        eager = GraphRunner(self._model, replace(self.passes, may_replay=False))
-        eager._rows = dict(self._rows)
-        return _SlotHandBack(eager, given, self._model.dtype)
+        self._keeps_rows = True
+        return _SlotHandBack(self, given, self._model.dtype)
 
     def cut_back(self, id: Id, count: int) -> None:
         """Forget a row's last `count` tokens, whose slots a prefix may share."""
@@ -154,16 +154,16 @@ class GraphRunner(Runner):
 
 
 class _SlotHandBack:
-    """Its runner shares the rows of the call's own, and holds on to those that are released."""
-
     def __init__(self, runner: GraphRunner, given: Prefilled, dtype: torch.dtype) -> None:
         self._runner, self._given, self._dtype = runner, given, dtype
 
     def set_aside(self, id: Id) -> None:
-        pass
+        """The runner holds on to the row's slots."""
 
     def finish(self, fed: list[list[int]], wanted: list[list[int]]) -> None:
         runner, ids = self._runner, self._given.rows
+        # The model may have been changed by now, and no graph would know.
+        runner.passes = replace(runner.passes, may_replay=False)
         missing = {}
         for id, row_fed, row_wanted in zip(ids, fed, wanted, strict=True):
             right = common_length(row_fed, row_wanted)

@@ -12,7 +12,7 @@ from hf_hybrid_spec.backends.cuda import capture
 
 
 class OldCuda:
-    """As before PyTorch 2.13: a failed capture keeps hold of the allocator and the random state."""
+    """As in PyTorch 2.6, a failed capture keeps hold of the allocator and the random state."""
 
     def __init__(self, monkeypatch, end_fails):
         self.current_stream, self.allocating_to, self.held_states = "default", None, []

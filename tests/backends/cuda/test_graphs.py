@@ -239,6 +239,25 @@ def test_generate_batch_and_a_draft_model_use_it():
     assert pool_of(drafter).graphs.replays > 2
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="the tests' server runs on the CPU")
+def test_the_server_uses_it(tmp_path):
+    harness = pytest.importorskip("tests.serving.harness")
+    from tests.serving import models
+
+    with harness.in_thread(models.saved(tmp_path), max_draft_tokens=3) as server:
+        replies = [server.chat("to be repeated " * 3, max_tokens=12) for _ in range(2)]
+        model, tokenizer = server.served.model, server.served.tokenizer
+        messages = harness.user("to be repeated " * 3)
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        plain = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+        assert pool_of(model).graphs.replays > 4 and server.tokens("accepted") > 0
+    expected = tokenizer.decode(plain, skip_special_tokens=True)
+    assert [harness.text_of(reply) for reply in replies] == [expected] * 2
+    assert replies[1].usage.prompt_tokens_details.cached_tokens > 40
+
+
 def test_a_capture_that_fails_later_costs_only_speed(monkeypatch):
     model, attempts = build(), []
     assert_same(model, prompts(9), most=1)
