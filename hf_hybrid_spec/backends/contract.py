@@ -16,7 +16,9 @@ from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.engine.runner import Forward, Verifier
 from hf_hybrid_spec.policy.cost import Cost, CostByContext, knee_of
 from hf_hybrid_spec.policy.draft import Draft, Id
+from hf_hybrid_spec.prefixes.cache import Found
 from hf_hybrid_spec.target.knowledge import Knowledge
+from hf_hybrid_spec.target.kv import KV
 from hf_hybrid_spec.target.model import Prefilled
 
 # The tokens of a long prompt that one step reads while other rows wait: on a CPU, and elsewhere.
@@ -156,6 +158,10 @@ class Backend:
     def reach(self) -> float:
         """The length from which a prompt's prefix can only be resumed at a checkpoint."""
         return self.use.reach
+
+    def in_tensors(self, found: Found) -> Found | None:
+        """A kept prefix in the form that the model's own prefill takes, if it can have that."""
+        return found if isinstance(found.prefix, KV) else None
 
     def bytes_needed(self, prompts: dict[Id, list[int]]) -> int:
         """A generous guess at the free memory that these new rows need."""

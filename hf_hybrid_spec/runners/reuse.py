@@ -19,7 +19,6 @@ from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.prefixes.cache import MIN_TOKENS, Found, Owner, PrefixCache
 from hf_hybrid_spec.prefixes.disk import DiskPrefixes
 from hf_hybrid_spec.prefixes.prefix import Prefix, Snapshot, Span, common_length
-from hf_hybrid_spec.target.kv import KV
 
 MAX_OVERHEAD = 0.02  # of a call's time, for the checksum, if nothing shows that reuse will follow
 _MIN_SHARED = 32  # tokens for which a row waits until another has run them
@@ -252,8 +251,8 @@ class PrefixReuse:
     def _longest_prefix(self, key: list[int], checked: int) -> Found | None:
         offers = [self._cache.read(owner, key, checked) for owner in self._readable]
         usable = [offer for offer in offers if offer is not None]
-        if not self._in_backend:  # the model's own forward takes only tensors
-            usable = [offer for offer in usable if isinstance(offer.prefix, KV)]
+        if not self._in_backend:
+            usable = [offer for offer in map(self._backend.in_tensors, usable) if offer is not None]
         return max(usable, key=lambda offer: offer.prefix.length, default=None)
 
     def _plan_checkpoints(

@@ -13,6 +13,7 @@ from hf_hybrid_spec.backends.cuda.attention import Attention
 from hf_hybrid_spec.backends.cuda.graphs import BUCKETS
 from hf_hybrid_spec.backends.cuda.passes import Passes, fingerprint_of
 from hf_hybrid_spec.backends.cuda.pool import HEADROOM, Pool, bytes_of_slot, discard_pool
+from hf_hybrid_spec.backends.cuda.prefix import SlotText
 from hf_hybrid_spec.backends.cuda.runner import PREFILL_TOKENS, GraphRunner
 from hf_hybrid_spec.backends.cuda.survey import Survey, survey
 from hf_hybrid_spec.backends.cuda.torch_attention import TorchAttention
@@ -25,6 +26,7 @@ from hf_hybrid_spec.machine import memory
 from hf_hybrid_spec.machine.interpreting import is_interpreting
 from hf_hybrid_spec.policy.cost import DENSE, Cost, SteppedCost
 from hf_hybrid_spec.policy.draft import Id
+from hf_hybrid_spec.prefixes.cache import Found
 from hf_hybrid_spec.target.knowledge import Knowledge
 
 _WITHOUT_TRITON = (
@@ -85,6 +87,13 @@ class GraphBackend(Backend):
     @property
     def reach(self) -> float:
         return math.inf if self.prefills_itself else self.use.reach
+
+    def in_tensors(self, found: Found) -> Found | None:
+        prefix, following, windows = found.prefix, found.following, self._passes.survey.windows
+        if not (isinstance(prefix, SlotText) and isinstance(following, SlotText)):
+            return found
+        span = following.as_kv(windows).span(0, forgets=False)
+        return found._replace(prefix=prefix.as_kv(windows), following=span)
 
     def bytes_needed(self, prompts: dict[Id, list[int]]) -> int:
         """The pool makes room for itself, so this is only for the activations of a prefill."""

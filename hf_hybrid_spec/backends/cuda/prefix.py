@@ -7,6 +7,7 @@ import torch
 
 from hf_hybrid_spec.backends.cuda.pool import Pool
 from hf_hybrid_spec.backends.cuda.slots import Claim
+from hf_hybrid_spec.target.kv import KV
 
 _COMPARED_TENSORS = 8  # each takes a few launches, and the last depends on all layers
 
@@ -46,6 +47,15 @@ class SlotText:
 
     def as_prefix(self, checkpoint: None) -> "SlotText":
         return self
+
+    def as_kv(self, windows: list[int | None]) -> KV:
+        """A copy in tensors, as a cache with these layers holds it if the pool mirrors that."""
+        pool = self.pool
+        with pool.held():
+            index = pool.index(self.claim.slots)
+            tensors = [tensor[index].transpose(0, 1) for tensor in pool.tensors]
+        of_tensors = [window for window in windows for _ in ("keys", "values")]
+        return KV(self.length, tensors, self.length, windows=of_tensors)
 
     def distance(self, start: int, stored: "SlotText") -> float:
         pool, count = self.pool, min(self.length - start, stored.length)

@@ -116,12 +116,8 @@ class GraphRunner(Runner):
 
     def export(self, id: Id) -> KV:
         """A copy of a row, as the model's own cache would hold it."""
-        pool, row = self._pool, self._rows[id]
-        windows = [window for window in self.passes.survey.windows for _ in ("keys", "values")]
-        with pool.held():
-            index = pool.index(row.claim.slots[: row.length])
-            tensors = [tensor[index].transpose(0, 1) for tensor in pool.tensors]
-        return KV(row.length, tensors, row.position, windows=windows)
+        kv = self.snapshot(id).as_kv(self.passes.survey.windows)
+        return replace(kv, position=self._rows[id].position)
 
     def _advance(self, id: Id, count: int) -> None:
         self._rows[id].length += count

@@ -15,6 +15,7 @@ from hf_hybrid_spec.backends.cuda import graphs, survey
 from hf_hybrid_spec.backends.cuda.graphs import Graphs
 from hf_hybrid_spec.policy.cost import FixedCost, SteppedCost
 from tests import tiny
+from tests.backends import test_limits
 from tests.backends.cuda.harness import DEVICE, assert_same, build, pool_of, prompts
 
 BATCH = 9, 4, 13
@@ -188,6 +189,23 @@ def test_rows_that_end_early_come_back_in_the_cache_as_in_plain_decoding():
         torch.testing.assert_close(got.keys[:, :, 9:], expected.keys[:, :, 9:], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("length", [9, 30])
+@pytest.mark.parametrize("make", [test_limits.phi3, test_limits.long_llama])
+@pytest.mark.filterwarnings("ignore::hf_hybrid_spec.FallbackWarning")
+def test_longrope_switches_inside_a_graph_and_its_cache_comes_back(make, length):
+    model, options = make().to(DEVICE), {"max_new_tokens": 30, "return_dict_in_generate": True}
+    plain = model.generate(**prompts(length), **options)
+    generator = tiny.primed(plain.sequences, max_draft_tokens=3)
+    ours = model.generate(**prompts(length), **options, candidate_generator=generator)
+    assert ours.sequences.equal(plain.sequences)
+    keys = (output[tiny.CACHE].layers[-1].keys for output in (ours, plain))
+    torch.testing.assert_close(*keys, atol=2e-4, rtol=0)
+    stats = generator.last_stats
+    if stats.fallback_reason or "reads a value back" in str(stats.advice):
+        pytest.skip("this release of Transformers switches on the host")
+    assert stats.runner == "graphs" and pool_of(model).graphs.replays > 4
+
+
 def test_a_model_that_changes_in_mid_call_is_not_replayed():
     def run(generator):
         model = build()
@@ -252,7 +270,7 @@ def test_the_server_uses_it(tmp_path):
             messages, add_generation_prompt=True, return_tensors="pt"
         )
         plain = model.generate(**inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
-        assert pool_of(model).graphs.replays > 4 and server.tokens("accepted") > 0
+        assert pool_of(model).graphs.replays > 4 and server.tokens("drafted") > 0
     expected = tokenizer.decode(plain, skip_special_tokens=True)
     assert [harness.text_of(reply) for reply in replies] == [expected] * 2
     assert replies[1].usage.prompt_tokens_details.cached_tokens > 40

@@ -101,6 +101,15 @@ def test_rows_and_calls_share_the_slots_of_a_prefix():
     assert generator.last_stats.runner == "graphs" and generator.last_stats.reused_tokens == 4 * 62
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="its model is shared with tests on the CPU")
+@pytest.mark.parametrize("kind", ["llava", "gemma4"])
+def test_a_prompt_with_an_image_goes_on_from_the_slots_of_a_text(kind):
+    from tests.prefixes import test_checkpoints
+
+    test_checkpoints.test_a_chat_of_text_that_goes_on_with_an_image(kind)
+    assert pool_of(test_checkpoints.shared(kind)).nbytes
+
+
 def test_a_prefix_that_no_longer_holds_is_not_reused():
     model, inputs = build(), prompts(40)
     _, generator = tiny.assert_same(model, inputs)
