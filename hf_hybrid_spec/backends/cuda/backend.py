@@ -74,6 +74,7 @@ class GraphBackend(Backend):
     def new_runner(self) -> GraphRunner:
         runner = GraphRunner(self.use.model, self._passes, self.use.needs.budget)
         self.use.stack.callback(runner.clear)
+        self.use.stack.callback(runner.stop_replaying)  # a drafter in another loop outlives its use
         return runner
 
     @property

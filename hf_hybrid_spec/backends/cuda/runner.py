@@ -83,6 +83,10 @@ class GraphRunner(Runner):
         if not self._keeps_rows:
             self._rows.pop(id, None)  # a long prompt may be cancelled after `clear`
 
+    def stop_replaying(self) -> None:
+        """From now on the model may be changed, and no graph would know."""
+        self.passes = replace(self.passes, may_replay=False)
+
     def clear(self) -> None:
         self._rows.clear()
 
@@ -158,8 +162,7 @@ class _SlotHandBack:
 
     def finish(self, fed: list[list[int]], wanted: list[list[int]]) -> None:
         runner, ids = self._runner, self._given.rows
-        # The model may have been changed by now, and no graph would know.
-        runner.passes = replace(runner.passes, may_replay=False)
+        runner.stop_replaying()
         missing = {}
         for id, row_fed, row_wanted in zip(ids, fed, wanted, strict=True):
             right = common_length(row_fed, row_wanted)

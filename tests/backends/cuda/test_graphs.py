@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import CompileConfig, DynamicCache, GenerationConfig, StaticCache
 
-from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator
+from hf_hybrid_spec import FallbackWarning, HybridCandidateGenerator, ModelCandidateGenerator
 from hf_hybrid_spec.backends.cuda import graphs, survey
 from hf_hybrid_spec.backends.cuda.graphs import Graphs
 from hf_hybrid_spec.policy.cost import FixedCost, SteppedCost
@@ -119,6 +119,27 @@ def test_bitsandbytes_runs_inside_the_graph(tmp_path):
     generator = tiny.primed(plain, max_draft_tokens=3)
     tiny.assert_same_up_to_a_tie(model, prompts(9), generator)
     assert generator.last_stats.runner == "graphs" and pool_of(model).graphs.replays > 2
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="there it first compiles kernels, for minutes")
+def test_quanto_runs_inside_the_graph():
+    quanto = pytest.importorskip("optimum.quanto")
+    model = build(hidden_size=64, intermediate_size=128)
+    quanto.quantize(model, weights=quanto.qint8, exclude=["lm_head"])
+    quanto.freeze(model)
+    generator = tiny.primed(model.generate(**prompts(9), max_new_tokens=30), max_draft_tokens=3)
+    tiny.assert_same_up_to_a_tie(model, prompts(9), generator)
+    assert generator.last_stats.runner == "graphs" and pool_of(model).graphs.replays > 2
+
+
+def test_a_drafter_that_another_loop_asks_replays_nothing_since_it_may_be_changed():
+    drafter, ids = build(), prompts(9)["input_ids"]
+    generator = ModelCandidateGenerator(drafter, cost=tiny.FLAT, max_draft_tokens=2)
+    for _ in range(6):
+        drafted, _ = generator.get_candidates(ids)
+        assert drafted[:, : ids.shape[1] + 1].equal(drafter.generate(ids, max_new_tokens=1))
+        ids = drafted
+    assert pool_of(drafter).graphs.replays == 2, "those of the check"
 
 
 def test_inference_mode_and_autocast_leave_nothing_behind():
