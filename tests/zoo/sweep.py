@@ -60,7 +60,9 @@ def compare(model, given):
         if reason := generator.last_stats.fallback_reason:
             return Verdict(FALLBACK, reason)
     stats = generator.last_stats
-    return Verdict(FASTER if stats.accepted.total() else IDLE, stats.runner)
+    lacks_kernels = any("plain PyTorch" in sentence for sentence in stats.advice)
+    runner = f"{stats.runner}, without our kernels" if lacks_kernels else stats.runner
+    return Verdict(FASTER if stats.accepted.total() else IDLE, runner)
 
 
 def check(task, kind):
