@@ -31,8 +31,8 @@ def test_no_module_uses_the_private_names_of_another():
                 (defined if is_of_self else used)[path].add(node.attr)
     ours = set().union(*defined.values())
     private = {name for name in ours if name.startswith("_") and not name.startswith("__")}
-    also_in_transformers = {"_prefill", "_sample"}
-    found = {path: used[path] & private - defined[path] - also_in_transformers for path in used}
+    also_in_libraries = {"_prefill", "_sample", "_schema"}  # Transformers' and PyTorch's
+    found = {path: used[path] & private - defined[path] - also_in_libraries for path in used}
     assert len(private) > 100
     assert not {path: names for path, names in found.items() if names}
 

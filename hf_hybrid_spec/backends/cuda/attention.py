@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from hf_hybrid_spec.backends.cuda.packing import Fields, Piece, Shape, Tiling
+from hf_hybrid_spec.backends.cuda.packing import Fields, PassShape, RowPiece, Tiling
 from hf_hybrid_spec.backends.cuda.survey import Site, Survey
 
 
@@ -22,10 +22,10 @@ Attend = Callable[[Site, Tensor, Tensor, Tensor, Scoring], Tensor]
 class Attention(Protocol):
     name: str
 
-    def divide(self, pieces: Sequence[Piece], tokens: int) -> tuple[Tiling, int]:
+    def divide(self, pieces: Sequence[RowPiece], tokens: int) -> tuple[Tiling, int]:
         """The tiling of a pass that is padded to `tokens`, and the splits of each tile's keys."""
 
-    def for_pass(self, fields: Fields, shape: Shape) -> Attend:
+    def for_pass(self, fields: Fields, shape: PassShape) -> Attend:
         """Its result must depend on the fields only through operations on the device."""
 
 

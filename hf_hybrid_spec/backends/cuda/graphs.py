@@ -23,13 +23,13 @@ _logger = logging.getLogger(__name__)
 Work = Callable[[], list[Tensor]]
 
 
-class Recording(Protocol):
+class RecordedPass(Protocol):
     def replay(self, work: Work) -> list[Tensor]:
         """The outputs, until the next replay of any graph. An imitation checks itself by `work`."""
 
 
-class Recorder(Protocol):
-    def record(self, work: Work) -> Recording:
+class GraphRecorder(Protocol):
+    def record(self, work: Work) -> RecordedPass:
         """Record `work` without doing it. It must just have been done, by this thread."""
 
 
@@ -48,9 +48,9 @@ class Graphs:
         self.clear()
 
     def clear(self) -> None:
-        self._graphs: dict[Hashable, Recording | None] = {}  # None: it could not be recorded
+        self._graphs: dict[Hashable, RecordedPass | None] = {}  # None: it could not be recorded
         self._passes = Counter[Hashable]()
-        self._recorder: Recorder | None = None
+        self._recorder: GraphRecorder | None = None
 
     def load(self, packed: Tensor, fingerprint: Hashable) -> Tensor:
         """Put a pass into the buffer, and return that. Graphs of another `fingerprint` go."""
@@ -83,11 +83,11 @@ class Graphs:
             graph = self._graphs[key] = self._record(work)
         return self._replay(graph, work), True
 
-    def _replay(self, graph: Recording, work: Work) -> list[Tensor]:
+    def _replay(self, graph: RecordedPass, work: Work) -> list[Tensor]:
         self.replays += 1
         return [output.clone() for output in graph.replay(work)]
 
-    def _record(self, work: Work) -> Recording:
+    def _record(self, work: Work) -> RecordedPass:
         if self._recorder is None:
             is_cuda = self._device.type == "cuda"
             self._recorder = (CudaRecorder if is_cuda else ImitatedRecorder)(self._device)
@@ -95,7 +95,7 @@ class Graphs:
         self.recordings += 1
         return graph
 
-    def _record_if_possible(self, work: Work) -> Recording | None:
+    def _record_if_possible(self, work: Work) -> RecordedPass | None:
         try:
             return self._record(work)
         except Exception as error:

@@ -35,7 +35,7 @@ class Nodes(NamedTuple):
         return cls(tokens, order, order, [len(tokens)] * len(tokens), skip)
 
 
-class Piece(NamedTuple):
+class RowPiece(NamedTuple):
     nodes: Nodes
     slots: np.ndarray  # of the row's text so far, and then of the nodes
     positions: list[int]  # of the first node, on each axis that the model counts
@@ -49,7 +49,7 @@ class Tiling(NamedTuple):
     keys: int = 0  # the most that a tile may see, if attention must know that in advance
 
 
-class Shape(NamedTuple):
+class PassShape(NamedTuple):
     """All that a graph takes for granted about its passes."""
 
     tokens: int
@@ -76,7 +76,7 @@ class Fields(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _sections(shape: Shape) -> list[slice]:
+def _sections(shape: PassShape) -> list[slice]:
     tokens, tiles = shape.tokens, shape.tiling.tiles
     sizes = [3, tokens, shape.axes * tokens, tokens, shape.logits, *[tokens] * 3]
     sections, start = [], 0
@@ -86,15 +86,15 @@ def _sections(shape: Shape) -> list[slice]:
     return [*sections, slice(start, None)]
 
 
-def fields_of(array: Any, shape: Shape) -> Fields:
+def fields_of(array: Any, shape: PassShape) -> Fields:
     return Fields(*(array[section] for section in _sections(shape)))
 
 
-def count_tiles(pieces: Sequence[Piece], tile_tokens: int) -> int:
+def count_tiles(pieces: Sequence[RowPiece], tile_tokens: int) -> int:
     return sum(-(-len(piece.nodes.tokens) // tile_tokens) for piece in pieces)
 
 
-def pack(pieces: Sequence[Piece], shape: Shape, splits: int) -> np.ndarray:
+def pack(pieces: Sequence[RowPiece], shape: PassShape, splits: int) -> np.ndarray:
     """Padding repeats a token that is run anyway, and belongs to no tile."""
     size = _sections(shape)[-1].start + sum(len(piece.slots) for piece in pieces)
     array = np.zeros(size + -size % _ALIGNMENT, np.int32)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hf_hybrid_spec.backends.cuda.attention import Attention, PooledLayers
 from hf_hybrid_spec.backends.cuda.forward import packed_forward
 from hf_hybrid_spec.backends.cuda.graphs import BUCKETS, bucket_of
-from hf_hybrid_spec.backends.cuda.packing import Piece, Shape, fields_of, pack
+from hf_hybrid_spec.backends.cuda.packing import PassShape, RowPiece, fields_of, pack
 from hf_hybrid_spec.backends.cuda.pool import Pool
 from hf_hybrid_spec.backends.cuda.survey import Survey
 from hf_hybrid_spec.engine.transfer import Upload
@@ -37,14 +37,14 @@ class Passes:
     may_replay: bool = True
     must_replay: bool = False  # for the check, which is to see what a graph gives
 
-    def run(self, model: CausalLM, pieces: Sequence[Piece]) -> tuple[list[Tensor], bool]:
+    def run(self, model: CausalLM, pieces: Sequence[RowPiece]) -> tuple[list[Tensor], bool]:
         """What `packed_forward` gives, and whether the pass was cold. The caller holds the pool."""
         tokens = bucket_of(sum(len(piece.nodes.tokens) for piece in pieces))
         has_bucket = tokens <= BUCKETS[-1]
         wanted = sum(len(piece.nodes.tokens[piece.nodes.skip :]) for piece in pieces)
         tiling, splits = self.attention.divide(pieces, tokens)
         logits = tokens if has_bucket else max(wanted, 1)
-        shape = Shape(tokens, logits, len(pieces[0].positions), tiling)
+        shape = PassShape(tokens, logits, len(pieces[0].positions), tiling)
         upload = Upload(pack(pieces, shape, splits).view(np.int64), model.device)
         graphs = self.pool.graphs
         buffer = graphs.load(upload.get().view(torch.int32), self.fingerprint)

@@ -22,7 +22,7 @@ _LAST_SLOTS = 256  # by which it grows at a time once it is in that headroom
 _serials = count()
 
 
-class Store(NamedTuple):
+class LayerStore(NamedTuple):
     """What one layer keeps of a token."""
 
     heads: int
@@ -31,7 +31,7 @@ class Store(NamedTuple):
     dtype: torch.dtype
 
 
-def bytes_of_slot(stores: tuple[Store, ...]) -> int:
+def bytes_of_slot(stores: tuple[LayerStore, ...]) -> int:
     sizes = (s.heads * (s.key_size + s.value_size) * s.dtype.itemsize for s in stores)
     return sum(sizes)
 
@@ -39,7 +39,7 @@ def bytes_of_slot(stores: tuple[Store, ...]) -> int:
 class Pool:
     """A `Holder` and `Lender` that outlives calls. Threads take turns with it, in `held`."""
 
-    def __init__(self, stores: tuple[Store, ...], device: torch.device) -> None:
+    def __init__(self, stores: tuple[LayerStore, ...], device: torch.device) -> None:
         self.stores, self.device = stores, device
         self.serial = next(_serials)
         self.slot_bytes = bytes_of_slot(stores)
@@ -59,7 +59,9 @@ class Pool:
         memory.lenders.add(self)
 
     @classmethod
-    def of(cls, knowledge: Knowledge, stores: tuple[Store, ...], device: torch.device) -> "Pool":
+    def of(
+        cls, knowledge: Knowledge, stores: tuple[LayerStore, ...], device: torch.device
+    ) -> "Pool":
         """A model's pool. It takes the place of one that no longer fits the model."""
         pool = knowledge.made.get(Pool)
         if pool is not None and (pool.stores, pool.device) != (stores, device):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from hf_hybrid_spec.backends.contract import HandBack, Runner
-from hf_hybrid_spec.backends.cuda.packing import Nodes, Piece
+from hf_hybrid_spec.backends.cuda.packing import Nodes, RowPiece
 from hf_hybrid_spec.backends.cuda.passes import Passes
 from hf_hybrid_spec.backends.cuda.prefix import SlotText
 from hf_hybrid_spec.backends.cuda.slots import Claim
@@ -24,7 +24,7 @@ _MOST_EXPECTED = 1024  # new tokens of a row, for which the pool grows in advanc
 
 
 @dataclass
-class _Row:
+class _SlotRow:
     claim: Claim  # of its `length` tokens, and after those of the last pass's nodes
     length: int
     position: int  # of its next token
@@ -35,7 +35,7 @@ class GraphRunner(Runner):
         """`budget` is the most new tokens of a row."""
         self._model, self.passes, self._pool = model, passes, passes.pool
         self._expected = min(budget, _MOST_EXPECTED)
-        self._rows: dict[Id, _Row] = {}
+        self._rows: dict[Id, _SlotRow] = {}
         self._keeps_rows = False  # whether even those that are released are owed to a cache
         self._fed: list[Id] = []  # the rows whose nodes are yet to be kept or dropped
         # For each row of the call, what the model adds to a position on each of its axes.
@@ -52,7 +52,7 @@ class GraphRunner(Runner):
         for id in new_rows:
             shared = [(past[id].claim, slice(None))] if past and id in past else []
             claim = self._pool.table.claim(shared)
-            self._rows[id] = _Row(claim, claim.length, claim.length)
+            self._rows[id] = _SlotRow(claim, claim.length, claim.length)
         unread = {id: prompt[self._rows[id].length :] for id, prompt in prompts.items()}
         self._pool.make_room(sum(map(len, unread.values())), len(new_rows) * self._expected)
         passes = []
@@ -106,7 +106,7 @@ class GraphRunner(Runner):
                 for tensor, states in zip(pool.tensors, kv.tensors, strict=True):
                     by_token = widened(states, kv.length).transpose(0, 1)
                     tensor.index_copy_(0, index, by_token.to(tensor.dtype))
-            self._rows[id] = _Row(claim, kv.length, kv.position)
+            self._rows[id] = _SlotRow(claim, kv.length, kv.position)
 
     def hand_back(self, given: Prefilled) -> HandBack:
         self._keeps_rows = True
@@ -134,7 +134,7 @@ class GraphRunner(Runner):
         self._fed = list(feeds)
         with pool.held():
             pieces = [
-                Piece(nodes, rows[id].claim.slots, self._positions(id))
+                RowPiece(nodes, rows[id].claim.slots, self._positions(id))
                 for id, nodes in feeds.items()
             ]
             (logits, *states), is_cold = self.passes.run(self._model, pieces)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.backends.cuda.forward import packed_forward
-from hf_hybrid_spec.backends.cuda.packing import Nodes, Piece, Shape, Tiling, fields_of, pack
-from hf_hybrid_spec.backends.cuda.pool import Store
+from hf_hybrid_spec.backends.cuda.packing import Nodes, PassShape, RowPiece, Tiling, fields_of, pack
+from hf_hybrid_spec.backends.cuda.pool import LayerStore
 from hf_hybrid_spec.backends.cuda.waits import Unrecordable, forbidding_waits
 from hf_hybrid_spec.backends.windows import CHUNKED, local_layer_type
 from hf_hybrid_spec.target import compat
@@ -33,7 +33,7 @@ class Site(NamedTuple):
 class Survey:
     blank_cache: Any  # the model's own, without tokens
     windows: list[int | None]  # of its layers
-    stores: tuple[Store, ...]
+    stores: tuple[LayerStore, ...]
     sites: list[Site]
     # Whether the stores hold just what those layers do. DeepSeek's, for one, are compressed.
     mirrors_cache: bool
@@ -42,9 +42,9 @@ class Survey:
 
 def survey(model: CausalLM, windows: list[int | None], axes: int) -> Survey:
     """Raises `Unrecordable` with the reason. A first pass may set things up, so two are run."""
-    shape = Shape(_TOKENS, _TOKENS, axes, Tiling(_TOKENS, 1))
+    shape = PassShape(_TOKENS, _TOKENS, axes, Tiling(_TOKENS, 1))
     tokens = [token % model.vocab_size for token in range(101, 101 + _TOKENS)]
-    piece = Piece(Nodes.of_chain(tokens, 0), np.zeros(_TOKENS, np.int32), [1] * axes)
+    piece = RowPiece(Nodes.of_chain(tokens, 0), np.zeros(_TOKENS, np.int32), [1] * axes)
     fields = fields_of(torch.from_numpy(pack([piece], shape, 1)).to(model.device), shape)
     is_chunked = local_layer_type(model.config) == CHUNKED
     cache = model.new_cache()
@@ -70,7 +70,7 @@ class _Surveyor:
 
     def __init__(self, windows: list[int | None], is_chunked: bool) -> None:
         self._windows, self._is_chunked = windows, is_chunked
-        self.stores: list[Store] = []
+        self.stores: list[LayerStore] = []
         self.sites: list[Site] = []
         self.mirrored: list[int] = []  # the layers whose very tensors attention was given
         self.unread: _Cached | None = None  # what the cache has got since attention last ran
@@ -90,7 +90,9 @@ class _Surveyor:
         store = next((index for index, is_same in enumerate(same) if is_same), len(self.stores))
         writes = store == len(self.stores)
         if writes:
-            self.stores.append(Store(keys.shape[1], keys.shape[3], values.shape[3], values.dtype))
+            self.stores.append(
+                LayerStore(keys.shape[1], keys.shape[3], values.shape[3], values.dtype)
+            )
             self._stored.append(_Cached(layer, keys, values))
         heads, window = queries.shape[1], self._windows[layer]
         self.sites.append(Site(store, writes, heads, window, self._is_chunked and bool(window)))

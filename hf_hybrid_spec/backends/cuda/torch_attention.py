@@ -12,8 +12,8 @@ from hf_hybrid_spec.backends.cuda.attention import Attend, Scoring, power_of_two
 from hf_hybrid_spec.backends.cuda.packing import (
     TILE_FIELDS,
     Fields,
-    Piece,
-    Shape,
+    PassShape,
+    RowPiece,
     Tiling,
     count_tiles,
 )
@@ -28,14 +28,14 @@ _MOST_COPIED_KEYS, _MOST_SCORES = 2**16, 2**22  # at a time; the scores are thos
 class TorchAttention:
     name = "torch"
 
-    def divide(self, pieces: Sequence[Piece], tokens: int) -> tuple[Tiling, int]:
+    def divide(self, pieces: Sequence[RowPiece], tokens: int) -> tuple[Tiling, int]:
         """Its sizes are part of a graph, so they are rounded up to few."""
         keys = max(power_of_two(max(len(piece.slots) for piece in pieces)), _LEAST_KEYS)
         widest = power_of_two(max(len(piece.nodes.tokens) for piece in pieces))
         tile_tokens = max(min(widest, _MOST_SCORES // keys, _MOST_TILE_TOKENS), _LEAST_TILE_TOKENS)
         return Tiling(tile_tokens, power_of_two(count_tiles(pieces, tile_tokens)), keys), 1
 
-    def for_pass(self, fields: Fields, shape: Shape) -> Attend:
+    def for_pass(self, fields: Fields, shape: PassShape) -> Attend:
         tiling = shape.tiling
         keys_at_once = min(_MOST_COPIED_KEYS, _MOST_SCORES // tiling.tile_tokens)
         tiles = fields.tiles.long().view(-1, TILE_FIELDS)

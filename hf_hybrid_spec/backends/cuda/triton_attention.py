@@ -9,8 +9,8 @@ from torch import Tensor
 
 from hf_hybrid_spec.backends.cuda import imitation, kernels
 from hf_hybrid_spec.backends.cuda.attention import Attend, Scoring, power_of_two
-from hf_hybrid_spec.backends.cuda.packing import Fields, Piece, Shape, Tiling, count_tiles
-from hf_hybrid_spec.backends.cuda.pool import Store
+from hf_hybrid_spec.backends.cuda.packing import Fields, PassShape, RowPiece, Tiling, count_tiles
+from hf_hybrid_spec.backends.cuda.pool import LayerStore
 from hf_hybrid_spec.backends.cuda.survey import Site, Survey
 
 _LEAST_LANES = 16  # on each side of a product on tensor cores
@@ -44,14 +44,14 @@ class TritonAttention:
         )
         self._tile_tokens = max(min(tokens), _LEAST_LANES)
 
-    def divide(self, pieces: Sequence[Piece], tokens: int) -> tuple[Tiling, int]:
+    def divide(self, pieces: Sequence[RowPiece], tokens: int) -> tuple[Tiling, int]:
         """Few tiles would leave most of the GPU idle, so each one's keys are split."""
         longest = max(len(piece.slots) for piece in pieces)
         spare = self._programs // count_tiles(pieces, self._tile_tokens)
         splits = min(spare, longest // KEYS_OF_A_SPLIT, _MOST_SPLITS)
         return Tiling(self._tile_tokens, tokens), max(splits, 1)
 
-    def for_pass(self, fields: Fields, shape: Shape) -> Attend:
+    def for_pass(self, fields: Fields, shape: PassShape) -> Attend:
         return partial(self._attend, fields)
 
     def _attend(
@@ -111,7 +111,7 @@ def _padded(size: int) -> int:
     return max(power_of_two(size), _LEAST_LANES)
 
 
-def _lanes(store: Store) -> int:
+def _lanes(store: LayerStore) -> int:
     head_bytes = _padded(max(store.key_size, store.value_size)) * store.dtype.itemsize
     return min(max(_TILE_BYTES // head_bytes, _LEAST_LANES), _MOST_LANES)
 

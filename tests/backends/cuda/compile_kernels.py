@@ -17,20 +17,20 @@ from triton.backends.compiler import GPUTarget
 
 from hf_hybrid_spec.backends.cuda import triton_attention
 from hf_hybrid_spec.backends.cuda.attention import Scoring
-from hf_hybrid_spec.backends.cuda.packing import Shape, Tiling, fields_of
-from hf_hybrid_spec.backends.cuda.pool import Store
+from hf_hybrid_spec.backends.cuda.packing import PassShape, Tiling, fields_of
+from hf_hybrid_spec.backends.cuda.pool import LayerStore
 from hf_hybrid_spec.backends.cuda.survey import Site, Survey
 
 BF16, TOKENS = torch.bfloat16, 32
 # The store, the heads of queries, the window, whether that is a chunk, the cap, and sinks.
 LAYERS = {
-    "Llama 3": (Store(8, 128, 128, BF16), 32, None, False, None, False),
-    "gpt-oss": (Store(8, 64, 64, BF16), 64, 128, False, None, True),
-    "Gemma 2": (Store(8, 256, 256, BF16), 16, 4096, False, 50.0, False),
-    "Gemma 4": (Store(2, 512, 512, BF16), 16, None, False, None, False),
-    "DeepSeek": (Store(16, 192, 128, BF16), 16, None, False, None, False),
-    "Phi-2 with chunks": (Store(32, 80, 80, torch.float16), 32, 8192, True, None, False),
-    "float32": (Store(2, 128, 128, torch.float32), 14, None, False, None, False),
+    "Llama 3": (LayerStore(8, 128, 128, BF16), 32, None, False, None, False),
+    "gpt-oss": (LayerStore(8, 64, 64, BF16), 64, 128, False, None, True),
+    "Gemma 2": (LayerStore(8, 256, 256, BF16), 16, 4096, False, 50.0, False),
+    "Gemma 4": (LayerStore(2, 512, 512, BF16), 16, None, False, None, False),
+    "DeepSeek": (LayerStore(16, 192, 128, BF16), 16, None, False, None, False),
+    "Phi-2 with chunks": (LayerStore(32, 80, 80, torch.float16), 32, 8192, True, None, False),
+    "float32": (LayerStore(2, 128, 128, torch.float32), 14, None, False, None, False),
 }
 
 
@@ -40,7 +40,7 @@ def compiled_launches(store, heads, window, is_chunked, cap, has_sinks):
         Survey(None, [window], (store,), [site], True, True), torch.device("cpu")
     )
     attention._merged_queries = triton_attention._MERGED_QUERIES
-    shape = Shape(TOKENS, TOKENS, 1, Tiling(16, TOKENS))
+    shape = PassShape(TOKENS, TOKENS, 1, Tiling(16, TOKENS))
     attend = attention.for_pass(fields_of(torch.zeros(4096, dtype=torch.int32), shape), shape)
     queries = torch.zeros((TOKENS, heads, store.key_size), dtype=store.dtype)
     keys = torch.zeros((2, store.heads, store.key_size), dtype=store.dtype)

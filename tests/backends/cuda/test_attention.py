@@ -13,8 +13,8 @@ import torch
 
 from hf_hybrid_spec.backends.cuda import torch_attention
 from hf_hybrid_spec.backends.cuda.attention import Scoring
-from hf_hybrid_spec.backends.cuda.packing import Nodes, Piece, Shape, fields_of, pack
-from hf_hybrid_spec.backends.cuda.pool import Store
+from hf_hybrid_spec.backends.cuda.packing import Nodes, PassShape, RowPiece, fields_of, pack
+from hf_hybrid_spec.backends.cuda.pool import LayerStore
 from hf_hybrid_spec.backends.cuda.slots import RESERVED, ZEROS
 from hf_hybrid_spec.backends.cuda.survey import Site, Survey
 from hf_hybrid_spec.policy.draft import ROOT, Draft
@@ -90,7 +90,7 @@ def run(name, layer, rows, spoil=lambda fields: None):
             [5] * width, [rng.randrange(max(n - 3, 0), n) if n else ROOT for n in range(width)]
         )
         slots = [unused.pop() for _ in range(past + width)]
-        pieces.append(Piece(Nodes.of_tree(tree, 0), np.array(slots), [past]))
+        pieces.append(RowPiece(Nodes.of_tree(tree, 0), np.array(slots), [past]))
         texts += [
             slots[:past] + list(path) for path in Draft(slots[past:], tree.parents).paths()[1:]
         ]
@@ -104,9 +104,9 @@ def run(name, layer, rows, spoil=lambda fields: None):
         layer.key_size**-0.5, layer.cap, drawn(layer.heads) if layer.has_sinks else None
     )
     site = Site(0, True, layer.heads, layer.window, layer.is_chunked)
-    attention = attention_of(name, site, Store(*layer[1:4], layer.dtype))
+    attention = attention_of(name, site, LayerStore(*layer[1:4], layer.dtype))
     tiling, splits = attention.divide(pieces, tokens)
-    shape = Shape(tokens, tokens, 1, tiling)
+    shape = PassShape(tokens, tokens, 1, tiling)
     fields = fields_of(torch.from_numpy(pack(pieces, shape, splits)).to(DEVICE), shape)
     spoil(fields)
     results = attention.for_pass(fields, shape)(site, queries, keys, values, scoring)
