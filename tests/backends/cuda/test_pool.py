@@ -6,8 +6,6 @@ from collections import defaultdict
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from hf_hybrid_spec import HybridCandidateGenerator, attach, detach
 from hf_hybrid_spec.backends.cuda import backend, pool, runner
@@ -56,8 +54,7 @@ def step(batcher, tokens):
         tokens[update.job] += update.tokens
 
 
-@settings(max_examples=6, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@given(seed=st.integers(0, 2**20), slots=st.sampled_from([90, 140, 400]))
+@pytest.mark.parametrize(("seed", "slots"), list(enumerate([90, 140, 400] * 2)))
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
 def test_rows_that_join_leave_and_share_a_full_pool_equal_themselves_alone(name, seed, slots):
     rng, model = random.Random(seed), build(name)
