@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def structure_of(model: Any) -> Structure:
                     unreadable = f"{type(module).__name__}.{name}"
         # bitsandbytes keeps the scales of a quantized weight among that weight's attributes.
         for weight in module._parameters.values():
-            if isinstance(weight, nn.Parameter) and not hasattr(weight, "__tensor_flatten__"):
+            if isinstance(weight, nn.Parameter) and not has_parts(weight):
                 key += map(reader.read, filter(_holds_scales, vars(weight).values()))
         if code.foreign:
             key.append(reader.read(type(module).forward))
@@ -141,16 +142,28 @@ def checksum(model: Any, others: Iterable[Tensor] = ()) -> bytes | None:
         return None
 
 
+def tensors_of(model: Any, others: Iterable[Tensor]) -> list[Tensor]:
+    """Its weights and buffers, `others`, and then the parts of all those that have parts."""
+    tensors: list[Any] = [*model.parameters(), *model.buffers(), *others]
+    for tensor in tensors:
+        if has_parts(tensor):
+            tensors += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    return tensors
+
+
+def has_parts(tensor: Tensor) -> bool:
+    """A quantized weight is made of plain tensors, and has no memory of its own."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
 def _checksum(model: Any, others: Iterable[Tensor]) -> bytes | None:
-    tensors = [*model.parameters(), *model.buffers(), *others]
+    tensors = tensors_of(model, others)
     pinned = {}
     elsewhere = defaultdict[torch.device, list[Tensor]](list)
-    for tensor in tensors:
-        if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight is made of plain tensors
-            tensors += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        elif tensor.is_meta or tensor.layout is not torch.strided or not _has_storage(tensor):
+    for tensor in filterfalse(has_parts, tensors):
+        if tensor.is_meta or tensor.layout is not torch.strided or not _has_storage(tensor):
             return None
-        elif (alias := pin(_plain(tensor))) is not None:
+        if (alias := pin(_plain(tensor))) is not None:
             pinned[alias.data_ptr(), alias.nbytes] = alias  # an 8-bit layer holds its codes twice
         elif tensor.numel():
             elsewhere[tensor.device].append(tensor)

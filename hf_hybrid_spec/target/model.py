@@ -63,6 +63,13 @@ def sparsity_of(module: Any) -> Sparsity:
     return Sparsity(woken / (woken + dense), chance)
 
 
+def allows_tf32() -> bool:
+    """Whether CUDA's float32 matmuls may round to TF32. Newer releases have another switch."""
+    matmul = torch.backends.cuda.matmul
+    is_new = hasattr(matmul, "fp32_precision")
+    return matmul.fp32_precision == "tf32" if is_new else matmul.allow_tf32
+
+
 def left_padded(prompts: list[list[int]], device: torch.device) -> dict[str, Tensor]:
     """A row is padded with its own first token: any other may embed as NaN, which no mask stops."""
     width = max(map(len, prompts))
@@ -112,11 +119,10 @@ class CausalLM:
 
     @cached_property
     def is_full_precision(self) -> bool:
-        kind, matmul = self.device.type, torch.backends.cuda.matmul
+        kind = self.device.type
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             return False
-        is_new = hasattr(matmul, "fp32_precision")
-        if kind == "cuda" and (matmul.fp32_precision == "tf32" if is_new else matmul.allow_tf32):
+        if kind == "cuda" and allows_tf32():
             return False
         return all(
             type(weight) is torch.nn.Parameter and weight.dtype in (torch.float32, torch.float64)

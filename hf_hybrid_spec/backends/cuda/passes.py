@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from hf_hybrid_spec.backends.cuda.packing import PassShape, RowPiece, fields_of,
 from hf_hybrid_spec.backends.cuda.pool import Pool
 from hf_hybrid_spec.backends.cuda.survey import Survey
 from hf_hybrid_spec.engine.transfer import Upload
-from hf_hybrid_spec.target.identity import Structure
-from hf_hybrid_spec.target.model import CausalLM
+from hf_hybrid_spec.target.identity import Structure, has_parts, tensors_of
+from hf_hybrid_spec.target.model import CausalLM, allows_tf32
 
 # Switches of PyTorch that choose other kernels. Each release has only some of them.
 _MATMUL_SWITCHES = (
@@ -67,12 +68,9 @@ def fingerprint_of(model: CausalLM, structure: Structure) -> Hashable:
     matmul = torch.backends.cuda.matmul
     parts: list[Any] = [structure.key, torch.are_deterministic_algorithms_enabled()]
     parts += [getattr(matmul, switch, None) for switch in _MATMUL_SWITCHES]
-    parts.append(matmul.fp32_precision if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
-    tensors = [*model.module.parameters(), *model.module.buffers(), *structure.tensors]
-    for tensor in tensors:
-        if hasattr(tensor, "__tensor_flatten__"):  # a quantized weight is made of plain tensors
-            tensors += [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-        elif tensor.device == model.device:
+    parts.append(allows_tf32())
+    for tensor in filterfalse(has_parts, tensors_of(model.module, structure.tensors)):
+        if tensor.device == model.device:
             parts += tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         elif not tensor.ndim:  # a kernel takes a number on the host by its value
             parts.append(tensor.item())
