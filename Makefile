@@ -13,13 +13,19 @@ ECOSYSTEM = $(VENV)/ecosystem
 OLDEST = $(VENV)/oldest
 
 .PHONY: demo wheels lint gpu-check gpu-check-tiny test test-ecosystem test-oldest test-models
-.PHONY: test-wheel test-git test-vllm test-arm test-sanitizers test-openmp test-docs
+.PHONY: test-wheel test-git test-vllm test-arm test-sanitizers test-openmp test-docs test-kernels
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+
+# The GPU's kernels: compiled for each GPU by the newest and the oldest Triton, and interpreted.
+test-kernels: $(VENV)/.installed-dev $(OLDEST)/.installed
+	$(BIN)/python -m pytest -q -n 2 -m slow tests/backends
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 --disable-plugin-autoload \
+		-p xdist tests/backends/cuda/test_compiling.py
 
 # For every system, from any one, into dist/.
 wheels:
@@ -60,7 +66,7 @@ test-docs: $(ECOSYSTEM)/.installed-all
 test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c \
 		"import transformers; assert transformers.__version__ == '$(OLDEST_TRANSFORMERS)'"
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not real and not ray" \
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not real and not ray and not slow" \
 		--disable-plugin-autoload -p xdist
 
 # A tiny random model of every type. Offline, since some default configs would fetch a backbone.

@@ -1,6 +1,7 @@
 """What a model's attention masks look like, as far as its config tells."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 from hf_hybrid_spec.target import compat
@@ -15,11 +16,16 @@ def layer_windows(model: CausalLM) -> list[int | None] | None:
     return cache_windows(model) if _takes_masks(model) else None
 
 
-def cache_windows(model: CausalLM) -> list[int | None] | None:
-    """The sliding window or chunk of each layer with a cache; None if one is of another kind."""
+def cache_windows(model: CausalLM, recurrent: Container[int] = ()) -> list[int | None] | None:
+    """The sliding window or chunk of each layer with a cache; None if one is of another kind.
+
+    The layers with the numbers in `recurrent` may be of any kind.
+    """
     layers = stored_layers(model.new_cache())
     windows = [getattr(layer, "sliding_window", None) for layer in layers]
-    layer_types = set(getattr(model.config, "layer_types", None) or ())
+    layers = [layer for index, layer in enumerate(layers) if index not in recurrent]
+    kinds = enumerate(getattr(model.config, "layer_types", None) or ())
+    layer_types = {kind for index, kind in kinds if index not in recurrent}
     is_known = (
         model.takes_positions
         and layer_types <= {FULL, local_layer_type(model.config)}

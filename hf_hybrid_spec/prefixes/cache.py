@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.machine.memory import free_bytes, holders, trim_lenders
-from hf_hybrid_spec.prefixes.prefix import Prefix, Snapshot, Span, common_length
+from hf_hybrid_spec.prefixes.prefix import Checkpoint, Prefix, Snapshot, Span, common_length
 
 SHARE = 0.1  # of the device's memory that is free, or that the cache itself holds
 MIN_TOKENS = 16  # a shorter prefix is not worth a look
@@ -46,7 +46,7 @@ class _Segment:
 @dataclass(eq=False)
 class _Checkpoint:
     segment: _Segment
-    prefix: Prefix
+    prefix: Checkpoint
     nbytes: int
 
 
@@ -230,7 +230,7 @@ class PrefixCache:
         path.append(segment)
         self.nbytes += segment.nbytes
 
-    def _add_checkpoint(self, path: list[_Segment], prefix: Prefix) -> None:
+    def _add_checkpoint(self, path: list[_Segment], prefix: Checkpoint) -> None:
         checkpoint = _Checkpoint(path[-1], prefix, prefix.nbytes)
         path[-1].checkpoints[prefix.length] = checkpoint
         self._recent[checkpoint] = None

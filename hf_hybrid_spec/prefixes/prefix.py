@@ -31,6 +31,16 @@ class Span(Protocol):
         """
 
 
+class Checkpoint(Protocol):
+    """What later tokens overwrite of a prefix. With the spans of its text, it gives that again."""
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+
 class Prefix(Protocol):
     """All that a runner needs to go on with a text. It may be a view, good until the next pass."""
 
@@ -47,8 +57,8 @@ class Prefix(Protocol):
     def span(self, start: int, forgets: bool) -> Span:
         """Its tokens from `start` on. With `forgets`, this leaves out what a checkpoint holds."""
 
-    def checkpoint(self) -> "Prefix":
-        """A copy of what later tokens will overwrite. It is asked only of a model that forgets."""
+    def checkpoint(self) -> Checkpoint:
+        """It is asked only of a model that forgets."""
 
     def distance(self, start: int, stored: Any) -> float:
         """The relative error between a `stored` span and its own tokens from `start` on."""

@@ -1,6 +1,5 @@
 """The target's hidden states, for the drafters that read them."""
 
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_hybrid_spec.target.patches import CALL, patched
+from hf_hybrid_spec.target.intercepts import intercepting
 
 Place = tuple[nn.Module, bool]  # a module, and whether its output is meant or its input
 # What the fused decoder can show beside the numbered states: the final norm's output, and with a
@@ -39,21 +38,6 @@ def final_norm(model: Any) -> nn.Module:
     return getattr(_decoder(model), "norm", None) or nn.Identity()
 
 
-class _ActiveTap(threading.local):
-    tap: "HiddenStateTap | None" = None
-
-
-_thread = _ActiveTap()
-
-
-def _call(module: nn.Module, compiled: Any, *args: Any, **kwargs: Any) -> Any:
-    call = compiled or module._call_impl
-    tap = _thread.tap
-    if tap is None or module not in tap.modules:
-        return call(*args, **kwargs)
-    return tap.hear(module, call, args, kwargs)
-
-
 class HiddenStateTap:
     """Records some of a model's hidden states as its passes run.
 
@@ -67,7 +51,6 @@ class HiddenStateTap:
         self._decoder = decoder
         self.places: list[Place] = [(layers[max(state - 1, 0)], state > 0) for state in states]
         self.names: tuple[Hashable, ...] = self.states  # the same, as the fused decoder has them
-        self.modules: set[nn.Module] = set()
         self.heard: dict[Place, list[Any]] = {}
         self.works = True
 
@@ -79,15 +62,11 @@ class HiddenStateTap:
     def listening(self) -> Iterator[None]:
         """Records the states of this thread's passes, for `take` to return."""
         self.heard = {place: [] for place in self.places}
-        self.modules = {module for module, _ in self.places}
+        modules = {module for module, _ in self.places}
         if self._decoder is not None:
-            self.modules.add(self._decoder)
-        with patched(((vars(module), CALL), partial(_call, module)) for module in self.modules):
-            try:
-                _thread.tap = self
-                yield
-            finally:
-                _thread.tap = None
+            modules.add(self._decoder)
+        with intercepting({module: partial(self._heard_call, module) for module in modules}):
+            yield
         if self.works and not all(self.heard.values()):
             self.works = False
             warnings.warn(
@@ -95,6 +74,9 @@ class HiddenStateTap:
                 "as they may when compiled.",
                 stacklevel=2,
             )
+
+    def _heard_call(self, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.hear(module, call, args, kwargs)
 
     def hear(self, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Runs one of the modules, and records its input or its output if that is wanted."""

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hf_hybrid_spec.backends.cpu import formats, lora
+from hf_hybrid_spec.backends import lora
+from hf_hybrid_spec.backends.cpu import formats
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
 from hf_hybrid_spec.backends.cpu.kernels.structs import Matrix, OpKind
-from hf_hybrid_spec.backends.cpu.modules import Unsupported, active_child, child
 from hf_hybrid_spec.backends.cpu.pins import Pins
 from hf_hybrid_spec.backends.cpu.program import NOTHING, Buffer, Op
 from hf_hybrid_spec.backends.cpu.rotary import Rotary
 from hf_hybrid_spec.backends.cpu.store import Layout, Shape
+from hf_hybrid_spec.backends.modules import Unsupported, active_child, child
 
 
 class Cached(NamedTuple):

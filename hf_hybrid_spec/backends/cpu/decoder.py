@@ -12,11 +12,11 @@ from hf_hybrid_spec.backends.cpu import routes
 from hf_hybrid_spec.backends.cpu.cache import SequenceKV
 from hf_hybrid_spec.backends.cpu.feed import Feed, FeedTree, chunks
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
-from hf_hybrid_spec.backends.cpu.modules import Unsupported
 from hf_hybrid_spec.backends.cpu.program import AssembledProgram, assemble
 from hf_hybrid_spec.backends.cpu.reference import float32_logits, reads_quantized_layers
 from hf_hybrid_spec.backends.cpu.weights import Weights
 from hf_hybrid_spec.backends.cpu.wide import run_routed
+from hf_hybrid_spec.backends.modules import Unsupported
 from hf_hybrid_spec.target.provenance import Provenance
 
 PROBE_TOKENS = 6

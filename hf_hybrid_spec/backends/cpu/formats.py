@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from hf_hybrid_spec.backends.cpu.kernels import native, structs
 from hf_hybrid_spec.backends.cpu.kernels.structs import STEP, Matrix, Scheme
-from hf_hybrid_spec.backends.cpu.modules import Unsupported, check_unobserved, class_of
 from hf_hybrid_spec.backends.cpu.pins import Pins
+from hf_hybrid_spec.backends.modules import FOUR_BIT_LAYERS, Unsupported, check_unobserved, class_of
 
 _PRECISIONS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc/matrix.h
 _LEVELS = 16  # values that a 4-bit code can stand for
@@ -147,9 +147,7 @@ def _require_rows(rows: int, interleaved: int) -> None:
 
 
 _READERS = {
-    "bitsandbytes.nn.modules.Linear4bit": _bnb_4bit,
-    "bitsandbytes.nn.modules.LinearNF4": _bnb_4bit,
-    "bitsandbytes.nn.modules.LinearFP4": _bnb_4bit,
+    **dict.fromkeys(FOUR_BIT_LAYERS, _bnb_4bit),
     "bitsandbytes.nn.modules.Linear8bitLt": _bnb_8bit,
     "optimum.quanto.nn.qlinear.QLinear": _quanto,
 }

@@ -5,8 +5,8 @@ from typing import Any
 from hf_hybrid_spec.backends.cpu.builder import Builder, require
 from hf_hybrid_spec.backends.cpu.kernels import structs
 from hf_hybrid_spec.backends.cpu.kernels.structs import Matrix, OpKind
-from hf_hybrid_spec.backends.cpu.modules import Unsupported
 from hf_hybrid_spec.backends.cpu.program import Buffer, Op
+from hf_hybrid_spec.backends.modules import Unsupported
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.provenance import is_foreign
 

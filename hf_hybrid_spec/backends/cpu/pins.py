@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.backends.cpu.modules import Unsupported
+from hf_hybrid_spec.backends.modules import Unsupported
 from hf_hybrid_spec.machine.memory import pin
 
 

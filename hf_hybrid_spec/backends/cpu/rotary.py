@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.backends.cpu.modules import Unsupported
+from hf_hybrid_spec.backends.modules import Unsupported
 from hf_hybrid_spec.target import compat
 
 STATIC_ROPES = ("default", "linear", "llama3", "yarn", "proportional")

@@ -9,8 +9,8 @@ from torch import nn
 from hf_hybrid_spec.backends.cpu.builder import Builder
 from hf_hybrid_spec.backends.cpu.families import FAMILIES
 from hf_hybrid_spec.backends.cpu.kernels import structs
-from hf_hybrid_spec.backends.cpu.modules import Unsupported, check, check_modes
 from hf_hybrid_spec.backends.cpu.program import Op
+from hf_hybrid_spec.backends.modules import Unsupported, check, check_modes
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.provenance import Provenance, provenance_of
 

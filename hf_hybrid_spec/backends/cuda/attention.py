@@ -23,7 +23,10 @@ class Attention(Protocol):
     name: str
 
     def divide(self, pieces: Sequence[RowPiece], tokens: int) -> tuple[Tiling, int]:
-        """The tiling of a pass that is padded to `tokens`, and the splits of each tile's keys."""
+        """The tiling of a pass that is padded to `tokens`, and the most parts that a tile has."""
+
+    def store(self, keys: Tensor, values: Tensor, into: list[Tensor], slots: Tensor) -> None:
+        """Write each token's keys and values [tokens, heads, size] to a pool's two tensors."""
 
     def for_pass(self, fields: Fields, shape: PassShape) -> Attend:
         """Its result must depend on the fields only through operations on the device."""
@@ -33,10 +36,16 @@ class PooledLayers:
     """The `Layers` of one pass, which write their keys and values to a pool and attend over it."""
 
     def __init__(
-        self, survey: Survey, tensors: list[Tensor], slots: Tensor, attend: Attend
+        self,
+        survey: Survey,
+        tensors: list[Tensor],
+        attention: Attention,
+        fields: Fields,
+        shape: PassShape,
     ) -> None:
         self._sites, self._takes_extras = iter(survey.sites), survey.takes_extras
-        self._tensors, self._slots, self._attend = tensors, slots.long(), attend
+        self._tensors, self._slots = tensors, fields.slots
+        self._store, self._attend = attention.store, attention.for_pass(fields, shape)
 
     def update(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """What counts is what attention gets, which the model may yet derive from these."""
@@ -45,11 +54,10 @@ class PooledLayers:
         self, queries: Tensor, keys: Tensor, values: Tensor, has_mask: bool, options: dict[str, Any]
     ) -> Tensor:
         site = next(self._sites)
-        all_keys, all_values = self._tensors[2 * site.store : 2 * site.store + 2]
+        all_keys, all_values = pooled = self._tensors[2 * site.store : 2 * site.store + 2]
         dtype = all_values.dtype  # under autocast, the queries and the keys may have another
         if site.writes:
-            all_keys.index_copy_(0, self._slots, keys[0].transpose(0, 1).to(dtype))
-            all_values.index_copy_(0, self._slots, values[0].transpose(0, 1))
+            self._store(keys[0].transpose(0, 1), values[0].transpose(0, 1), pooled, self._slots)
         scale = options.get("scaling")
         scoring = Scoring(queries.shape[3] ** -0.5 if scale is None else float(scale))
         if self._takes_extras:

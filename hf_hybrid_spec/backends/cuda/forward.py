@@ -7,15 +7,17 @@ Its config is left alone, since other threads may be running it.
 import copy
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.backends.cuda.memories import MemoryLayout
 from hf_hybrid_spec.backends.cuda.packing import Fields
+from hf_hybrid_spec.backends.cuda.plan import KernelPlan
 from hf_hybrid_spec.target import compat, cudnn
-from hf_hybrid_spec.target.caches import stored_layers
+from hf_hybrid_spec.target.caches import PLAIN_LAYERS, stored_layers
 from hf_hybrid_spec.target.compiling import eagerly
 from hf_hybrid_spec.target.model import CausalLM
 from hf_hybrid_spec.target.patches import patched
@@ -72,7 +74,8 @@ def packed_forward(
     cache = copy.copy(blank_cache)
     cache.layers = list(blank_cache.layers)
     for index, layer in enumerate(stored_layers(blank_cache)):
-        cache.layers[index] = _EmptyLayer(layers, index, layer.is_sliding, fields.columns)
+        if type(layer) in PLAIN_LAYERS:
+            cache.layers[index] = _EmptyLayer(layers, index, layer.is_sliding, fields.columns)
     positions = fields.positions.long().view(-1, 1, tokens)
     mask = torch.zeros((), dtype=model.dtype, device=model.device).expand(1, 1, tokens, tokens)
     inputs = {
@@ -95,6 +98,17 @@ def packed_forward(
         logits = logits[wanted]
     states = None if model.tap is None else model.tap.take()
     return [logits] if states is None else [logits, states[0]]
+
+
+def with_kernels(
+    model: CausalLM, plan: KernelPlan | None, memory: MemoryLayout | None, fields: Fields
+) -> AbstractContextManager[None]:
+    """The context of a pass in which our kernels stand in. Only a `plan` needs Triton."""
+    if plan is None:
+        return nullcontext()
+    from hf_hybrid_spec.backends.cuda.stand_ins.table import standing_in
+
+    return standing_in(model, plan, memory, fields)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ first traces the pass again, and fails if that would now use another address or 
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -31,6 +32,18 @@ class _Tracing(threading.local):
 
 
 _thread = _Tracing()
+_addressed = WeakValueDictionary[int, Tensor]()
+
+
+def address_of(tensor: Tensor) -> int:
+    """For a kernel that finds the tensor through a table, which it may until that is freed."""
+    if tensor.is_cpu:
+        _addressed[id(tensor)] = tensor
+    return tensor.data_ptr()
+
+
+def addressed() -> list[Tensor]:
+    return list(_addressed.values())
 
 
 def launch(function: Callable[..., None], *args: Any, **kwargs: Any) -> None:

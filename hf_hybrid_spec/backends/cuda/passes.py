@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.backends.cuda.attention import Attention, PooledLayers
-from hf_hybrid_spec.backends.cuda.forward import packed_forward
+from hf_hybrid_spec.backends.cuda.forward import packed_forward, with_kernels
 from hf_hybrid_spec.backends.cuda.graphs import BUCKETS, bucket_of
 from hf_hybrid_spec.backends.cuda.packing import PassShape, RowPiece, fields_of, pack
+from hf_hybrid_spec.backends.cuda.plan import KernelPlan, band_of
 from hf_hybrid_spec.backends.cuda.pool import Pool
 from hf_hybrid_spec.backends.cuda.survey import Survey
 from hf_hybrid_spec.engine.transfer import Upload
@@ -35,6 +36,7 @@ class Passes:
     pool: Pool
     attention: Attention
     fingerprint: Hashable  # see `fingerprint_of`
+    plan: KernelPlan | None = None  # None: without Triton
     may_replay: bool = True
     must_replay: bool = False  # for the check, which is to see what a graph gives
 
@@ -43,23 +45,25 @@ class Passes:
         tokens = bucket_of(sum(len(piece.nodes.tokens) for piece in pieces))
         has_bucket = tokens <= BUCKETS[-1]
         wanted = sum(len(piece.nodes.tokens[piece.nodes.skip :]) for piece in pieces)
-        tiling, splits = self.attention.divide(pieces, tokens)
+        tiling, parts = self.attention.divide(pieces, tokens)
         logits = tokens if has_bucket else max(wanted, 1)
-        shape = PassShape(tokens, logits, len(pieces[0].positions), tiling)
-        upload = Upload(pack(pieces, shape, splits).view(np.int64), model.device)
+        rows = 0 if self.survey.memory is None else tokens if has_bucket else len(pieces)
+        shape = PassShape(tokens, logits, len(pieces[0].positions), tiling, rows)
+        upload = Upload(pack(pieces, shape, parts).view(np.int64), model.device)
         graphs = self.pool.graphs
         buffer = graphs.load(upload.get().view(torch.int32), self.fingerprint)
 
         def work() -> list[Tensor]:
             fields = fields_of(buffer, shape)
-            attend = self.attention.for_pass(fields, shape)
-            layers = PooledLayers(self.survey, self.pool.tensors, fields.slots, attend)
-            return packed_forward(model, self.survey.blank_cache, fields, layers)
+            layers = PooledLayers(self.survey, self.pool.tensors, self.attention, fields, shape)
+            with with_kernels(model, self.plan, self.survey.memory, fields):
+                return packed_forward(model, self.survey.blank_cache, fields, layers)
 
         model.passes += 1
         if not (has_bucket and self.may_replay):
             return work(), False
-        key = shape, self.attention.name, None if model.tap is None else model.tap.names
+        kernels = self.plan and (self.plan.covers[band_of(tokens)], self.plan.tile_bands)
+        key = shape, self.attention.name, kernels, None if model.tap is None else model.tap.names
         return graphs.run_recorded(key, work) if self.must_replay else graphs.run(key, work)
 
 

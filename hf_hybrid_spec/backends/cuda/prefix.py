@@ -1,24 +1,36 @@
 """A text's slots, as the prefix cache holds them. To keep or reuse a prefix copies no key."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from hf_hybrid_spec.backends.cuda.pool import Pool
 from hf_hybrid_spec.backends.cuda.slots import Claim
+from hf_hybrid_spec.backends.cuda.survey import Survey
 from hf_hybrid_spec.target.kv import KV
 
 _COMPARED_TENSORS = 8  # each takes a few launches, and the last depends on all layers
 
 
+class MemoryCheckpoint(NamedTuple):
+    length: int
+    memory: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.memory.nbytes
+
+
 @dataclass(frozen=True)
 class SlotText:
-    """Both a `Prefix` and a `Span`. Layers with a window keep all tokens, so it never forgets."""
+    """Both a `Prefix` and a `Span`. Layers with a window keep all tokens, and forget nothing."""
 
     pool: Pool
     claim: Claim
-    forgets = False
+    memory: Tensor | None = None  # of a prefix's recurrent layers
 
     @property
     def length(self) -> int:
@@ -27,6 +39,10 @@ class SlotText:
     @property
     def nbytes(self) -> int:
         return self.length * self.pool.slot_bytes
+
+    @property
+    def forgets(self) -> bool:
+        return self.memory is not None
 
     def cut(self, start: int, stop: int) -> "SlotText":
         return SlotText(self.pool, self.pool.table.claim([(self.claim, slice(start, stop))]))
@@ -42,20 +58,23 @@ class SlotText:
         """No pass writes to a slot that is claimed."""
         return self
 
-    def checkpoint(self) -> "SlotText":
-        return self
+    def checkpoint(self) -> MemoryCheckpoint:
+        assert self.memory is not None
+        return MemoryCheckpoint(self.length, self.memory)
 
-    def as_prefix(self, checkpoint: None) -> "SlotText":
-        return self
+    def as_prefix(self, checkpoint: MemoryCheckpoint | None) -> "SlotText":
+        return self if checkpoint is None else replace(self, memory=checkpoint.memory)
 
-    def as_kv(self, windows: list[int | None]) -> KV:
-        """A copy in tensors, as a cache with these layers holds it if the pool mirrors that."""
-        pool = self.pool
+    def as_kv(self, survey: Survey) -> KV:
+        """In tensors, as the model's own cache holds it if the pool mirrors that."""
+        pool, states = self.pool, {}
         with pool.held():
             index = pool.index(self.claim.slots)
             tensors = [tensor[index].transpose(0, 1) for tensor in pool.tensors]
-        of_tensors = [window for window in windows for _ in ("keys", "values")]
-        return KV(self.length, tensors, self.length, windows=of_tensors)
+        if survey.memory is not None and self.memory is not None:
+            states = survey.memory.recurrences(self.memory)
+        windows = [window for window in survey.windows for _ in ("keys", "values")]
+        return KV(self.length, tensors, self.length, states, windows)
 
     def distance(self, start: int, stored: "SlotText") -> float:
         pool, count = self.pool, min(self.length - start, stored.length)

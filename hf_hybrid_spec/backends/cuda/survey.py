@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.backends.cuda.forward import packed_forward
+from hf_hybrid_spec.backends.cuda.forward import packed_forward, with_kernels
+from hf_hybrid_spec.backends.cuda.memories import MemoryLayout
 from hf_hybrid_spec.backends.cuda.packing import Nodes, PassShape, RowPiece, Tiling, fields_of, pack
+from hf_hybrid_spec.backends.cuda.plan import Cover, KernelPlan
 from hf_hybrid_spec.backends.cuda.pool import LayerStore
 from hf_hybrid_spec.backends.cuda.waits import Unrecordable, forbidding_waits
-from hf_hybrid_spec.backends.windows import CHUNKED, local_layer_type
+from hf_hybrid_spec.backends.windows import CHUNKED, cache_windows, local_layer_type
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.model import CausalLM
 
@@ -32,31 +34,53 @@ class Site(NamedTuple):
 @dataclass(frozen=True)
 class Survey:
     blank_cache: Any  # the model's own, without tokens
-    windows: list[int | None]  # of its layers
+    windows: list[int | None]  # of its layers of attention
     stores: tuple[LayerStore, ...]
     sites: list[Site]
     # Whether the stores hold just what those layers do. DeepSeek's, for one, are compressed.
     mirrors_cache: bool
     takes_extras: bool  # whether the model's own attention applies soft caps and sinks
+    memory: MemoryLayout | None = None  # of its recurrent layers
 
 
-def survey(model: CausalLM, windows: list[int | None], axes: int) -> Survey:
+def survey(model: CausalLM, axes: int, has_kernels: bool) -> Survey:
     """Raises `Unrecordable` with the reason. A first pass may set things up, so two are run."""
-    shape = PassShape(_TOKENS, _TOKENS, axes, Tiling(_TOKENS, 1))
-    tokens = [token % model.vocab_size for token in range(101, 101 + _TOKENS)]
-    piece = RowPiece(Nodes.of_chain(tokens, 0), np.zeros(_TOKENS, np.int32), [1] * axes)
-    fields = fields_of(torch.from_numpy(pack([piece], shape, 1)).to(model.device), shape)
+    memory = _memory_of(model) if has_kernels else None
+    recurrent = () if memory is None else memory.layers
+    if (windows := cache_windows(model, recurrent)) is None:
+        kinds = "attention, numbered by position, or recurrent layers that our kernels can run"
+        raise Unrecordable(f"not all of its layers are plain {kinds}")
+    step = None if memory is None else memory.step(memory.blank(model.device), None)
+    shape = PassShape(_TOKENS, _TOKENS, axes, Tiling(_TOKENS, 1), rows=len(recurrent[:1]))
+    nodes = Nodes([token % model.vocab_size for token in range(101, 101 + _TOKENS)], None, 0)
+    piece = RowPiece(nodes, np.zeros(_TOKENS, np.int32), [1] * axes, step.addresses if step else ())
+    fields = fields_of(torch.from_numpy(pack([piece], shape, 0)).to(model.device), shape)
     is_chunked = local_layer_type(model.config) == CHUNKED
     cache = model.new_cache()
     first, second = _Surveyor(windows, is_chunked), _Surveyor(windows, is_chunked)
-    packed_forward(model, cache, fields, first)
-    if not first.sites or first.unread is not None:
-        raise Unrecordable("it has an attention of its own, outside Transformers' interface")
-    with forbidding_waits(model.device):
-        packed_forward(model, cache, fields, second)
-    mirrors_cache = second.mirrored == list(range(len(windows))) == list(range(len(second.stores)))
-    takes_extras = compat.attention(model.config) != "sdpa"
-    return Survey(cache, windows, tuple(second.stores), second.sites, mirrors_cache, takes_extras)
+    plan = KernelPlan.always(Cover.EXPERTS) if has_kernels else None
+    with with_kernels(model, plan, memory, fields):
+        packed_forward(model, cache, fields, first)
+        if not first.sites or first.unread is not None:
+            raise Unrecordable("it has an attention of its own, outside Transformers' interface")
+        with forbidding_waits(model.device):
+            packed_forward(model, cache, fields, second)
+    attending = [index for index in range(len(windows)) if index not in recurrent]
+    return Survey(
+        cache,
+        [windows[index] for index in attending],
+        tuple(second.stores),
+        second.sites,
+        mirrors_cache=second.mirrored == attending and len(second.stores) == len(attending),
+        takes_extras=compat.attention(model.config) != "sdpa",
+        memory=memory,
+    )
+
+
+def _memory_of(model: CausalLM) -> MemoryLayout | None:
+    from hf_hybrid_spec.backends.cuda.stand_ins.recurrent import layout_of
+
+    return layout_of(model.module)
 
 
 class _Cached(NamedTuple):

@@ -33,7 +33,11 @@ class TorchAttention:
         keys = max(power_of_two(max(len(piece.slots) for piece in pieces)), _LEAST_KEYS)
         widest = power_of_two(max(len(piece.nodes.tokens) for piece in pieces))
         tile_tokens = max(min(widest, _MOST_SCORES // keys, _MOST_TILE_TOKENS), _LEAST_TILE_TOKENS)
-        return Tiling(tile_tokens, power_of_two(count_tiles(pieces, tile_tokens)), keys), 1
+        return Tiling(tile_tokens, power_of_two(count_tiles(pieces, tile_tokens)), keys), 0
+
+    def store(self, keys: Tensor, values: Tensor, into: list[Tensor], slots: Tensor) -> None:
+        for tensor, states in zip(into, (keys, values), strict=True):
+            tensor[slots] = states.to(tensor.dtype)
 
     def for_pass(self, fields: Fields, shape: PassShape) -> Attend:
         tiling = shape.tiling
@@ -62,6 +66,7 @@ class _TileBatch:
 
     def __init__(self, fields: Fields, tiles: Tensor, tiling: Tiling) -> None:
         first, count, origin, past, table_start = tiles.split(1, 1)
+        first, origin = fields.table[first].long(), fields.table[origin].long()
         lanes = torch.arange(tiling.tile_tokens, device=tiles.device)
         index = torch.arange(tiling.keys, device=tiles.device)
         is_real = lanes < count
@@ -73,9 +78,9 @@ class _TileBatch:
         )
         is_node = is_key & (index >= past)
         nodes = (origin + index - past) * is_node
-        numbers = fields.numbers[self._tokens][:, :, None]
-        key_numbers, key_beyond = fields.numbers[nodes][:, None], fields.beyond[nodes][:, None]
-        is_ancestor = (key_numbers <= numbers) & (numbers < key_beyond)
+        steps_up = fields.depths[self._tokens][:, :, None] - fields.depths[nodes][:, None]
+        above = fields.table[fields.places[self._tokens][:, :, None] - steps_up.clamp(min=0)]
+        is_ancestor = above == nodes[:, None]
         self._is_seen = is_key[:, None] & (is_ancestor | ~is_node[:, None])  # [tiles, lanes, keys]
         self._is_spare = ~is_real[:, :, None]  # such a lane sees all, since no key would give NaN
         self._columns = fields.columns[self._tokens][:, :, None]

@@ -13,6 +13,7 @@ from torch.nn.functional import linear as stock
 
 from hf_hybrid_spec.backends.autotune import Autotuner, Matmul
 from hf_hybrid_spec.backends.cpu.kernels import gemm
+from hf_hybrid_spec.target import intercepts
 from hf_hybrid_spec.target.patches import CALL, is_compiled, patched
 
 WIDTHS = (1, 4, 16, 32, 64, 256)  # passes up to each of these share one choice, and so do the rest
@@ -41,7 +42,7 @@ _tuners: dict[tuple[Any, ...], Autotuner] = {}
 
 def _call(layer: nn.Linear, _: None, *args: Any, **kwargs: Any) -> Tensor:
     if not (_thread.active and len(args) == 1 and not kwargs and _takes(layer, args[0])):
-        return layer._call_impl(*args, **kwargs)
+        return intercepts.call(layer, None, *args, **kwargs)
     # The alias holds the storage, even if another thread replaces the weight's `.data`.
     weight = layer.weight.detach()
     x = args[0]

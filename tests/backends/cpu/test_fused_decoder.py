@@ -18,6 +18,7 @@ from hf_hybrid_spec.backends.eager import linear
 from hf_hybrid_spec.target.caches import export_row, load_row, recurrence_of
 from hf_hybrid_spec.target.kv import KV
 from tests import tiny
+from tests.backends import bits
 from tests.backends.cpu.families import FAMILIES, VOCAB, build
 from tests.backends.cpu.kernels.machine import each_width, misaligned, threads  # noqa: F401
 
@@ -112,25 +113,13 @@ def test_a_long_prompt_runs_in_chunks(window):
     ("family", "length"),  # at 505 the tree crosses into a second span
     [("qwen2", 20), ("qwen2", 505), ("qwen2", 1100), ("qwen3_next", 300), ("gpt_oss", 300)],
 )
-def test_a_token_gets_the_same_bits_in_any_pass(family, length, monkeypatch):
-    decoder = fuse(build(family, torch.bfloat16))
-    prompt, (tokens, parents) = text(length), random_tree(40, 1)
-    cache, path = prefilled(decoder, prompt), path_to(39, parents)
-    branch = [tokens[node] for node in path]
-    stepwise = []
-    for token in branch:
-        stepwise.append(decoder.forward([chain(cache, [token])])[0])
-        cache.keep([0])
-    expected = torch.cat(stepwise)
-
-    whole, _ = decoder.forward([chain(decoder.new_cache(), prompt + branch, skip=length)])
-    assert torch.equal(whole, expected)
+def test_a_token_gets_the_same_bits_on_any_threads_and_in_any_chunks(family, length, monkeypatch):
+    model, results = build(family, torch.bfloat16), []
     for count, chunk in ((1, 288), (2, 288), (3, 7)):
         monkeypatch.setattr(feed, "MAX_CHUNK_TOKENS", chunk)
-        with threads(count):
-            cache = prefilled(decoder, prompt)
-            logits, _ = decoder.forward([Feed(cache, tokens, parents, length, 0)])
-        assert torch.equal(logits[path], expected)
+        with threads(count), bits.backend_of(model, "fused") as backend:
+            results.append(bits.assert_same_in_any_pass(backend, length, nodes=40))
+    assert all(map(results[0].equal, results))
 
 
 def test_keep_makes_a_branch_the_cached_text():

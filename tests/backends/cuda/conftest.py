@@ -1,7 +1,6 @@
 import pytest
 
 from hf_hybrid_spec.backends.cuda import backend
-from hf_hybrid_spec.backends.cuda.torch_attention import TorchAttention
 from hf_hybrid_spec.machine.interpreting import SWITCH
 from tests.backends.cuda.harness import DEVICE
 
@@ -15,4 +14,4 @@ def as_on_a_gpu(request, monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setenv(SWITCH, "1")
         if not has_mark:
-            monkeypatch.setattr(backend, "_attentions", lambda *_: [TorchAttention()])
+            monkeypatch.setattr(backend, "_has_kernels", lambda _: False)

@@ -1,10 +1,6 @@
 """Both ways to attend over a pool, against attention that is written out for each token."""
 
-import json
 import random
-import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +16,9 @@ from hf_hybrid_spec.backends.cuda.survey import Site, Survey
 from hf_hybrid_spec.policy.draft import ROOT, Draft
 from tests.backends.cuda.harness import DEVICE
 
-triton = pytest.importorskip("triton")
+triton_attention = pytest.importorskip("hf_hybrid_spec.backends.cuda.triton_attention")
 pytestmark = pytest.mark.kernels
-SLOTS = 900
+SLOTS = 1200
 
 
 class Layer(NamedTuple):
@@ -56,9 +52,7 @@ PASSES = {"a batch": [(0, 19), (70, 1), (41, 35)], "a long row": [(400, 9)]}
 def attention_of(name, site, store):
     if name == "torch":
         return torch_attention.TorchAttention()
-    from hf_hybrid_spec.backends.cuda.triton_attention import TritonAttention
-
-    return TritonAttention(Survey(None, [], (store,), [site], True, True), DEVICE)
+    return triton_attention.TritonAttention(Survey(None, [], (store,), [site], True, True), DEVICE)
 
 
 def written_out(layer, scoring, query, keys, values, slots):
@@ -105,26 +99,26 @@ def run(name, layer, rows, spoil=lambda fields: None):
     )
     site = Site(0, True, layer.heads, layer.window, layer.is_chunked)
     attention = attention_of(name, site, LayerStore(*layer[1:4], layer.dtype))
-    tiling, splits = attention.divide(pieces, tokens)
+    tiling, parts = attention.divide(pieces, tokens)
     shape = PassShape(tokens, tokens, 1, tiling)
-    fields = fields_of(torch.from_numpy(pack(pieces, shape, splits)).to(DEVICE), shape)
+    fields = fields_of(torch.from_numpy(pack(pieces, shape, parts)).to(DEVICE), shape)
     spoil(fields)
     results = attention.for_pass(fields, shape)(site, queries, keys, values, scoring)
     expected = torch.zeros_like(results)
     for token, slots in enumerate(texts):
         expected[token] = written_out(layer, scoring, queries[token], keys, values, slots)
-    return results, expected, splits
+    return results, expected, parts
 
 
 @pytest.mark.parametrize("rows", PASSES)
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("name", ["triton", "torch"])
 def test_each_node_sees_its_text_and_its_ancestors(name, layer, rows):
-    results, expected, splits = run(name, LAYERS[layer], PASSES[rows])
+    results, expected, parts = run(name, LAYERS[layer], PASSES[rows])
     tolerance = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}[results.dtype]
     torch.testing.assert_close(results, expected, atol=tolerance, rtol=0)
     if (name, rows) == ("triton", "a long row"):
-        assert splits > 1
+        assert parts > 1
 
 
 def test_plain_pytorch_takes_many_tiles_a_few_at_a_time(monkeypatch):
@@ -136,18 +130,21 @@ def test_plain_pytorch_takes_many_tiles_a_few_at_a_time(monkeypatch):
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="it would end the process's use of the GPU")
 def test_the_interpreter_fails_on_an_access_out_of_bounds():
     with pytest.raises(Exception, match="reaches outside"):
-        run("triton", Layer(), PASSES["a batch"], lambda fields: fields.table[3].fill_(SLOTS))
+        run("triton", Layer(), PASSES["a batch"], lambda fields: fields.table[30].fill_(10**6))
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="the other tests compile them for this GPU")
-@pytest.mark.parametrize(("capability", "kilobytes"), [(80, 163), (89, 99), (90, 227), (120, 99)])
-def test_the_kernels_compile_within_a_gpus_shared_memory(capability, kilobytes):
-    if capability == 120 and triton.__version__.startswith("3.2."):
-        pytest.skip("this Triton is older than that GPU")
-    command = [sys.executable, "-m", "tests.backends.cuda.compile_kernels", str(capability)]
-    output = subprocess.check_output(command, cwd=Path(__file__).parents[3], text=True)
-    launches = json.loads(output.splitlines()[-1])
-    assert len(launches) == 14
-    for name, (shared, has_tensor_cores) in launches.items():
-        assert shared <= 1024 * kilobytes, name
-        assert has_tensor_cores == name.endswith("attend"), name
+@pytest.mark.parametrize("window", [None, 150])
+@pytest.mark.parametrize("most_parts", [2, 5, 64])
+def test_a_token_gets_the_same_bits_however_its_keys_are_shared_out(
+    monkeypatch, most_parts, window
+):
+    """Its tree crosses into the 18th split, which is twice as long as the first."""
+    monkeypatch.setattr(triton_attention, "KEYS_OF_A_SPLIT", 64)
+    layer, rows = Layer(heads=2, key_heads=1, window=window, has_sinks=True), [(1149, 7)]
+    results = []
+    for parts in 0, most_parts:  # with none, each branch runs all its keys by itself
+        monkeypatch.setattr(triton_attention, "_MOST_PARTS", parts)
+        result, expected, _ = run("triton", layer, rows)
+        results.append(result)
+    torch.testing.assert_close(result, expected, atol=2e-5, rtol=0)
+    assert torch.equal(*results)

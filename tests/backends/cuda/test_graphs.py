@@ -325,7 +325,7 @@ def test_a_model_that_cannot_be_captured_keeps_another_runner(monkeypatch):
 def test_plain_pytorch_stands_in_for_a_kernel_that(monkeypatch, fault):
     from hf_hybrid_spec.backends.cuda.triton_attention import TritonAttention
 
-    def attend(self, fields, site, queries, *_):
+    def attend(self, fields, most_parts, site, queries, *_):
         return queries if fault == "is wrong" else 1 / 0
 
     monkeypatch.setattr(TritonAttention, "_attend", attend)
@@ -344,15 +344,15 @@ def test_the_check_goes_past_the_window(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("lfm2", {}, "not all of its layers are plain attention"),
+        ("lfm2", {}, "recurrent layers that our kernels can run"),
         ("gpt_neo", {}, "not CUDA graphs"),
-        ("mixtral", {"experts_implementation": "eager"}, "reads a value back|experts only"),
+        ("mixtral", {"experts_implementation": "eager"}, "cannot record these experts"),
     ],
 )
 def test_advice_says_why_a_model_gets_no_graphs(name, changes, cause):
     stats = stats_of(build(name, **changes))
     assert stats.runner != "graphs"
-    assert any(words in stats.advice[0] for words in cause.split("|"))
+    assert cause in stats.advice[0]
 
 
 def test_an_offloaded_model_keeps_the_tree_runner(tmp_path):

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from hf_hybrid_spec.backends.cpu.builder import Builder, Cached
 from hf_hybrid_spec.backends.cpu.kernels import structs
 from hf_hybrid_spec.backends.cpu.mixture import Mixture
-from hf_hybrid_spec.backends.cpu.modules import Unsupported, child
 from hf_hybrid_spec.backends.cpu.program import LOGITS, Buffer
 from hf_hybrid_spec.backends.cpu.rotary import Rotary
+from hf_hybrid_spec.backends.modules import Unsupported, child
 from hf_hybrid_spec.target import compat, taps
 
 FULL, SLIDING = "full_attention", "sliding_attention"

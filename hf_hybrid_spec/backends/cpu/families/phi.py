@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from hf_hybrid_spec.backends.cpu.families.llama import Llama
-from hf_hybrid_spec.backends.cpu.modules import child
 from hf_hybrid_spec.backends.cpu.program import Buffer
+from hf_hybrid_spec.backends.modules import child
 
 
 class Phi3(Llama):

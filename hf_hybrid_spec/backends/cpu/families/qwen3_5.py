@@ -5,8 +5,8 @@ from typing import Any
 from hf_hybrid_spec.backends.cpu.families.llama import FULL
 from hf_hybrid_spec.backends.cpu.families.qwen import Qwen3Moe
 from hf_hybrid_spec.backends.cpu.kernels.structs import SIGMOID, SILU
-from hf_hybrid_spec.backends.cpu.modules import Unsupported
 from hf_hybrid_spec.backends.cpu.program import Buffer
+from hf_hybrid_spec.backends.modules import Unsupported
 
 LINEAR = "linear_attention"
 

@@ -9,9 +9,11 @@ from torch.nn.modules import module as torch_module
 from hf_hybrid_spec.target.patches import is_compiled
 from hf_hybrid_spec.target.provenance import is_foreign
 
+FOUR_BIT_LAYERS = {f"bitsandbytes.nn.modules.Linear{name}" for name in ("4bit", "NF4", "FP4")}
+
 
 class Unsupported(Exception):
-    """Why the fused decoder steps aside."""
+    """Why our code cannot stand in for a module."""
 
 
 def check_modes() -> None:

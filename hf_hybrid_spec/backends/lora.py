@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hf_hybrid_spec.backends.cpu.modules import Unsupported, check, check_unobserved, class_of
+from hf_hybrid_spec.backends.modules import Unsupported, check, check_unobserved, class_of
 
 _LAYERS = {f"peft.tuners.lora.{n}" for n in ("layer.Linear", "bnb.Linear4bit", "bnb.Linear8bitLt")}
 
@@ -17,9 +17,13 @@ class LowRankUpdate(NamedTuple):
     scale: float
 
 
+def is_layer(module: nn.Module) -> bool:
+    return class_of(module) in _LAYERS
+
+
 def split(layer: Any) -> tuple[Any, list[LowRankUpdate]]:
     """The base of a LoRA layer, and its updates in order. Any other layer is its own base."""
-    if class_of(layer) not in _LAYERS:
+    if not is_layer(layer):
         return layer, []
     check_unobserved(layer)
     if layer.disable_adapters and layer.merged:
