@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ import psutil
 import torch
 import transformers
 
-from benchmarks.gpu_check import worker
+from benchmarks.gpu_check import kinds, worker
 from benchmarks.gpu_check.scripted import ROWS
 from benchmarks.gpu_check.worker import COMPILED, EAGER, LOOKUP, OURS, Result
 from hf_hybrid_spec.machine.interpreting import SWITCH
@@ -32,6 +33,8 @@ HERE = Path(__file__).parent
 SECONDS = 460  # after which it stops, so that it ends within 8 minutes
 TESTS = (
     "tests/backends/cuda/test_attention.py",
+    "tests/backends/cuda/test_kernels.py",
+    "tests/backends/cuda/test_recurrent.py",
     "tests/backends/cuda/test_graphs.py",
     "tests/backends/cuda/test_pool.py",
     "tests/device/test_gpu.py",
@@ -83,10 +86,32 @@ def report_ours(rows: int, result: Result) -> None:
     print(*result.advice, sep="\n", flush=True)
 
 
+def report_kinds(findings: dict[str, kinds.Finding]) -> None:
+    ways = next(iter(findings.values())).equal
+    table(
+        ["equal answers", *ways],
+        {
+            name: [f"{count} of {finding.answers}" for count in finding.equal.values()]
+            for name, finding in findings.items()
+        },
+    )
+    table(
+        ["ms", *next(iter(findings.values())).seconds],
+        {
+            name: [f"{1e3 * seconds:.2f}" for seconds in finding.seconds.values()]
+            for name, finding in findings.items()
+        },
+    )
+    for name, finding in findings.items():
+        for sentence in finding.advice:
+            print(f"{name}: {sentence}", flush=True)
+
+
 def start_tests(tiny: bool) -> subprocess.Popen[bytes]:
     """Without a GPU, those of the graph runner are part of `make test` already."""
     tests = [test for test in TESTS if not (tiny and "/cuda/" in test)]
     command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", *tests]
+    command += "-m", "not slow"
     environment = {name: value for name, value in os.environ.items() if name != SWITCH}
     environment["GPU_CHECK_DEVICE"] = "cpu" if tiny else "cuda"
     return subprocess.Popen(command, cwd=HERE.parents[1], env=environment)
@@ -119,12 +144,22 @@ def run(settings: worker.Settings, deadline: float) -> int:
 
     results: dict[int, dict[str, Result]] = defaultdict(dict)
     most_rows, process = len(settings.traces), new_process()
-    print(f"Our set-up took {ask(worker.compile_kernels):.1f} s on one layer, with any compiling.")
+    seconds = ask(worker.compile_kernels)
+    print(
+        f"Our set-up took {seconds:.1f} s with any compiling and timing, which Triton then keeps."
+    )
     process.shutdown()
     process = new_process()
     ask(worker.warm_up, EAGER, 1)
     compare(1, OURS, EAGER)
     compare(most_rows, OURS, EAGER)
+    findings = {}
+    try:
+        for name in kinds.available():
+            findings[name] = ask(worker.examine, name)
+    finally:
+        if findings:
+            report_kinds(findings)
     tests = start_tests(settings.tiny)
     compile_plain(1)
     tests.wait(left())
@@ -132,6 +167,12 @@ def run(settings: worker.Settings, deadline: float) -> int:
     compile_plain(most_rows)
     compare(most_rows, COMPILED)
     compare(1, LOOKUP)
+    if kinds.NF4 in findings:
+        print("\nThe same model in NF4:")
+        settings, results = replace(settings, is_nf4=True), defaultdict(dict)
+        ask(worker.warm_up, EAGER, 1)
+        ask(worker.warm_up, OURS, 1)
+        compare(1, OURS, EAGER)
     process.shutdown()
     return tests.returncode
 

@@ -110,7 +110,8 @@ class Scripted(LlamaForCausalLM):
         places = torch.arange(texts.shape[2], device=ids.device)
         is_same = (texts == ids[:, :, None]) & (places <= reach[:, :, None])
         found = rows, ((places + 1) * is_same).amax(2)
-        output.logits = output.logits.scatter(2, self.top_ids[found], self.top_logits[found])
+        top_logits = self.top_logits[found].to(output.logits.dtype)
+        output.logits = output.logits.scatter(2, self.top_ids[found], top_logits)
         return output
 
 

@@ -1,6 +1,7 @@
 """What the measuring process does, on a model of its own."""
 
 import functools
+import gc
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from transformers import CompileConfig, StaticCache
 
+from benchmarks.gpu_check import kinds
 from benchmarks.gpu_check.scripted import EIGHT_B, ROWS, TINY, Scripted
 from hf_hybrid_spec import attach, detach
 from hf_hybrid_spec.backends.needs import Needs
@@ -31,6 +33,7 @@ _WIDTHS, _MOST_TOKENS = (1, 4, 16, 32, 64), 512
 class Settings:
     tiny: bool
     files: tuple[Path, ...]
+    is_nf4: bool = False
 
     @functools.cached_property
     def traces(self) -> list[Trace]:
@@ -62,8 +65,8 @@ class Result:
 
 
 def compile_kernels(settings: Settings) -> float:
-    """Fill Triton's cache on disk, by a model of one layer. Returns the seconds of set-up."""
-    return _Bench(settings, layers=1).measure(OURS, 1, prompts=1).first_setup
+    """Fill Triton's cache on disk, with kernels and their times. Returns the set-up's seconds."""
+    return _bench(settings).measure(OURS, 1, prompts=1).first_setup
 
 
 def warm_up(settings: Settings, method: str, rows: int) -> float:
@@ -73,19 +76,36 @@ def warm_up(settings: Settings, method: str, rows: int) -> float:
 
 def measure(settings: Settings, method: str, rows: int) -> Result:
     bench, count = _bench(settings), len(settings.traces)
-    result = bench.measure(method, rows, min(_PROMPTS_ALONE, count) if rows == 1 else count)
+    alone = min(_PROMPTS_ALONE, count) // (4 if settings.is_nf4 else 1)
+    result = bench.measure(method, rows, alone if rows == 1 else count)
     if method == OURS:
         result.curve = bench.curve(rows)
     return result
 
 
-@functools.cache
+def examine(settings: Settings, kind: str) -> kinds.Finding:
+    _free_memory()
+    return kinds.examine(kind, settings.tiny)
+
+
+_benches: dict[Settings, "_Bench"] = {}  # at most one, which is all that a GPU may have room for
+
+
 def _bench(settings: Settings) -> "_Bench":
-    return _Bench(settings)
+    if settings not in _benches:
+        _free_memory()
+        _benches[settings] = _Bench(settings)
+    return _benches[settings]
+
+
+def _free_memory() -> None:
+    _benches.clear()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 class _Bench:
-    def __init__(self, settings: Settings, layers: int | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._traces, self._tokens, self._tiny = settings.traces, settings.tokens, settings.tiny
         if settings.tiny:
             torch.set_num_threads(1)
@@ -93,9 +113,10 @@ class _Bench:
             self._config = CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
             self._config._compile_all_devices = True
         else:
-            sizes = EIGHT_B | {"num_hidden_layers": layers or EIGHT_B["num_hidden_layers"]}
-            self._model = Scripted.build(sizes, self._traces, "cuda", torch.bfloat16)
+            self._model = Scripted.build(EIGHT_B, self._traces, "cuda", torch.bfloat16)
             self._config = CompileConfig(fullgraph=True)
+        if settings.is_nf4:
+            kinds.quantize(self._model)
         # Compiled plain decoding at its best: one cache, whose addresses its CUDA graphs know.
         length = max(len(trace.prompt_ids) for trace in self._traces) + self._tokens
         slots = -(-length // 64) * 64
@@ -136,7 +157,9 @@ class _Bench:
         """From a pass's tokens on the host to its top tokens there, straight after the prompts."""
         curve = {}
         with ExitStack() as stack:
-            runner = choose_backend(self._model, Needs(batch=rows > 1), stack).new_runner()
+            runner = choose_backend(
+                self._model, Needs(fast=True, batch=rows > 1), stack
+            ).new_runner()
             runner.prefill({id: trace.prompt_ids for id, trace in enumerate(self._traces[:rows])})
             for width in (width for width in _WIDTHS if rows * width <= _MOST_TOKENS):
                 feeds, times = dict.fromkeys(range(rows), Draft.chain([100] * width)), []

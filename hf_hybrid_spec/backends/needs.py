@@ -12,7 +12,7 @@ from hf_hybrid_spec.target.prompts import Prompts
 class Needs:
     """How a model is to be used."""
 
-    fast: bool = False  # whether our CPU code may run
+    fast: bool = False  # whether our kernels may stand in for the model's layers
     measured: bool = True  # whether choices may depend on a clock
     is_target: bool = True  # False for a drafter, whose logits cannot affect the output
     batch: bool = False  # whether there may be several rows; `prompts` say that for themselves

@@ -68,7 +68,7 @@ class HybridCandidateGenerator(CandidateGenerator):
         cost: Tokens in a pass to relative time, such as `{1: 1.0, 8: 1.7, 64: 9.0}`. By default it
             is measured. With a fixed one, the draft model counts as free and runs repeat exactly.
         max_draft_tokens: The most drafted tokens in one pass, for one row.
-        fast_linear: Whether to use our own kernels on a CPU.
+        fast_linear: Whether our own kernels may stand in for the model's layers.
         prefix_cache: The most bytes of keys and values to keep for later prompts that begin the
             same; a share of the free memory, such as 0.5; or `False`. By default it is 0.1, and
             `False` if `history=False`.

@@ -34,7 +34,7 @@ ON_DEVICE = torch.device(DEVICE, 0 if IS_CUDA else None), lambda model: model.to
 @pytest.mark.parametrize("name", cases.CASES)
 def test_it_gives_the_tokens_of_the_cpu(name, runner):
     stats = cases.check(cases.CASES[name], *ON_DEVICE)
-    assert stats.runner == ("chains" if name == "chains" else runner)
+    assert stats.runner == ("chains" if (name, runner) == ("chains", "trees") else runner)
 
 
 def test_one_seeded_row_gives_plain_samplings_tokens(runner):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -75,7 +75,7 @@ def has_clock(device: torch.device) -> bool:
 
 
 def _remembered(use: ModelUse, question: Hashable, find: Callable[[], _Found]) -> _Found:
-    model, answers = use.model, use.knowledge.once(KernelChoice, dict)
+    model, answers = use.model, use.knowledge.once(KernelChoice, dict[Hashable, Any])
     key = question, use.structure.key, model.device, model.dtype
     if key not in answers:
         if len(answers) >= _MAX_REVIEWS:

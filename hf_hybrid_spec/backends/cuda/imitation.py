@@ -70,7 +70,7 @@ class _Trace(WaitWatch):
             _thread.trace = None
 
     def run(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if any(kind is not Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a quantized weight turns this into operations on plain tensors
         if torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)

@@ -68,8 +68,9 @@ class MemoryLayout(NamedTuple):
 
     def step(self, memory: Tensor, nodes: int | None) -> Step:
         """With None, the row is sure to keep its nodes."""
-        shape = nodes, len(self.layers), self.sizes.noted
-        notes = None if nodes is None else memory.new_empty(shape)  # type: ignore[arg-type]
+        notes = None
+        if nodes is not None:
+            notes = memory.new_empty((nodes, len(self.layers), self.sizes.noted))
         return Step(memory, torch.empty_like(memory), notes)
 
     def bytes_needed(self, rows: int, nodes: int) -> int:

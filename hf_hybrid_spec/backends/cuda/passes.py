@@ -26,6 +26,7 @@ _MATMUL_SWITCHES = (
     "allow_bf16_reduced_precision_reduction",
     "allow_fp16_accumulation",
 )
+_FEW_LOGITS = 16  # as a prompt needs; its graph would otherwise hold a row for each of its tokens
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Passes:
         wanted = sum(len(piece.nodes.tokens[piece.nodes.skip :]) for piece in pieces)
         tiling, parts = self.attention.divide(pieces, tokens)
         logits = tokens if has_bucket else max(wanted, 1)
+        if has_bucket and wanted <= _FEW_LOGITS < tokens // 4:
+            logits = _FEW_LOGITS
         rows = 0 if self.survey.memory is None else tokens if has_bucket else len(pieces)
         shape = PassShape(tokens, logits, len(pieces[0].positions), tiling, rows)
         upload = Upload(pack(pieces, shape, parts).view(np.int64), model.device)

@@ -49,7 +49,16 @@ class _MethodWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _HOST_METHODS:
             raise Unrecordable(f"its pass reads a value back from the device, in `{func.__name__}`")
+        if func is Tensor.__setitem__ and _fills_by_mask(*args):
+            args[0].masked_fill_(*args[1:])
+            return None
         return func(*args, **kwargs or {})
+
+
+def _fills_by_mask(tensor: Tensor, index: Any, value: Any) -> bool:
+    """PyTorch runs such an assignment as `masked_fill_`, but only below what a watch can see."""
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+    return is_mask and index.shape == tensor.shape and type(value) in (bool, int, float)
 
 
 @contextmanager

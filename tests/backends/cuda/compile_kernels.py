@@ -16,7 +16,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from hf_hybrid_spec.backends.cuda.attention import Scoring
-from hf_hybrid_spec.backends.cuda.kernels import heads, launching, recurrent, sums, tiles
+from hf_hybrid_spec.backends.cuda.kernels import (
+    heads,
+    launching,
+    projections,
+    recurrent,
+    sums,
+    tiles,
+)
 from hf_hybrid_spec.backends.cuda.kernels.experts import Routing
 from hf_hybrid_spec.backends.cuda.kernels.projections import FourBits, Projection, Projector
 from hf_hybrid_spec.backends.cuda.memories import MemoryLayout, RecurrentSizes
@@ -80,6 +87,7 @@ def multiply(band):
     routing.multiply(inputs, blank(8, 1536, 4096), None, "silu")
     if band in (0, BANDS[-1]):  # the other forms differ little by the band
         projector.each(inputs, [dense(4096, True), dense(1024, True), dense(1024, True)])
+        projector.each(inputs, [Projection(blank(4096, 1).T, BF16, BF16)])
         routing.multiply(inputs, blank(8, 4096, 2880).mT, blank(8, 2880))
         projector.gated(inputs, four_bits(14336, F32), four_bits(14336, F32), "gelu")
         update = LowRankUpdate(blank(16, 4096, dtype=F32), blank(4096, 16, dtype=F32), 2.0)
@@ -117,7 +125,7 @@ def pretend(capability):
     )
     triton.runtime.driver.set_active(driver)
     processors, kilobytes = GPUS[capability]
-    tiles._INTERPRETED = tiles.Processors(processors, 1024 * kilobytes)
+    projections.processors_of = lambda _: tiles.Processors(processors, 1024 * kilobytes)
     launching.is_compiled_for = lambda _: True
     compiled, run = {}, JITFunction.run
 

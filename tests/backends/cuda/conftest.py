@@ -1,6 +1,6 @@
 import pytest
 
-from hf_hybrid_spec.backends.cuda import backend
+from hf_hybrid_spec.backends.cuda import backend, choosing
 from hf_hybrid_spec.machine.interpreting import SWITCH
 from tests.backends.cuda.harness import DEVICE
 
@@ -11,6 +11,7 @@ def as_on_a_gpu(request, monkeypatch):
     has_mark = request.node.get_closest_marker("kernels") is not None
     if has_mark:
         pytest.importorskip("triton")
+    monkeypatch.setattr(choosing, "has_clock", lambda _: False)  # a tiny model's times are noise
     if DEVICE.type == "cpu":
         monkeypatch.setenv(SWITCH, "1")
         if not has_mark:

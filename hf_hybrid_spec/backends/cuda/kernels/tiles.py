@@ -45,6 +45,7 @@ _LEAST_STAGES = 3
 _BUSY_SHARE = 0.9  # of the processors, that a tile's shape should give work to
 _RESERVED_BYTES = 2**11  # of the shared memory, for CUDA and for barriers
 _INTERPRETED = Processors(1, 2**20)
+_WIDE, _MANY = 2**12, 2**20  # columns
 
 
 @functools.cache
@@ -70,6 +71,8 @@ def tile_for(
         stages = min((processors.shared_bytes - _RESERVED_BYTES) // stage_bytes, tile.stages)
         if stages >= _LEAST_STAGES:
             fitting.append(tile._replace(stages=stages))
+    if processors is _INTERPRETED and _WIDE < columns < _MANY:  # its time goes by the programs
+        return fitting[0]._replace(columns=_WIDE)
     for tile in fitting:
         programs = triton.cdiv(TYPICAL_ROWS[band], tile.rows) * triton.cdiv(columns, tile.columns)
         if programs >= _BUSY_SHARE * processors.number:
@@ -89,4 +92,4 @@ def experts_tile(
 ) -> Tile:
     """An expert gets this `share` of the tokens on average. Most get less than twice as much."""
     expert_band = min(band_of(2 * share * TYPICAL_ROWS[band]), band)
-    return tile_for(processors, expert_band, 2**20, dtype, matrices)
+    return tile_for(processors, expert_band, _MANY, dtype, matrices)

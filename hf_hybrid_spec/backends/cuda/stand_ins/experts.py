@@ -27,7 +27,7 @@ def are_known(module: Any) -> bool:
     layers = [_layer(module, name) for name in _names(module)]
     return (
         not (function and is_foreign(function))
-        and all(weights is not None and weights.ndim == 3 for weights, _ in layers)
+        and all(getattr(weights, "ndim", 0) == 3 for weights, _ in layers)
         and is_plain(*layers[0], *layers[1])
     )
 
@@ -78,6 +78,7 @@ def _names(experts: Any) -> tuple[str, str]:
 
 def _layer(experts: Any, name: str) -> tuple[Any, Any]:
     """Its weights [experts, columns, depth], and its bias."""
-    weights = getattr(experts, name, None)
+    weights: Any = getattr(experts, name, None)
     bias = getattr(experts, f"{name}_bias").contiguous() if experts.has_bias else None
-    return weights.mT if experts.is_transposed and is_plain(weights) else weights, bias
+    is_transposed = experts.is_transposed and isinstance(weights, Tensor)
+    return weights.mT if is_transposed else weights, bias

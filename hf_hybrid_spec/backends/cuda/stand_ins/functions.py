@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from hf_hybrid_spec.backends.cuda.kernels import sums
 from hf_hybrid_spec.backends.cuda.kernels.projections import DTYPES, Projector
 from hf_hybrid_spec.backends.cuda.stand_ins.knowing import is_plain
-from hf_hybrid_spec.backends.cuda.stand_ins.linear import dense_projection
+from hf_hybrid_spec.backends.cuda.stand_ins.linear import as_rows, dense_projection
 
 _MOST_SORTED = 4096  # that PyTorch sorts in one launch
 # A CPU rounds these otherwise at a tensor's end, where it uses no vectors. A GPU does not.
@@ -48,8 +48,8 @@ class OrderedSums(TorchFunctionMode):
     def _linear(self, inputs: Tensor, weight: Any, bias: Any = None) -> Tensor | None:
         if (projection := dense_projection(inputs, weight, bias)) is None:
             return None
-        rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-        return self._projector.each(rows, [projection])[0].view(*inputs.shape[:-1], -1)
+        (result,) = self._projector.each(as_rows(inputs), [projection])
+        return result.view(*inputs.shape[:-1], -1)
 
     def _addmm(self, bias: Tensor, inputs: Any, weight: Any, **options: Any) -> Tensor | None:
         return None if options else self._linear(inputs, weight.T, bias)
@@ -80,7 +80,8 @@ def _topk(scores: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: b
     if not scores.ndim or scores.shape[dim] > _MOST_SORTED:
         return None
     ranked = scores.sort(stable=True, dim=dim, descending=largest)
-    return torch.return_types.topk([part.narrow(dim, 0, k).contiguous() for part in ranked])
+    values, indices = (part.narrow(dim, 0, k).contiguous() for part in ranked)
+    return torch.return_types.topk((values, indices))
 
 
 def _in_float64(function: Callable[..., Tensor], inputs: Tensor, **options: Any) -> Tensor | None:

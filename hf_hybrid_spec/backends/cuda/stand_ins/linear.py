@@ -74,9 +74,10 @@ class LinearLayers:
         if len(args) != 1 or kwargs:
             return call(*args, **kwargs)
         (inputs,) = args
-        given, version, result = self._ahead.pop(layers[0], (None, 0, None))
-        if given is inputs and version == inputs._version:
-            return result
+        if layers[0] in self._ahead:
+            given, version, result = self._ahead.pop(layers[0])
+            if given is inputs and version == given._version:
+                return result
         results = self._results(layers, inputs) or self._results(layers[:1], inputs)
         if results is None:
             return call(inputs)
@@ -96,18 +97,19 @@ class LinearLayers:
             projections = self._projections([gate, up], inputs)
             hidden = None
             if projections is not None and can_gate(*projections):
-                hidden = self._projector.gated(_rows(inputs), *projections, activation)
+                gating, scaled = projections
+                hidden = self._projector.gated(as_rows(inputs), gating, scaled, activation)
         return call(inputs) if hidden is None else down(hidden.view(*inputs.shape[:-1], -1))
 
     def _results(self, layers: list[Any], inputs: Tensor) -> list[Tensor] | None:
         with torch._C.DisableTorchFunction():  # which spares our own calls the stand-ins' mode
             if (projections := self._projections(layers, inputs)) is None:
                 return None
-            results = self._projector.each(_rows(inputs), projections)
+            results = self._projector.each(as_rows(inputs), projections)
             return [result.view(*inputs.shape[:-1], -1) for result in results]
 
-    def _projections(self, layers: list[Any], inputs: Tensor) -> Any:
-        """A `Projection` for each layer, or None if one is not known."""
+    def _projections(self, layers: list[Any], inputs: Tensor) -> list[Projection] | None:
+        """None if one of the layers is not known."""
         projections = []
         for layer in layers:
             try:
@@ -126,7 +128,7 @@ class LinearLayers:
         if type(layer) is nn.Linear:
             return dense_projection(inputs, layer.weight, layer.bias)
         if self._reads_four_bits and class_of(layer) in FOUR_BIT_LAYERS:
-            return _four_bit_projection(inputs, layer)
+            return four_bit_projection(inputs, layer)
         return None
 
 
@@ -140,7 +142,7 @@ def dense_projection(inputs: Any, weight: Any, bias: Any = None) -> Projection |
     return Projection(weight, operands, operands, bias)
 
 
-def _four_bit_projection(inputs: Tensor, layer: Any) -> Projection | None:
+def four_bit_projection(inputs: Tensor, layer: Any) -> Projection | None:
     # A weight that was moved or wrapped may have lost its state, and the layer keeps another.
     state = getattr(layer.weight, "quant_state", None) or layer.quant_state
     columns, depth = layer.out_features, layer.in_features
@@ -167,5 +169,6 @@ def _four_bit_projection(inputs: Tensor, layer: Any) -> Projection | None:
     return Projection(weight, operands, inputs.dtype, layer.bias)
 
 
-def _rows(inputs: Tensor) -> Tensor:
+def as_rows(inputs: Tensor) -> Tensor:
+    """As a `Projector` takes them."""
     return inputs.reshape(-1, inputs.shape[-1]).contiguous()

@@ -36,19 +36,15 @@ class NormForm(NamedTuple):
         return float(settings.get("variance_epsilon", settings.get("eps", 0.0)))
 
 
-def interceptors(module: nn.Module) -> Iterator[tuple[nn.Module, Interceptor]]:
-    if _used_names(type(module)):
-        yield module, partial(_norm, module)
+def interceptors(module: Any) -> Iterator[tuple[nn.Module, Interceptor]]:
+    if "RMSNorm" in type(module).__name__:
+        names = _used_names(module)
+        if "mean" in names and names <= _NAMES:
+            yield module, partial(_norm, module)
 
 
-@functools.cache
-def _used_names(kind: type) -> frozenset[str]:
-    """Empty if the class is no norm that we know."""
-    if "RMSNorm" not in kind.__name__:
-        return frozenset()
-    methods = (getattr(kind, name, None) for name in ("forward", "_norm"))
-    names = frozenset().union(*map(names_in, methods))
-    return names if "mean" in names and names <= _NAMES else frozenset()
+def _used_names(norm: Any) -> frozenset[str]:
+    return names_in(type(norm).forward) | names_in(getattr(type(norm), "_norm", None))
 
 
 def _norm(norm: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +54,7 @@ def _norm(norm: Any, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 
 
 def _normalized(norm: Any, inputs: Any, gates: Any = None) -> Any:
-    names, state = _used_names(type(norm)), vars(norm)
+    names, state = _used_names(norm), vars(norm)
     has_gains = "weight" in names and state.get("with_scale", True)
     gains = getattr(norm, "weight", None) if has_gains else None
     if not (can_skip(norm) and is_plain(inputs, gains, gates)):
@@ -85,7 +81,7 @@ def _behaviour(form: NormForm) -> tuple[float, torch.dtype] | None:
     gains, gates = drawn(_TRIED_SIZE), drawn(inputs.shape)
 
     def run(gains_dtype: torch.dtype | None, dtype: torch.dtype) -> Any:
-        norm = nn.Module.__new__(form.kind)
+        norm: Any = nn.Module.__new__(form.kind)
         nn.Module.__init__(norm)
         vars(norm).update(form.settings)
         if form.gains is not None:

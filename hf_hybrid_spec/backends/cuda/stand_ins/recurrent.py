@@ -24,13 +24,14 @@ Together = Callable[[list[Any], Tensor], list[Tensor]]  # runs some linear layer
 
 def layout_of(model: nn.Module) -> MemoryLayout | None:
     """None if it has no such layers. Raises `Unrecordable` if we cannot stand in for them."""
-    layers = {module.layer_idx: _sizes(module) for module in model.modules() if _is_known(module)}
+    known: list[Any] = list(filter(_is_known, model.modules()))
+    layers = {module.layer_idx: _sizes(module) for module in known}
     if not layers:
         return None
     sizes, *others = set(layers.values())
     if others:
         raise Unrecordable("its recurrent layers differ in size")
-    return MemoryLayout(tuple(sorted(layers)), sizes)  # type: ignore[type-var, arg-type]
+    return MemoryLayout(tuple(sorted(layers)), sizes)
 
 
 def _is_known(module: nn.Module) -> bool:

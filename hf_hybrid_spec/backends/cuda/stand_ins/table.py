@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
 from hf_hybrid_spec.backends.cuda.kernels.projections import Projector
 from hf_hybrid_spec.backends.cuda.memories import MemoryLayout
@@ -47,5 +47,5 @@ def standing_in(
         yield
 
 
-def _one_by_one(layers: list[nn.Module], inputs: object) -> list:
+def _one_by_one(layers: list[nn.Module], inputs: Tensor) -> list[Tensor]:
     return [layer(inputs) for layer in layers]
