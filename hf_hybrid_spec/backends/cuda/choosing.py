@@ -46,7 +46,11 @@ def choose_plan(
     if not is_sound(Cover.ALL):
         return KernelChoice(fallback, "our kernels failed their check on this model")
     model = CausalLM(use.model.module, extra=use.model.extra)  # whose passes are not the call's
-    review = _remembered(use, _Review, lambda: _review(model, passes))
+    try:
+        review = _remembered(use, _Review, lambda: _review(model, passes))
+    except Exception as error:  # such as a lack of memory
+        _logger.debug("The review of our kernels raised.", exc_info=True)
+        return KernelChoice(fallback, f"our kernels could not be checked ({type(error).__name__})")
     ours = KernelChoice(KernelPlan.always(Cover.ALL, review.tile_bands), review.doubt)
     if not (use.needs.measured and has_clock(model.device)):
         return ours

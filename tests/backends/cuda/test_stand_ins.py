@@ -109,7 +109,7 @@ def test_the_bits_differ_just_when_a_rule_is_broken(breaks, monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["gpt2", "cohere", "glm4", "olmo2", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["gpt2", "cohere", "glm4", "olmo2", "diffllama", "deepseek_v3"])
 def test_modules_that_we_do_not_know_still_get_our_sums(kind):
     """These have other layers, norms, rotations and routers than Llama's."""
     sizes = families.SIZES | {"num_hidden_layers": 1, "tie_word_embeddings": False}

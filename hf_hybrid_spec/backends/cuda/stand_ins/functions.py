@@ -30,6 +30,7 @@ class OrderedSums(TorchFunctionMode):
         self._projector, self._device = projector, device
         self._stand_ins: dict[Any, Callable[..., Any]] = {
             functional.linear: self._linear,
+            functional.rms_norm: _rms_norm,
             torch.addmm: self._addmm,
             **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__], self._matmul),
             **dict.fromkeys([torch.sum, Tensor.sum], partial(_sum, False)),
@@ -73,6 +74,15 @@ def _sum(
     axis = dim % inputs.ndim
     result = sums.along(inputs, axis, dtype, inputs.shape[axis] if is_mean else 1)
     return result.unsqueeze(axis) if keepdim else result
+
+
+def _rms_norm(
+    inputs: Tensor, normalized_shape: Any, weight: Any = None, eps: float | None = None
+) -> Tensor | None:
+    if eps is None or tuple(normalized_shape) != inputs.shape[-1:] or not is_plain(weight):
+        return None
+    gains = None if weight is None else weight.contiguous()
+    return sums.normalized(inputs, gains, 0.0, eps, inputs.dtype)
 
 
 def _topk(scores: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:

@@ -83,7 +83,10 @@ def _turned_size(
     head_axis = dict(options).get(_HEAD_AXIS, 1)
     tensors = [drawn(1, 3, 2, size).movedim(2, head_axis) for _ in range(count)]
     cos, sin = drawn(2, 1, 3, angles)
-    given = function(*tensors, cos, sin, **dict(options))
+    try:
+        given = function(*tensors, cos, sin, **dict(options))
+    except RuntimeError:  # it takes its axes in another order
+        return None
     results = [given] if isinstance(given, Tensor) else given
     if len(results) != count or (count == 1) != isinstance(given, Tensor):
         return None
