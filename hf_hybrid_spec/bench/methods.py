@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_hybrid_spec.bench.peers import Arctic, PromptLookup
 from hf_hybrid_spec.data.traces import Trace
+from hf_hybrid_spec.drafters.auto import is_auto
 from hf_hybrid_spec.drafters.loading import kind_of
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator, with_policy
 from hf_hybrid_spec.policy.context import POLICIES, PolicyContext
@@ -90,8 +91,13 @@ def make_method(
     return Method(name, generator=with_policy(HybridCandidateGenerator(**options), factory))
 
 
+def stock_arguments(assistant: Any, tokenizer: Any) -> dict[str, Any] | None:
+    """What makes Transformers' own loop draft with it, if anything does."""
+    return None if is_auto(assistant) else kind_of(assistant).stock(assistant, tokenizer)
+
+
 def _assisted(assistant: Any, tokenizer: Any) -> Method:
-    if (arguments := kind_of(assistant).stock(assistant, tokenizer)) is None:
+    if (arguments := stock_arguments(assistant, tokenizer)) is None:
         raise ValueError("The method 'assistant' cannot run this --assistant; leave it out.")
     words = (f"{k}=draft" if k == "assistant_model" else f"{k}={v!r}" for k, v in arguments.items())
     return Method("assistant", f"model.generate(**inputs, {', '.join(words)})", arguments)

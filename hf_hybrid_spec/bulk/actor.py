@@ -15,6 +15,7 @@ from hf_hybrid_spec.data.messages import parsed
 from hf_hybrid_spec.data.parquet import plain
 from hf_hybrid_spec.data.prompts import Prompt, parse_prompt
 from hf_hybrid_spec.data.tables import column_name
+from hf_hybrid_spec.drafters.auto import AUTO
 from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED
 from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
@@ -62,7 +63,7 @@ class GenerateActor:
             options["history"] = History.load(options["history"], tokenizer)
         for name in "assistant_model", "companion_model":
             value = options.get(name)
-            if isinstance(value, str | os.PathLike) and value != QUANTIZED:
+            if isinstance(value, str | os.PathLike) and value not in (QUANTIZED, AUTO):
                 options[name] = load_drafter(os.fspath(value), f"`{name}`", dtype, device)
         generator = HybridCandidateGenerator(**{"tokenizer": tokenizer} | options)
         target = load_decoder_only(os.fspath(model), "`model`", dtype, device)

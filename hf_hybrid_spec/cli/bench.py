@@ -32,7 +32,6 @@ from hf_hybrid_spec.cli.loading import (
 from hf_hybrid_spec.data.batches import EncodedPrompt
 from hf_hybrid_spec.data.prompts import Prompt, read_prompts
 from hf_hybrid_spec.data.traces import Trace, read_traces
-from hf_hybrid_spec.drafters.loading import kind_of
 from hf_hybrid_spec.generator.arguments import resolve_predictor
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.estimation.shapes import shapes_of
@@ -77,7 +76,7 @@ def _time(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
     assistant = load_model(loaded, "assistant")
     companion = load_companion(loaded, assistant)
     names = arguments.methods or methods.timed(assistant is not None, companion is not None)
-    if assistant and not (arguments.methods or kind_of(assistant).stock(assistant, tokenizer)):
+    if assistant and not (arguments.methods or methods.stock_arguments(assistant, tokenizer)):
         names.remove("assistant")
     chosen = [
         make_method(name, assistant, warm.traces, companion, tokenizer=tokenizer, **options)

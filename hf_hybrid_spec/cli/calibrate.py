@@ -16,6 +16,7 @@ from hf_hybrid_spec.bulk.record import TraceRecorder
 from hf_hybrid_spec.cli.loading import encode, for_own_forward, load_generator, load_model
 from hf_hybrid_spec.data.prompts import read_prompts
 from hf_hybrid_spec.data.traces import Trace, read_traces
+from hf_hybrid_spec.drafters.auto import is_auto
 from hf_hybrid_spec.drafters.companion.profiling import ACCEPTED, information, profile
 from hf_hybrid_spec.drafters.companion.table import AgreementTable
 from hf_hybrid_spec.drafters.loading import kind_of
@@ -42,6 +43,8 @@ def run(arguments: Namespace) -> int:
     train, test = _read(arguments, tokenizer)
     saved = arguments.output if hub.is_ours(arguments.output / hub.CONFIG) else None
     setup = setup_of(load_generator(arguments, tokenizer, saved))  # all but the table is kept
+    if is_auto(setup.assistant):
+        raise ValueError('--assistant cannot be "auto" here; the table then learns online.')
     kind = kind_of(setup.assistant)
     if kind.needs_target:
         raise ValueError(f"--assistant cannot be {kind.name} here; the table then learns online.")

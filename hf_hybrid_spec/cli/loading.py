@@ -9,6 +9,7 @@ from hf_hybrid_spec.bulk.workers import Workers
 from hf_hybrid_spec.cli.history import HistoryFiles
 from hf_hybrid_spec.data.batches import EncodedPrompt
 from hf_hybrid_spec.data.prompts import Prompt
+from hf_hybrid_spec.drafters.auto import AUTO
 from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED, quantized
 from hf_hybrid_spec.drafters.loading import load_drafter
 from hf_hybrid_spec.generator.arguments import resolve_predictor
@@ -23,6 +24,8 @@ def load_model(arguments: Namespace, flag: str = "model") -> Any:
     """The model that `flag` names, or None if it was not given."""
     if (name := getattr(arguments, flag)) is None:
         return None
+    if flag == "assistant" and name == AUTO:  # the generator looks for it
+        return AUTO
     load = load_decoder_only if flag == "model" else load_drafter
     return load(name, f"--{flag}", arguments.dtype, arguments.device)
 
@@ -56,7 +59,7 @@ def check_companion(arguments: Namespace) -> None:
 def load_companion(arguments: Namespace, assistant: Any) -> Any:
     check_companion(arguments)
     if arguments.companion == QUANTIZED:
-        return quantized(assistant)
+        return QUANTIZED if assistant == AUTO else quantized(assistant)  # the first is refused
     return load_model(arguments, "companion")
 
 
@@ -76,7 +79,7 @@ def portable(arguments: Namespace) -> Namespace:
     """The same flags for a process in another folder."""
     flags = vars(arguments).copy()
     for flag in "model", "assistant", "companion", "predictor", "history":
-        if flags.get(flag) not in (None, QUANTIZED) and Path(flags[flag]).exists():
+        if flags.get(flag) not in (None, QUANTIZED, AUTO) and Path(flags[flag]).exists():
             flags[flag] = str(Path(flags[flag]).resolve())
     if flags.get("state_dir"):
         flags["state_dir"] = str(Path(flags["state_dir"]).expanduser().absolute())

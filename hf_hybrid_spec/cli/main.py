@@ -57,7 +57,7 @@ def curve(text: str) -> dict[int, float]:
 _FILES = {"type": Path, "nargs": "+", "metavar": "FILE"}
 _FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "Hub id or folder of the target model, or of an adapter for it"},
-    "assistant": {"help": 'Hub id or folder of a draft model or another drafter, or "mtp"'},
+    "assistant": {"help": 'Hub id or folder of a draft model or another drafter, "auto" or "mtp"'},
     "companion": {"help": 'Hub id or folder of a companion model, or "quantized"'},
     "test": {**_FILES, "help": "other prompts or traces to test on (default: every fourth)"},
     "predictor": {"help": "Hub id or folder of a payoff predictor (default: the built-in one)"},

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from hf_hybrid_spec.drafters.auto import is_auto
 from hf_hybrid_spec.drafters.companion.quantized import QUANTIZED, quantized
 from hf_hybrid_spec.drafters.early_exit import EarlyExit
 from hf_hybrid_spec.drafters.loading import resolve_drafter
@@ -44,7 +45,10 @@ def resolve_models(assistant: Any, companion: Any, policy: PolicyConfig) -> dict
     copies = isinstance(companion, str) and companion == QUANTIZED
     if copies and assistant is None:
         raise ValueError('`companion_model` "quantized" needs an `assistant_model` to copy.')
-    assistant = resolve_drafter(assistant, "assistant_model")
+    if copies and is_auto(assistant):
+        raise ValueError('`companion_model` "quantized" cannot copy the drafter that "auto" finds.')
+    if not is_auto(assistant):  # that is looked for once the target is known
+        assistant = resolve_drafter(assistant, "assistant_model")
     if copies:
         companion = quantized(assistant)
     companion = resolve_drafter(companion, "companion_model")

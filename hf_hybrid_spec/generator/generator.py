@@ -51,7 +51,8 @@ class HybridCandidateGenerator(CandidateGenerator):
 
     Args:
         assistant_model: A small language model, an `Eagle3Head`, a DFlash drafter or a Gemma 4
-            assistant; the Hub id or folder of one; or "mtp" for the target's own MTP layers.
+            assistant; the Hub id or folder of one; "auto" to download the best published one; or
+            "mtp" for the target's own MTP layers. Those draft by default if they are on disk.
         companion_model: A small model that judges how much of each draft is worth verifying,
             or "quantized" for a quantized copy of `assistant_model`.
         assistant_early_exit: Draft with this many of the target's own first layers instead.
@@ -128,6 +129,7 @@ class HybridCandidateGenerator(CandidateGenerator):
             trusts_custom_code=trust_custom_code,
             names_self=sources is not None and SELF in choices.sources,
             warm=warm,
+            finds_drafter=sources is None,
             **models,
         )
 

@@ -32,7 +32,7 @@ class Standalone:
         )
         target, state = self.known
         with ExitStack() as stack:  # nothing may stay on the models between the caller's calls
-            drafters = replace(setup, prefixes=None).open_drafters(None, stack)
+            drafters = replace(setup, prefixes=None).open_drafters(None, stack, advice=[])
         if drafters:
             size = max(CausalLM(setup.assistant).vocab_size, len(setup.tokenizer or ()))
             target = replace(target, vocab_size=size)

@@ -6,6 +6,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from hf_hybrid_spec.backends.table import let_go
+from hf_hybrid_spec.drafters import auto
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator, check_generator
 from hf_hybrid_spec.hf.patch import install
 from hf_hybrid_spec.target.knowledge import knowledge_of
@@ -28,10 +29,11 @@ def attach(model: Any, generator: Any = None) -> Any:
 
 
 def detach(model: Any) -> None:
-    """Undo `attach`, if it was done, and free the graphs and the pool that a GPU holds for it."""
+    """Undo `attach`, if it was done, and free the graphs, the pool and any drafter found for it."""
     known = knowledge_of(_unwrapped(model))
     known.generator = None
     let_go(known)
+    auto.let_go(known)
 
 
 def _unwrapped(model: Any) -> Any:

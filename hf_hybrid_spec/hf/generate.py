@@ -12,6 +12,7 @@ from transformers import GenerationMixin
 
 from hf_hybrid_spec.backends import refusals
 from hf_hybrid_spec.backends.eager import linear
+from hf_hybrid_spec.drafters.auto import is_auto
 from hf_hybrid_spec.engine.sampler import draw_seed
 from hf_hybrid_spec.generator.generator import end_call
 from hf_hybrid_spec.hf import prepare
@@ -125,8 +126,10 @@ def _start(
     )
     with ExitStack() as stack:
         stack.enter_context(session)
-        # One row without a drafter draws from the global stream, and gets plain sampling's tokens.
-        seed = draw_seed() if sample and (rows > 1 or session.drafters) else None
+        # One row draws from the global stream, and gets plain sampling's tokens, unless it shares
+        # its noise with a drafter. The text must not depend on whether a drafter could be found.
+        shares_noise = is_auto(setup.assistant) or (setup.names_drafter and session.drafters)
+        seed = draw_seed() if sample and (rows > 1 or shares_noise) else None
         by_row = dataclasses.replace(stopping, criteria=None)  # the criteria see whole columns
         shared = Job([], budget, stopping=by_row, seed=seed, prediction=call.prediction)
         jobs = prepare.jobs_of(prompts, processors, session.model, setup, shared)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -55,9 +56,10 @@ class Session:
         with ExitStack() as stack:
             self.backend = backend = choose_backend(module, needs, stack)
             self.model = model = backend.use.model
-            self.drafters = setup.open_drafters(
-                model, stack, batch=backend.use.is_batch, budget=needs.budget, salts=needs.salts
-            )
+            if needs.is_frugal:
+                setup = replace(setup, finds_drafter=False)
+            call = {"batch": backend.use.is_batch, "budget": needs.budget, "salts": needs.salts}
+            self.drafters = setup.open_drafters(model, stack, backend.use.advice, **call)
             model.tap = self.drafters[0].tap if self.drafters else tap
             self.runner = ModelRunner(backend, setup.prefixes)
             has_trees = backend.takes_trees and all(drafter.trees for drafter in self.drafters)
@@ -125,7 +127,10 @@ class Session:
                 self.end(sequence, is_whole=outputs is not None)
         record = self._record
         record.lap("emit")
-        record.advise(advice.after_decoding(record.stats, bool(self.drafters), awaits_copy))
+        untried = "" if self._setup.names_drafter else self.model.module.name_or_path
+        record.advise(
+            advice.after_decoding(record.stats, bool(self.drafters), awaits_copy, untried)
+        )
 
     def abandon(self) -> None:
         """Let go of the model after a failed pass. The sequences can go on in another session."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_hybrid_spec.backends.contract import Backend
 from hf_hybrid_spec.backends.needs import Needs
+from hf_hybrid_spec.drafters import auto
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.companion.memory import CompanionTables
 from hf_hybrid_spec.drafters.early_exit import EarlyExit
@@ -46,6 +47,7 @@ class Setup:
     names_self: bool = False  # whether `sources` were given, with "self" among them
     companion_tables: CompanionTables = field(default_factory=CompanionTables)
     warm: WarmStart | None = None
+    finds_drafter: bool = False  # whether one that is on disk may draft, if none is named
     listeners: list[Listener] = field(default_factory=list)  # they are told of each finished row
 
     def __post_init__(self) -> None:
@@ -76,28 +78,38 @@ class Setup:
         tokenizer = self.tokenizer_for(module)
         return TargetState(shapes_of(tokenizer), fingerprint(tokenizer))
 
+    @property
+    def names_drafter(self) -> bool:
+        return self.assistant is not None or self.early_exit is not None
+
     def open_drafters(
-        self, target: CausalLM | None, stack: ExitStack, **call: Any
+        self, target: CausalLM | None, stack: ExitStack, advice: list[str], **call: Any
     ) -> list[BaseDrafter]:
         """Nothing, the drafter, or that and the companion. `target` is None if out of sight."""
-        drafter = self.assistant if self.early_exit is None else EarlyExit(self.early_exit)
-        if drafter is None or MODEL not in self.policy.sources:
+        if not (MODEL in self.policy.sources if self.names_drafter else self.finds_drafter):
             return []
         needs = self.needs(is_target=False, **call)
         tokenizer = self.tokenizer_for(target and target.module)
         pairing = Pairing(ASSISTANT, target, needs, stack, self.prefixes, tokenizer)
-        try:
-            opened = [
-                open_drafter(drafter, replace(pairing, draft_tokenizer=self.assistant_tokenizer))
-            ]
-        except Refusal as reason:
-            warn(f"`{ASSISTANT}` is left out of this call: {reason}.")
+        drafter = self._open_drafter(pairing, advice)
+        if drafter is None:
             return []
+        opened = [drafter]
         if self.companion is not None:
             opened.append(
                 open_drafter(self.companion, replace(pairing, argument="companion_model"))
             )
         return opened
+
+    def _open_drafter(self, pairing: Pairing, advice: list[str]) -> BaseDrafter | None:
+        drafter = self.assistant if self.early_exit is None else EarlyExit(self.early_exit)
+        if drafter is None or auto.is_auto(drafter):
+            return auto.open_found(pairing, may_download=drafter is not None, advice=advice)
+        try:
+            return open_drafter(drafter, replace(pairing, draft_tokenizer=self.assistant_tokenizer))
+        except Refusal as reason:
+            warn(f"`{ASSISTANT}` is left out of this call: {reason}.")
+            return None
 
     def open_self_drafter(self, backend: Backend) -> SelfDrafter | None:
         """Unless it is named, it needs a large enough model, and the policy that weighs costs."""

@@ -52,7 +52,7 @@ def test_under_random_joins_leaves_and_cancellations(name, drafter, fast, seed):
     with torch.no_grad(), ExitStack() as stack:
         backend = choose_backend(model, setup.needs(batch=True, pads=bool(seed % 2)), stack)
         target = backend.use.model
-        drafters = setup.open_drafters(target, stack, batch=True)
+        drafters = setup.open_drafters(target, stack, advice=[], batch=True)
         target.tap = drafters[0].tap if drafters else None
         lockstep = not (backend.takes_trees and all(drafter.trees for drafter in drafters))
         info = TargetInfo(backend.cost, target.vocab_size, backend.takes_trees, lockstep)

@@ -8,6 +8,7 @@ import transformers
 
 from hf_hybrid_spec.drafters.kind import DrafterKind, Pairing
 from hf_hybrid_spec.drafters.mtp.drafter import MtpDrafter
+from hf_hybrid_spec.drafters.mtp.stored import UNDECLARED, local_folder
 from hf_hybrid_spec.drafters.row_cache import FULL, TAKE_MASKS
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.knowledge import knowledge_of
@@ -15,8 +16,6 @@ from hf_hybrid_spec.target.loading import loading
 
 MTP = "mtp"  # as `assistant_model`
 _RELEASES = "5.20 to 5.27"
-# Their checkpoints have one MTP layer, of which Transformers' configs say nothing.
-_UNDECLARED = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def missing_release() -> str | None:
@@ -32,7 +31,7 @@ def _check(_: str, pairing: Pairing) -> None:
     if reason := missing_release():
         raise ValueError(f"{reason}; upgrade it.")
     config = pairing.target.config
-    if not getattr(config, "num_mtp_layers", None) and config.model_type not in _UNDECLARED:
+    if not getattr(config, "num_mtp_layers", None) and config.model_type not in UNDECLARED:
         raise ValueError(
             f"{type(pairing.target.module).__name__} has no MTP layers (`num_mtp_layers` in its "
             f'config). Leave out `use_mtp`, or the assistant "{MTP}".'
@@ -40,12 +39,16 @@ def _check(_: str, pairing: Pairing) -> None:
 
 
 def _declaring(module: Any) -> Any:
-    """The model, or a view of it that says what Transformers must know to load its MTP layer."""
-    if getattr(module.config.get_text_config(), "num_mtp_layers", None):
-        return module
+    """A view of the model that says what Transformers must know to load its MTP layers.
+
+    Given the model's Hub id, Transformers would download a newer revision if there is one.
+    """
     view = copy.copy(module)
     view.config = copy.deepcopy(module.config)
-    view.config.get_text_config().update({"num_mtp_layers": 1, "mtp_layer_types": [FULL]})
+    if (folder := local_folder(module)) is not None:
+        view.config.name_or_path = str(folder)
+    if not getattr(module.config.get_text_config(), "num_mtp_layers", None):
+        view.config.get_text_config().update({"num_mtp_layers": 1, "mtp_layer_types": [FULL]})
     return view
 
 
