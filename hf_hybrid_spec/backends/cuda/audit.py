@@ -58,7 +58,8 @@ def auditing(model: nn.Module) -> Iterator[list[str]]:
     """
     auditor, followers = _Auditor(), {}
     for path, module in model.named_modules():
-        is_layer = not module._modules and bool(module._parameters or module._buffers)
+        tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
+        is_layer = bool(tensors) and not list(module.children())
         is_opaque = is_layer and library_of(module) not in _VISIBLE_LIBRARIES
         name = f"`{path}`, a {type(module).__name__}," if path else "the model"
         followers[module] = partial(auditor.follow, name, is_opaque)

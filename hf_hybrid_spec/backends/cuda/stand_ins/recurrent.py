@@ -59,7 +59,7 @@ class RecurrentLayers:
     """For one pass. Their linear layers and their norms are called as they are."""
 
     def __init__(self, layout: MemoryLayout, fields: Fields, together: Together) -> None:
-        self._layout, self._fields, self._together = layout, fields, together
+        self._layout, self._pass, self._together = layout, fields, together
 
     def interceptors(self, module: nn.Module) -> Iterator[tuple[nn.Module, Interceptor]]:
         if _is_known(module):
@@ -77,12 +77,12 @@ class RecurrentLayers:
         before, after, numbers = block.in_proj(inputs)[0].chunk(3, 1)
         weights = block.conv.weight
         return after * recurrent.convolve(
-            before * numbers, weights, False, self._fields, self._layout, at
+            before * numbers, weights, False, self._pass, self._layout, at
         )
 
     def _delta_net(self, net: Any, inputs: Tensor, at: int) -> Tensor:
         projected, output_gates, betas, decays = self._project(net, inputs)
-        where = self._fields, self._layout, at
+        where = self._pass, self._layout, at
         convolved = recurrent.convolve(projected[0], net.conv1d.weight, True, *where)
         recalled = recurrent.recall(convolved, (betas, decays, net.A_log, net.dt_bias), *where)
         size = net.head_v_dim
