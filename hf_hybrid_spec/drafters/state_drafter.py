@@ -12,6 +12,7 @@ from hf_hybrid_spec.backends.eager.attention import masks_through_sdpa
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.drafters.row_cache import TAKE_MASKS
+from hf_hybrid_spec.drafters.vocabulary import resized
 from hf_hybrid_spec.policy.cost import MeasuredCost, knee_of
 from hf_hybrid_spec.policy.draft import Draft, Id, Path, TopK
 from hf_hybrid_spec.target import compat, cudnn
@@ -123,9 +124,7 @@ class StateDrafter(BaseDrafter):
         return [dict(zip(row_tokens, row_shares, strict=True)) for row_tokens, row_shares in rows]
 
     def note(self, logits: Tensor, places: list[tuple[Id, Path]]) -> None:
-        if extra := self.target.vocab_size - logits.shape[1]:  # a negative pad cuts
-            logits = torch.nn.functional.pad(logits, (0, extra), value=-torch.inf)
-        super().note(logits, places)
+        super().note(resized(logits, self.target.vocab_size), places)
 
     def _next_level(self, drafts: dict[Id, Draft]) -> Level:
         level: Level = {}

@@ -10,14 +10,20 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.drafters.eagle3.config import HeadConfig, describes_head
+from hf_hybrid_spec.drafters.layouts import is_gemma
+from hf_hybrid_spec.drafters.tensors import (
+    LM_HEAD,
+    TRAINING_ONLY,
+    check_offsets,
+    check_tensors,
+    with_offsets,
+)
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike
 from hf_hybrid_spec.target.loading import stored_config
 
-EMBEDDINGS, _LM_HEAD = "embed_tokens.weight", "lm_head.weight"
 _SAFE, _PICKLED = "model*.safetensors", "pytorch_model*.bin"
 _LAYER, _FLAT_LAYER = "layers.0.", "midlayer."
-_TRAINING_ONLY = ("verifier_lm_head.weight", "verifier_norm.weight")
 
 
 def read_config(name_or_path: PathLike, **options: Unpack[hub.Download]) -> dict[str, Any]:
@@ -56,7 +62,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 def needs_lm_head(saved: dict[str, Tensor], config: HeadConfig) -> bool:
     """A head over the whole vocabulary may borrow the target's output layer."""
-    return _LM_HEAD in saved or config.draft_vocab_size != config.layer.vocab_size
+    return LM_HEAD in saved or config.draft_vocab_size != config.layer.vocab_size
 
 
 def matched(
@@ -67,33 +73,18 @@ def matched(
         raise ValueError("it has several layers, and a head has one")
     prefix = _FLAT_LAYER if any(name.startswith(_FLAT_LAYER) for name in saved) else _LAYER
     names = {name.replace(_LAYER, prefix): name for name in expected}
-    saved = {name: tensor for name, tensor in saved.items() if name not in _TRAINING_ONLY}
-    members = saved.pop("t2d", None)
-    if members is not None and members.shape != (config.layer.vocab_size,):
-        raise ValueError(f"`t2d` has the shape {list(members.shape)}, not the vocabulary's size")
-    if "d2t" not in saved and members is not None:
-        saved["d2t"] = members.nonzero()[:, 0] - torch.arange(int(members.count_nonzero()))
-    elif "d2t" not in saved and config.draft_vocab_size == config.layer.vocab_size:
+    saved = {name: tensor for name, tensor in saved.items() if name not in TRAINING_ONLY}
+    saved = with_offsets(saved, config.layer.vocab_size)
+    if "d2t" not in saved and config.draft_vocab_size == config.layer.vocab_size:
         saved["d2t"] = torch.zeros(config.draft_vocab_size, dtype=torch.long)
-    faults = [f"`{name}` is missing" for name in names if name not in saved]
-    for name, tensor in saved.items():
-        if name not in names:
-            faults.append(f"`{name}` is not expected under its config.json")
-        elif tensor.shape != (shape := expected[names[name]].shape):
-            faults.append(f"`{name}` has the shape {list(tensor.shape)}, not {list(shape)}")
-        elif tensor.is_floating_point() == (name == "d2t"):
-            faults.append(f"`{name}` has the type {tensor.dtype}")
-        elif not tensor.isfinite().all():
-            faults.append(f"`{name}` holds values that are not finite")
-    if faults:
-        raise ValueError("; ".join(faults))
-    ids = saved["d2t"] + torch.arange(config.draft_vocab_size)
-    if ids.min() < 0 or ids.max() >= config.layer.vocab_size or len(ids.unique()) < len(ids):
-        raise ValueError("`d2t` must hold the offsets to distinct tokens of the target")
+    check_tensors(saved, {name: expected[ours] for name, ours in names.items()})
+    check_offsets(saved["d2t"], config.layer.vocab_size)
     return {names[name]: tensor for name, tensor in saved.items()}
 
 
 def files(config: HeadConfig, tensors: dict[str, Tensor]) -> dict[str, bytes]:
+    if is_gemma(config.layer):
+        raise ValueError("A head with a Gemma 4 layer cannot be saved in the speculators layout.")
     tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     ids = tensors["d2t"] + torch.arange(config.draft_vocab_size)
     if ids.equal(torch.arange(config.layer.vocab_size)):

@@ -1,4 +1,4 @@
-"""A head's configuration, from either layout of config.json and to the speculators one."""
+"""A head's configuration, from any layout of config.json and to the speculators one."""
 
 import copy
 from dataclasses import dataclass, field
@@ -6,13 +6,25 @@ from typing import Any
 
 from transformers import LlamaConfig, Qwen3Config
 
+from hf_hybrid_spec.drafters import layouts
+from hf_hybrid_spec.drafters.layouts import SPECULATOR_TYPE
 from hf_hybrid_spec.storage.files import check_version
 
 FORMAT_VERSION = 1
 OURS = "hf_hybrid_spec"  # the key of what only this library writes
 FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-_KIND, _LAYER_IDS = "speculators_model_type", "eagle_aux_hidden_state_layer_ids"
+LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 _LAYERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
+_SPECULATORS_SETTINGS = (
+    *layouts.SPECULATORS_KEYS,
+    *(*FLAGS, LAYER_IDS, OURS, "eagle_config", "embed_requires_grad"),
+)
+_DEEPSPEC_ARCHITECTURES = ("Qwen3Eagle3Model", "Gemma4Eagle3Model")
+_DEEPSPEC_SETTINGS = (
+    *("ttt_length", "step_loss_decay", "draft_num_hidden_layers"),
+    "target_model_name_or_path",
+)
+_EAGLE4_ARCHITECTURE, _EAGLE4_HEAD = "LlamaForCausalLMEagle4", "efficient_lm_head_config"
 
 
 @dataclass
@@ -25,6 +37,7 @@ class HeadConfig:
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    logit_cap: float | None = None
     # What the checkpoint says of its target, if anything.
     target_name: str | None = None
     target_architectures: list[str] = field(default_factory=list)
@@ -45,6 +58,8 @@ class HeadConfig:
         """
         config = copy.deepcopy(self.layer)
         rope = self.layer.rope_parameters
+        if rope.get("rope_type") == "proportional":  # it gives the rest a frequency of zero
+            return config
         config.head_dim = int(config.head_dim * rope.get("partial_rotary_factor", 1))
         config.rope_parameters["partial_rotary_factor"] = config.partial_rotary_factor = 1.0
         return config
@@ -66,11 +81,15 @@ class HeadConfig:
     def from_dict(cls, saved: dict[str, Any]) -> "HeadConfig":
         ours = saved.get(OURS, {})
         check_version(ours.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-        if saved.get(_KIND, "eagle3") != "eagle3":
-            raise ValueError(f"it is a speculator of the kind {saved[_KIND]!r}")
+        if saved.get(SPECULATOR_TYPE, "eagle3") != "eagle3":
+            raise ValueError(f"its `{SPECULATOR_TYPE}` is {saved[SPECULATOR_TYPE]!r}, not 'eagle3'")
+        _refuse_eagle4(saved)
+        if layouts.architecture(saved) in _DEEPSPEC_ARCHITECTURES:
+            return cls._from_deepspec(saved)
         nested = saved.get("eagle_config") or {}
-        ids = saved.get(_LAYER_IDS) or nested.get(_LAYER_IDS)
-        if _KIND in saved:
+        ids = saved.get(LAYER_IDS) or nested.get(LAYER_IDS)
+        if SPECULATOR_TYPE in saved:
+            layouts.refuse_unknown(saved, _SPECULATORS_SETTINGS)
             values = saved["transformer_layer_config"]
             kind = values.get("model_type", "qwen3")
             if kind not in _LAYERS:
@@ -101,12 +120,25 @@ class HeadConfig:
             target_layers=ours.get("target_layers"),
         )
 
+    @classmethod
+    def _from_deepspec(cls, saved: dict[str, Any]) -> "HeadConfig":
+        layer = layouts.deepspec_layer(saved, _DEEPSPEC_SETTINGS)
+        return cls(
+            layer,
+            draft_vocab_size=layer.vocab_size,
+            target_hidden_size=layer.hidden_size,
+            layer_ids=[i + 1 for i in layouts.whole_numbers(saved, "target_layer_ids", 0)],
+            logit_cap=saved.get("final_logit_softcapping"),
+            target_name=saved.get("target_model_name_or_path"),
+            target_layers=saved.get("num_target_layers"),
+        )
+
     def to_dict(self) -> dict[str, Any]:
         proposal = {"proposal_type": "greedy", "speculative_tokens": 3}
         target = {"name_or_path": self.target_name, "architectures": self.target_architectures}
         return {
             "architectures": ["Eagle3DraftModel"],
-            _KIND: "eagle3",
+            SPECULATOR_TYPE: "eagle3",
             "speculators_config": {
                 "algorithm": "eagle3",
                 "proposal_methods": [proposal],
@@ -116,16 +148,29 @@ class HeadConfig:
             "transformer_layer_config": self.layer.to_diff_dict(),
             "draft_vocab_size": self.draft_vocab_size,
             "target_hidden_size": self.target_hidden_size,
-            _LAYER_IDS: self.layer_ids,
+            LAYER_IDS: self.layer_ids,
             **{flag: getattr(self, flag) for flag in FLAGS},
             OURS: {"format_version": FORMAT_VERSION, "target_layers": self.target_layers},
         }
+
+
+def _refuse_eagle4(saved: dict[str, Any]) -> None:
+    """Its tensors can pass for those of EAGLE-3, but its window and its output layer differ."""
+    if layouts.architecture(saved) == _EAGLE4_ARCHITECTURE:
+        mark = f"`architectures` = {_EAGLE4_ARCHITECTURE!r}"
+    elif saved.get(_EAGLE4_HEAD):
+        mark = f"`{_EAGLE4_HEAD}`"
+    else:
+        return
+    raise ValueError(f"its config.json has {mark}, and we do not implement EAGLE-4")
 
 
 def usual_layer_ids(layers: int) -> list[int]:
     return [2, layers // 2, layers - 3]
 
 
-def describes_head(saved: dict[str, Any]) -> bool:
-    """Whether a config.json is a head's. Its keys tell, because `architectures` varies."""
-    return not {_KIND, "draft_vocab_size", "eagle_config"}.isdisjoint(saved)
+def describes_head(saved: layouts.Saved) -> bool:
+    """Whether a config.json is a head's. Mostly its keys tell, because `architectures` varies."""
+    if layouts.architecture(saved) in (*_DEEPSPEC_ARCHITECTURES, _EAGLE4_ARCHITECTURE):
+        return True
+    return not {SPECULATOR_TYPE, "draft_vocab_size", "eagle_config"}.isdisjoint(saved)

@@ -1,19 +1,16 @@
 """The EAGLE-3 source: one layer that continues the target's hidden states."""
 
-import copy
-
 import torch
 from torch import Tensor
 
 from hf_hybrid_spec.backends.eager.masks import TreeMask, visible_slots
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
-from hf_hybrid_spec.drafters.eagle3.matching import tap_for
-from hf_hybrid_spec.drafters.kind import Pairing, output_device
+from hf_hybrid_spec.drafters.eagle3.matching import beside, embed, logits_for, tap_for
+from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.drafters.row_cache import RowCache
 from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter
 from hf_hybrid_spec.engine.transfer import Upload, rows_of
 from hf_hybrid_spec.policy.draft import Draft, Id, Path
-from hf_hybrid_spec.target.knowledge import knowledge_of
 
 
 class HeadDrafter(StateDrafter):
@@ -26,13 +23,8 @@ class HeadDrafter(StateDrafter):
     """
 
     def __init__(self, head: Eagle3Head, pairing: Pairing) -> None:
-        """A head that is on the CPU runs as a copy on the target's device and in its dtype."""
-        target, weight = pairing.target, head.fc.weight
-        place = target.device, target.dtype
-        if weight.is_cpu and (weight.device, weight.dtype) != place:
-            key = weight.dtype, place
-            head = knowledge_of(head).once(key, lambda: copy.deepcopy(head).to(*place))
-        head.place_rotary()
+        target = pairing.target
+        head = beside(head, target)
         super().__init__(head, head.fc.weight, tap_for(head.config, target.module), pairing)
         self._store = RowCache(head.fc.weight)
         self._uncached: dict[Id, Tensor] = {}  # each row's last states, of which the root's is last
@@ -73,8 +65,7 @@ class HeadDrafter(StateDrafter):
             self._uncached |= {id: self._uncached[id][-1:] for id in level}
         for (id, path), output in zip(places, outputs, strict=True):
             self._outputs[id][path] = output
-        logits = self.network.logits(outputs, self._targets_output_layer)
-        self.note(self.network.over_target(logits, self.target.vocab_size), places)
+        self.note(logits_for(self.network, self.target, outputs), places)
 
     def _feed(self, id: Id, new: list[Path]) -> tuple[Tensor, Draft]:
         """The states and the tree of a row's pass, which ends with the `new` nodes."""
@@ -118,14 +109,4 @@ class HeadDrafter(StateDrafter):
         return self.network.project(states.to(self.device, self.dtype))
 
     def _embed(self, ids: Tensor) -> Tensor:
-        embeddings = self.network.embed_tokens
-        if embeddings is not None:
-            return embeddings(ids.masked_fill(ids >= embeddings.num_embeddings, 0))
-        embedded = self.target.module.get_input_embeddings()(ids.to(self.target.device))
-        return embedded.to(self.device, self.dtype)
-
-    def _targets_output_layer(self, states: Tensor) -> Tensor:
-        target, size = self.target, self.network.config.draft_vocab_size
-        layer = target.module.get_output_embeddings()
-        logits = layer(states.to(output_device(target), target.dtype)).to(self.device)
-        return torch.nn.functional.pad(logits, (0, size - logits.shape[-1]), value=-torch.inf)
+        return embed(self.network, self.target, ids)

@@ -8,12 +8,13 @@ from typing import Any, Self, Unpack
 import torch
 from torch import Tensor, nn
 
-from hf_hybrid_spec.backends.eager.attention import grouped_attention
+from hf_hybrid_spec.drafters import layers
 from hf_hybrid_spec.drafters.eagle3 import checkpoint
 from hf_hybrid_spec.drafters.eagle3.config import HeadConfig
+from hf_hybrid_spec.drafters.tensors import EMBEDDINGS
+from hf_hybrid_spec.drafters.vocabulary import soft_capped, spread
 from hf_hybrid_spec.storage import hub
 from hf_hybrid_spec.storage.files import PathLike, write_files
-from hf_hybrid_spec.target import compat
 
 
 class Eagle3Head(nn.Module):
@@ -34,7 +35,7 @@ class Eagle3Head(nn.Module):
         features = config.states * config.target_hidden_size
 
         def norm(size: int) -> nn.Module:
-            return compat.llama("LlamaRMSNorm")(size, sizes.rms_norm_eps)
+            return layers.rms_norm(size, sizes)
 
         self.embed_tokens = nn.Embedding(sizes.vocab_size, width) if own_embeddings else None
         self.input_norm = norm(features) if config.norm_before_fc else nn.Identity()
@@ -43,20 +44,19 @@ class Eagle3Head(nn.Module):
             for _ in range(config.states)
         )
         self.fc = nn.Linear(features, width, bias=False)
-        family = "Qwen3" if sizes.model_type == "qwen3" else "Llama"
-        layer = compat.llama(f"{family}DecoderLayer")(sizes, 0)
+        layer = layers.build_layer(sizes)
         layer.hidden_norm = norm(width)
         for name in "q_proj", "k_proj", "v_proj":
-            outputs = getattr(layer.self_attn, name).out_features
-            setattr(layer.self_attn, name, nn.Linear(2 * width, outputs, sizes.attention_bias))
+            if (narrow := getattr(layer.self_attn, name)) is not None:
+                wide = nn.Linear(2 * width, narrow.out_features, sizes.attention_bias)
+                setattr(layer.self_attn, name, wide)
         self.layers: Any = nn.ModuleList([layer])
         self.norm = norm(width)
         self.lm_head: Any = (
             nn.Linear(width, config.draft_vocab_size, bias=False) if own_lm_head else None
         )
         self.register_buffer("d2t", torch.zeros(config.draft_vocab_size, dtype=torch.long))
-        with torch.device("cpu"):  # not a submodule, so that `to` cannot round its frequencies
-            self._rotary = (compat.llama("LlamaRotaryEmbedding")(config.rotary),)
+        self.rotary = layers.RotaryAngles(config.rotary)
 
     @classmethod
     def from_pretrained(
@@ -67,7 +67,7 @@ class Eagle3Head(nn.Module):
         rope_theta: float | None = None,
         **options: Unpack[hub.Download],
     ) -> Self:
-        """Load the flat or the speculators layout, from a folder or the Hub.
+        """Load the flat layout, or that of speculators or DeepSpec, from a folder or the Hub.
 
         Args:
             layer_ids: The indices of the target's `hidden_states` to read, whatever is declared.
@@ -85,9 +85,7 @@ class Eagle3Head(nn.Module):
                 config.layer.rope_parameters["rope_theta"] = float(rope_theta)
             saved = checkpoint.read_tensors(name_or_path, **options)
             with torch.device("meta"):
-                head = cls(
-                    config, checkpoint.EMBEDDINGS in saved, checkpoint.needs_lm_head(saved, config)
-                )
+                head = cls(config, EMBEDDINGS in saved, checkpoint.needs_lm_head(saved, config))
             head.load_state_dict(checkpoint.matched(saved, head.state_dict(), config), assign=True)
         except OSError:
             raise
@@ -115,10 +113,8 @@ class Eagle3Head(nn.Module):
 
         `states` and `embedded` are [rows, tokens, width].
         """
-        attention = self.layers[0].self_attn
-        joined = self._joined(states, embedded)
-        keys = self._rotated(self._heads(attention.k_proj(joined)), "k_norm", positions)
-        return keys, self._heads(attention.v_proj(joined))
+        inputs, _ = self.inputs_and_residual(states, embedded)
+        return layers.keys_and_values(self.layers[0], inputs, self.rotary.at(positions, inputs))
 
     def forward(
         self,
@@ -131,49 +127,26 @@ class Eagle3Head(nn.Module):
     ) -> Tensor:
         """The next states. `keys` and `values` include those of these tokens themselves."""
         layer = self.layers[0]
-        joined = self._joined(states, embedded)
-        queries = self._rotated(self._heads(layer.self_attn.q_proj(joined)), "q_norm", positions)
-        if queries.is_cpu:
-            seen = nn.functional.scaled_dot_product_attention(
-                queries, keys, values, mask, enable_gqa=queries.shape[1] != keys.shape[1]
-            )
-        else:
-            seen = grouped_attention(queries, keys, values, mask[(None,) * (4 - mask.ndim)])
-        residual = joined.chunk(2, -1)[1] if self.config.norm_before_residual else states
-        states = residual + layer.self_attn.o_proj(seen.transpose(1, 2).flatten(2))
-        states = states + layer.mlp(layer.post_attention_layernorm(states))
+        inputs, residual = self.inputs_and_residual(states, embedded)
+        angles = self.rotary.at(positions, inputs)
+        attended = layers.attend(layer, inputs, angles, keys, values, mask)
+        states = layers.finish(layer, residual, attended)
         return self.norm(states) if self.config.norm_output else states
 
     def logits(self, states: Tensor, borrowed: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """The logits over the draft vocabulary. A head with no output layer uses `borrowed`."""
         layer: Any = borrowed if self.lm_head is None else self.lm_head
-        return layer(states if self.config.norm_output else self.norm(states))
+        logits = layer(states if self.config.norm_output else self.norm(states))
+        return soft_capped(logits, self.config.logit_cap)
 
     def over_target(self, logits: Tensor, vocab_size: int) -> Tensor:
         """Spread `logits` [tokens, draft vocabulary] over the target's `vocab_size` tokens."""
-        ids = self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
-        size = len(logits), max(vocab_size, self.config.layer.vocab_size)
-        return logits.new_full(size, -torch.inf).index_copy_(1, ids, logits)[:, :vocab_size]
+        size = max(vocab_size, self.config.layer.vocab_size)
+        return spread(logits, self.d2t, size)[:, :vocab_size]
 
-    def place_rotary(self) -> None:
-        """Move the rotary frequencies to the head's device.
-
-        They are no part of the module, and would otherwise be uploaded for every pass.
-        """
-        self._rotary[0].to(self.fc.weight.device)
-
-    def _joined(self, states: Tensor, embedded: Tensor) -> Tensor:
+    def inputs_and_residual(self, states: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
+        """What the attention reads, which is twice as wide, and what its output is added to."""
         layer = self.layers[0]
-        return torch.cat([layer.input_layernorm(embedded), layer.hidden_norm(states)], -1)
-
-    def _heads(self, flat: Tensor) -> Tensor:
-        return flat.unflatten(2, (-1, self.config.layer.head_dim)).transpose(1, 2)
-
-    def _rotated(self, heads: Tensor, norm: str, positions: Tensor) -> Tensor:
-        if hasattr(self.layers[0].self_attn, norm):
-            heads = getattr(self.layers[0].self_attn, norm)(heads)
-        cos, sin = self._rotary[0](heads, positions)
-        turning, rest = heads[..., : cos.shape[-1]], heads[..., cos.shape[-1] :]
-        first, second = turning.chunk(2, -1)
-        turned = turning * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
-        return torch.cat([turned, rest], -1) if rest.shape[-1] else turned
+        normed = layer.hidden_norm(states)
+        inputs = torch.cat([layer.input_layernorm(embedded), normed], -1)
+        return inputs, normed if self.config.norm_before_residual else states

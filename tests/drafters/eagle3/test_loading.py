@@ -9,6 +9,7 @@ from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from hf_hybrid_spec import Eagle3Head, HybridCandidateGenerator
+from hf_hybrid_spec.drafters.layers import rotated
 from hf_hybrid_spec.training.eagle3.unroll import unrolled
 from tests import tiny
 from tests.drafters.eagle3 import heads
@@ -74,7 +75,8 @@ def test_a_declared_rope_theta_counts_unless_it_is_overridden(flat):
 
 
 def test_a_narrow_dtype_leaves_the_rotary_frequencies_whole():
-    assert heads.head().bfloat16()._rotary[0].inv_freq.dtype is torch.float32
+    far = torch.tensor([[5000]]), torch.ones(1)
+    assert heads.head().bfloat16().rotary.at(*far)[0].equal(heads.head().rotary.at(*far)[0])
 
 
 @pytest.mark.parametrize("absent", ["d2t", "t2d"])
@@ -191,4 +193,4 @@ def test_a_partial_rotary_turns_what_qwen3_5s_own_turns(axes, tmp_path):
     positions = torch.arange(3, 10)[None]
     angles = qwen.Qwen3_5TextRotaryEmbedding(config)(keys, positions.expand(3, 1, 7))
     expected = qwen.apply_rotary_pos_emb(keys, keys, *angles)[0]
-    torch.testing.assert_close(head._rotated(keys, "k_norm", positions), expected)
+    torch.testing.assert_close(rotated(keys, head.rotary.at(positions, keys)), expected)
