@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from hf_hybrid_spec.drafters import dflash, early_exit, encoder_decoder, gemma4, language_model
+from hf_hybrid_spec.drafters import early_exit, encoder_decoder, gemma4, language_model
 from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.drafters.dflash import kind as dflash
 from hf_hybrid_spec.drafters.eagle3 import kind as eagle3
 from hf_hybrid_spec.drafters.kind import ASSISTANT, FOLLOWS, DrafterKind, Pairing
 from hf_hybrid_spec.drafters.mtp import kind as mtp
@@ -17,8 +18,9 @@ from hf_hybrid_spec.target.notices import Refusal
 KINDS = (
     early_exit.KIND,
     mtp.KIND,
-    eagle3.KIND,
     dflash.KIND,
+    eagle3.PARALLEL_KIND,
+    eagle3.KIND,
     gemma4.KIND,
     encoder_decoder.KIND,
     language_model.KIND,

@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 from transformers import GenerationConfig
 
 from hf_hybrid_spec import History, HybridCandidateGenerator, ModelCandidateGenerator
+from hf_hybrid_spec.drafters.dflash.muse import as_network
 from tests import tiny
 from tests.drafters import networks
 from tests.drafters.networks import with_dflash, with_gemma, with_mtp
@@ -35,6 +36,9 @@ def rigged(pair, share, seconds=0.5, seed=0):
     def block(_, args, given, output):
         output.last_hidden_state = states[given["position_ids"][:, -output[0].shape[1] :]]
 
+    def block_in_our_loop(_, args, output):
+        return states[args[2][:, -output.shape[1] :]]
+
     def single_position(_, args, given, output):
         depths = (given["inputs_embeds"][..., -1] - _MARK).clamp(min=0).long() + 1
         output.logits = states[given["position_ids"] + depths] @ head.T
@@ -46,9 +50,11 @@ def rigged(pair, share, seconds=0.5, seed=0):
     if "use_mtp" in pair.asking:
         for module in pair.network.layers:
             module.register_forward_hook(layer, with_kwargs=True)
+    elif "speculation_type" in pair.asking:
+        pair.network.register_forward_hook(block, with_kwargs=True)
+        as_network(pair.network).register_forward_hook(block_in_our_loop)
     else:
-        hook = block if "speculation_type" in pair.asking else single_position
-        pair.network.register_forward_hook(hook, with_kwargs=True)
+        pair.network.register_forward_hook(single_position, with_kwargs=True)
     return text
 
 

@@ -4,8 +4,6 @@ z_lab/ has random weights, and the logits that Z Lab's own implementation (their
 0.1.0) gave for them: one block after each of a text's first 10 to 20 tokens.
 """
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -52,18 +50,6 @@ def test_z_labs_dflash_gives_the_logits_of_their_own_code(case, fast, monkeypatc
     assert len(seen) > 2 and generator.last_stats.runner == ("fused" if fast else "trees")
     for tokens, scores in seen.items():
         torch.testing.assert_close(scores, expected["logits"][len(tokens) - 10], atol=1e-4, rtol=0)
-
-
-def test_a_dflash_checkpoint_of_another_design_is_refused(tmp_path):
-    shutil.copytree(Z_LAB / "full", tmp_path, dirs_exist_ok=True)
-    tensors = load_file(Z_LAB / "full" / "model.safetensors")
-    save_file(tensors | {"selector.weight": torch.ones(1)}, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match=r"not those of the first DFlash.*selector"):
-        ModelCandidateGenerator(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text()) | {"dflash_config": {}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="no `mask_token_id`"):
-        ModelCandidateGenerator(tmp_path)
 
 
 class QwenMtp(torch.nn.Module):

@@ -1,13 +1,16 @@
-"""An EAGLE-3 head as a kind of drafter."""
+"""EAGLE-3 and P-EAGLE heads as kinds of drafter."""
 
 from typing import Any
 
+from hf_hybrid_spec.drafters.eagle3 import parallel
 from hf_hybrid_spec.drafters.eagle3.checkpoint import is_head
 from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
 from hf_hybrid_spec.drafters.eagle3.matching import check_head
+from hf_hybrid_spec.drafters.eagle3.parallel_drafter import ParallelDrafter
 from hf_hybrid_spec.drafters.kind import DrafterKind
-from hf_hybrid_spec.target.loading import loading
+from hf_hybrid_spec.drafters.layouts import SPECULATOR_TYPE
+from hf_hybrid_spec.target.loading import loading, stored_config
 
 
 def _load(name: str, argument: str, *_: Any) -> Eagle3Head | None:
@@ -18,10 +21,25 @@ def _load(name: str, argument: str, *_: Any) -> Eagle3Head | None:
         return Eagle3Head.from_pretrained(name)
 
 
+def _load_parallel(name: str, argument: str, *_: Any) -> parallel.ParallelHead | None:
+    saved = stored_config(name)
+    if saved.get(SPECULATOR_TYPE) != parallel.TYPE:
+        return None
+    with loading(argument, name):
+        return parallel.load(name, saved)
+
+
 KIND = DrafterKind(
     "an EAGLE-3 head",
     lambda value: isinstance(value, Eagle3Head),
     lambda head, pairing: check_head(head, pairing.target.module),
     HeadDrafter,
     _load,
+)
+PARALLEL_KIND = DrafterKind(
+    "a P-EAGLE head",
+    lambda value: isinstance(value, parallel.ParallelHead),
+    lambda network, pairing: check_head(network.head, pairing.target.module),
+    ParallelDrafter,
+    _load_parallel,
 )
