@@ -51,7 +51,7 @@ class HybridCandidateGenerator(CandidateGenerator):
 
     Args:
         assistant_model: A small language model, an `Eagle3Head`, a DFlash drafter or a Gemma 4
-            assistant; the Hub id or folder of one; "auto" to download the best published one; or
+            assistant; the Hub id or folder of any drafter; "auto" for the best published one; or
             "mtp" for the target's own MTP layers. Those draft by default if they are on disk.
         companion_model: A small model that judges how much of each draft is worth verifying,
             or "quantized" for a quantized copy of `assistant_model`.
