@@ -120,6 +120,8 @@ def hub(monkeypatch, tmp_path):
             "HF_HUB_OFFLINE": False,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        # Transformers keeps its first client, and with it the address, for all later tests.
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
