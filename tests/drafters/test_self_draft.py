@@ -159,6 +159,41 @@ def test_by_default_it_is_made_once_new_text_would_repay_it(large):
     assert "self" in stats_of(large, new(), 20).accepted and copy_of(large) is made
 
 
+def test_it_is_made_a_part_at_each_step_and_equals_one_made_at_once(large, monkeypatch):
+    parts, round_part = [], quantized.QuantizedCopy.round
+
+    def watched(copy, decoder, share):
+        assert copy_of(large) is None
+        parts.append(share)
+        round_part(copy, decoder, share)
+
+    stretches = quantized._stretches
+    monkeypatch.setattr(quantized, "_stretches", lambda decoder, _: stretches(decoder, range(9)))
+    monkeypatch.setattr(quantized.QuantizedCopy, "round", watched)
+    assert stats_of(large, new(), 200).accepted["self"]
+    assert len(parts) > 3 and max(parts) < 1
+    gradual = copy_of(large)
+    assert memory.give_back()
+    stats_of(large, new(sources=ALL), 5)
+    assert parts[-1] > 1 and copy_of(large).blocks.equal(gradual.blocks)
+
+
+def test_a_copy_that_is_half_made_gives_way_and_follows_the_weights(large):
+    keeper = knowledge_of(large).once(CopyKeeper, CopyKeeper)
+
+    def begin():
+        keeper.steps = copy_keeper.ENOUGH_STEPS
+        stats_of(large, new(), 4)
+        assert keeper.nbytes and copy_of(large) is None
+
+    begin()
+    assert memory.give_back() and not keeper.nbytes
+    begin()
+    large.lm_head.weight.data.neg_()
+    stats_of(large, new(), 4)
+    assert not keeper.nbytes
+
+
 def test_short_calls_make_it_only_once_there_have_been_many(large):
     counts = [stats_of(large, new(), 40, seed).accepted["self"] for seed in range(5)]
     assert counts[:2] == [0, 0] and counts[-1]
@@ -190,7 +225,7 @@ def test_without_the_fused_decoder_it_is_left_out_with_a_word(inputs):
 
 @pytest.mark.parametrize("cause", ["free", "allocation"])
 def test_it_is_not_made_without_room(large, monkeypatch, cause):
-    def fail(*_):
+    def fail(*_, **__):
         raise MemoryError
 
     if cause == "free":

@@ -1,6 +1,7 @@
 """A 4-bit copy of a fused decoder's matrices, and the pass that reads it in their place."""
 
 import ctypes
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, count
 
@@ -27,11 +28,16 @@ class QuantizedCopy:
     """
 
     def __init__(
-        self, decoder: FusedDecoder, text: Sequence[int], blocks: Tensor | None = None
+        self,
+        decoder: FusedDecoder,
+        text: Sequence[int],
+        blocks: Tensor | None = None,
+        is_gradual: bool = False,
     ) -> None:
         """`text` is like those that it will draft for. Only speed depends on that.
 
         `blocks` are those of an earlier copy of the same weights, which saves rounding them again.
+        With `is_gradual` the matrices wait for `round`, and there is no program until `is_whole`.
         """
         self.number = next(_numbers)  # no other copy has it
         sizes = list(_sizes(decoder))
@@ -42,14 +48,29 @@ class QuantizedCopy:
         aligned = -memory.ctypes.data % structs.LINE
         self.blocks = torch.from_numpy(memory[aligned : aligned + self.nbytes])
         self._addresses = list(accumulate(sizes[:-1], initial=self.blocks.data_ptr()))
+        self._stretches: list[Tensor] = []  # of the last matrices, which are yet to be rounded
         if blocks is not None:
             self.blocks.copy_(blocks)
             return
+        self._stretches = _stretches(decoder, text)
+        if not is_gradual:
+            self.round(decoder)
+
+    @property
+    def is_whole(self) -> bool:
+        return not self._stretches
+
+    def round(self, decoder: FusedDecoder, share: float = math.inf) -> None:
+        """Round the next matrices, until they come to this `share` of all, or none is left."""
         threads = native.openmp(), torch.get_num_threads()
-        matrices = _matrices(decoder)
-        stretches = _stretches(decoder, text)
-        for matrix, stretch, address in zip(matrices, stretches, self._addresses, strict=True):
-            decoder.library.round_to_int4(*threads, matrix.packed(), stretch.data_ptr(), address)
+        matrices, sizes = _matrices(decoder), list(_sizes(decoder))
+        left = share * self.nbytes
+        while self._stretches and left > 0:
+            index = len(matrices) - len(self._stretches)
+            operands = matrices[index].packed(), self._stretches[0].data_ptr()
+            decoder.library.round_to_int4(*threads, *operands, self._addresses[index])
+            del self._stretches[0]
+            left -= sizes[index]
 
     def is_of(self, decoder: FusedDecoder) -> bool:
         """Whether the weights look as they did. A change that this misses can only cost speed."""

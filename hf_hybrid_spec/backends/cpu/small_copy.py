@@ -40,7 +40,7 @@ class FusedCopy:
     def make_if_due(self, text: list[int], tokens_ahead: int, at_once: bool) -> None:
         keeper, use = self._keeper, self._use
         if at_once or keeper.finds_stored(use) or keeper.would_repay(tokens_ahead, use.sparsity):
-            self.advice = keeper.make(use, self._decoder, text)
+            self.advice = keeper.make(use, self._decoder, text, at_once)
 
     def times(self, target: Cost, tokens: np.ndarray) -> np.ndarray:
         self._keeper.idle += 1  # the scheduler asks once in each step

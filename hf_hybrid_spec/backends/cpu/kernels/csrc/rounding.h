@@ -11,8 +11,10 @@ typedef struct {
     const Matrix *from;
     Matrix to;
     const float *stretch;  // [columns rounded up to a step]
-    Counter groups;
+    Counter claims;
 } Rounding;
+
+enum { CLAIMED_GROUPS = 16 };  // at a time, so that a thread mostly prefetches for itself
 
 // Swaps the lanes and the vectors of a square, by dealing out even and odd lanes again and again.
 INLINE void transpose(vec square[LANES]) {
@@ -27,7 +29,8 @@ INLINE void transpose(vec square[LANES]) {
     }
 }
 
-INLINE vec clamp(vec x, float least, float most) { return -larger(-larger(x, least), -most); }
+INLINE vec smaller(vec a, vec b) { return choose(a < b, a, b); }
+INLINE vec clamp(vec x, float least, float most) { return smaller(larger(x, least), most); }
 
 // The nearest grid that a block can state, to the one that starts at `lowest` and has this scale.
 INLINE uvec grid_of(vec scale, vec lowest) {
@@ -57,8 +60,8 @@ INLINE uvec refit(uvec grid, const vec weights[STEP], const float *stretch) {
 
 static void round_block(Block *block, const vec weights[STEP], const float *stretch) {
     vec lowest = 0, highest = 0;
-    for (int c = 0; c < STEP; c++)
-        lowest = -larger(-weights[c], -lowest), highest = larger(weights[c], highest);
+    UNROLL for (int c = 0; c < STEP; c++)
+        lowest = smaller(weights[c], lowest), highest = larger(weights[c], highest);
     const uvec grid = refit(grid_of((highest - lowest) / 15, lowest), weights, stretch);
     const vec inverse = 1 / scale_of(grid), zero = zero_of(grid);
     block->grid = __builtin_convertvector(grid, shorts);
@@ -82,26 +85,42 @@ static void load_block(vec weights[STEP], const Rounding *r, i64 row, i64 column
         }
         return;
     }
+    const bool is_whole = row + LANES <= rows && column + STEP <= columns;
+    const weight *first = float_row(r->from, row);
+    // The rows of a group lie together, so the next one is fetched in address order.
+    const char *ahead = (const char *)(first + LANES * (columns + column));
+    UNROLL for (size_t byte = 0; byte < LANES * STEP * sizeof(weight); byte += LINE)
+        __builtin_prefetch(ahead + byte, 0, 2);
     for (i64 part = 0; part < STEP; part += LANES) {
         const i64 start = column + part;
         const vec stretch = *(vec *)(r->stretch + start);
-        for (i64 i = 0; i < LANES; i++) {
-            const weight *own = float_row(r->from, min(row + i, rows - 1)) + start;
-            __builtin_prefetch(own + 4 * STEP);
-            weights[part + i] = load_weights(own, columns - start) * stretch;
+        vec square[LANES];
+        if (is_whole) {
+            UNROLL for (i64 i = 0; i < LANES; i++) square[i] = widen(first + i * columns + start);
+        } else {
+            UNROLL for (i64 i = 0; i < LANES; i++)
+                square[i] = load_weights(first + min(i, rows - 1 - row) * columns + start,
+                                         columns - start);
         }
-        transpose(weights + part);
+        UNROLL for (i64 i = 0; i < LANES; i++) square[i] *= stretch;
+        transpose(square);
+        UNROLL for (i64 i = 0; i < LANES; i++) weights[part + i] = square[i];
+    }
+}
+
+static void round_group(const Rounding *r, i64 row) {
+    Block *block = group_of(&r->to, row);
+    for (i64 column = 0; column < r->from->columns; column += STEP) {
+        vec weights[STEP];
+        load_block(weights, r, row, column);
+        round_block(block++, weights, r->stretch + column);
     }
 }
 
 static void round_matrix(Thread thread, void *argument) {
     Rounding *r = argument;
-    for (i64 row; (row = claim(&r->groups) * LANES) < r->from->rows;) {
-        Block *block = group_of(&r->to, row);
-        for (i64 column = 0; column < r->from->columns; column += STEP) {
-            vec weights[STEP];
-            load_block(weights, r, row, column);
-            round_block(block++, weights, r->stretch + column);
-        }
-    }
+    const i64 size = CLAIMED_GROUPS * LANES;
+    for (i64 first; (first = claim(&r->claims) * size) < r->from->rows;)
+        for (i64 row = first; row < min(first + size, r->from->rows); row += LANES)
+            round_group(r, row);
 }
