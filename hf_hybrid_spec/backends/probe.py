@@ -200,10 +200,15 @@ def _unnoticed(model: CausalLM) -> Iterator[None]:
         yield
 
 
+def varied_tokens(model: CausalLM, count: int, text: int = 0) -> list[int]:
+    """Tokens for a trial pass. Each number of a `text` gives others."""
+    size = min(model.vocab_size, 4000)
+    return [(101 + 263 * index + 617 * text) % size for index in range(count)]
+
+
 def _texts(model: CausalLM, text: int, batch: bool) -> tuple[dict[int, list[int]], list[int]]:
     """Prompts, and tokens to follow them."""
-    size = min(model.vocab_size, 4000)
-    tokens = [(101 + 263 * index + 617 * text) % size for index in range(_PROMPT + 6)]
+    tokens = varied_tokens(model, _PROMPT + 6, text)
     prompts = {0: tokens[:_PROMPT]}
     if batch:
         prompts[1] = tokens[_PADDING:_PROMPT]

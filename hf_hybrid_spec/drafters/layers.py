@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from hf_hybrid_spec.backends.eager.attention import grouped_attention
 from hf_hybrid_spec.drafters.layouts import is_gemma
 from hf_hybrid_spec.target import compat
-
-Angles = tuple[Tensor, Tensor]  # cosines and sines, each [rows, tokens, the part that turns]
+from hf_hybrid_spec.target.rotary import Angles, rotated
 
 
 class RotaryAngles:
@@ -101,11 +100,3 @@ def _split(attention: Any, flat: Tensor) -> Tensor:
 def _normed(attention: Any, name: str, heads: Tensor) -> Tensor:
     norm = getattr(attention, name, None)
     return heads if norm is None else norm(heads)
-
-
-def rotated(heads: Tensor, angles: Angles) -> Tensor:
-    cos, sin = angles
-    turning, rest = heads[..., : cos.shape[-1]], heads[..., cos.shape[-1] :]
-    first, second = turning.chunk(2, -1)
-    turned = turning * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
-    return torch.cat([turned, rest], -1) if rest.shape[-1] else turned

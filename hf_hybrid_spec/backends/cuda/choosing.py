@@ -14,6 +14,7 @@ from hf_hybrid_spec.backends.cuda.plan import BANDS, Cover, KernelPlan
 from hf_hybrid_spec.backends.cuda.runner import GraphRunner
 from hf_hybrid_spec.backends.cuda.timing import WIDTHS, Times, pass_times
 from hf_hybrid_spec.backends.modules import FOUR_BIT_LAYERS, class_of
+from hf_hybrid_spec.backends.probe import varied_tokens
 from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.policy.draft import ROOT, Draft
 from hf_hybrid_spec.target.model import CausalLM
@@ -130,18 +131,14 @@ def _review(model: CausalLM, passes: Passes) -> _Review:
     return _Review(tile_bands, None)
 
 
-def _tokens(model: CausalLM) -> list[int]:
-    return [(101 + 263 * index) % min(model.vocab_size, 4000) for index in range(8)]
-
-
 def _as_a_prompt(model: CausalLM, passes: Passes) -> Tensor:
     """The logits after four tokens."""
-    return GraphRunner(model, passes).prefill({0: _tokens(model)[:4]}).at(0, 0)
+    return GraphRunner(model, passes).prefill({0: varied_tokens(model, 4)}).at(0, 0)
 
 
 def _in_a_tree(model: CausalLM, passes: Passes) -> Tensor:
     """The same logits, after a shorter prompt, among decoys and behind another row."""
-    first, second, third, fourth, *decoys = _tokens(model)
+    first, second, third, fourth, *decoys = varied_tokens(model, 8)
     runner = GraphRunner(model, passes)
     runner.prefill({0: decoys, 1: [first, second]})
     tree = Draft([decoys[0], third, decoys[1], fourth], [ROOT, ROOT, 1, 1])

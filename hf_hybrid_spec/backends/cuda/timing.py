@@ -19,6 +19,7 @@ import torch
 from hf_hybrid_spec.backends.cuda.passes import Passes
 from hf_hybrid_spec.backends.cuda.plan import Cover, KernelPlan
 from hf_hybrid_spec.backends.cuda.runner import GraphRunner
+from hf_hybrid_spec.backends.probe import varied_tokens
 from hf_hybrid_spec.storage.state import release
 from hf_hybrid_spec.target.model import CausalLM, allows_tf32
 
@@ -57,7 +58,7 @@ def pass_times(
 
 def seconds_of_pass(model: CausalLM, passes: Passes, width: int) -> float:
     """The tokens differ, so that they wake as many experts as a text's would."""
-    tokens = [(101 + 263 * index) % min(model.vocab_size, 4000) for index in range(width)]
+    tokens = varied_tokens(model, width)
     size = min(_ROW_TOKENS, model.position_limit)
     prompts = {start: tokens[start : start + size] for start in range(0, width, size)}
     runner = GraphRunner(model, replace(passes, must_replay=True))

@@ -9,7 +9,7 @@ from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from hf_hybrid_spec import Eagle3Head, HybridCandidateGenerator
-from hf_hybrid_spec.drafters.layers import rotated
+from hf_hybrid_spec.target.rotary import rotated
 from hf_hybrid_spec.training.eagle3.unroll import unrolled
 from tests import tiny
 from tests.drafters.eagle3 import heads

@@ -13,6 +13,7 @@ from torch import Tensor
 from hf_hybrid_spec.backends.cuda.kernels import heads
 from hf_hybrid_spec.backends.cuda.stand_ins.knowing import is_plain
 from hf_hybrid_spec.target.patches import patched
+from hf_hybrid_spec.target.rotary import rotated
 
 _FUNCTION = "apply_rotary_pos_emb"
 _HEAD_AXIS = "unsqueeze_dim"  # its option that says which axis has the heads
@@ -92,17 +93,11 @@ def _turned_size(
         return None
     for turned in angles, 2 * angles:
         if turned % 2 == 0 and turned <= size:
-            tables = [table.tile(turned // angles).unsqueeze(head_axis) for table in (cos, sin)]
-            expected = [_by_halves(tensor, *tables) for tensor in tensors]
+            tables = cos.tile(turned // angles), sin.tile(turned // angles)
+            expected = [rotated(tensor, tables, head_axis) for tensor in tensors]
             if all(map(_is_close, results, expected)):
                 return turned
     return None
-
-
-def _by_halves(tensor: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    turning, rest = tensor.tensor_split([cos.shape[3]], 3)
-    first, second = turning.chunk(2, 3)
-    return torch.cat([turning * cos + torch.cat([-second, first], 3) * sin, rest], 3)
 
 
 def _is_close(result: Tensor, expected: Tensor) -> bool:
