@@ -3,10 +3,10 @@
 Prefix reuse, length limits, batches and the server are written against these alone.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -34,6 +34,17 @@ class HandBack(Protocol):
 
     def finish(self, fed: list[list[int]], wanted: list[list[int]]) -> None:
         """After its prompt, each row has run `fed` and is to hold `wanted`. No pass follows."""
+
+
+class Unrolling(NamedTuple):
+    """Passes that each take the token which the one before has chosen, with no read between."""
+
+    passes: int
+    settings: np.ndarray  # integers [rows, any number] for `choose`
+    # From a pass's logits [rows, vocab], its number and the settings: the rows' tokens, and more.
+    choose: Callable[[Tensor, int, Tensor], tuple[Tensor, Any]]
+    outputs: Callable[[list[Any]], list[Tensor]]  # from the second part of each choice
+    key: Hashable  # all that those two depend on, beside their arguments
 
 
 class Runner(Verifier, Protocol):
@@ -70,6 +81,14 @@ class Runner(Verifier, Protocol):
         This is needed only where the backend's `prefills_itself` can be false.
         """
         raise NotImplementedError("This runner cannot take rows from a Transformers cache.")
+
+    def unroll(self, texts: dict[Id, list[int]], plan: Unrolling) -> tuple[list[Tensor], bool]:
+        """Add tokens to the rows' texts, and go on from there with tokens that are then forgotten.
+
+        Returns the plan's outputs, which may have more rows, and whether the run was cold. This is
+        needed only where the backend `unrolls`.
+        """
+        raise NotImplementedError("This runner cannot choose tokens between its passes.")
 
     def hand_back(self, given: Prefilled) -> HandBack:
         """Straight after the prefill, promise its rows to the call's cache.
@@ -148,6 +167,16 @@ class Backend:
     def prefills_itself(self) -> bool:
         """Whether the runner prefills the prompts, and does not adopt the model's own prefill."""
         return self.use.is_text
+
+    @property
+    def unrolls(self) -> bool:
+        """Whether its runner can `unroll`."""
+        return False
+
+    @property
+    def runs_aside(self) -> bool:
+        """Whether a pass may take only some of the rows, and leaves the host free meanwhile."""
+        return False
 
     @property
     def prefix_pool(self) -> Hashable:

@@ -18,6 +18,8 @@ class BaseDrafter:
     trees = True
     stepwise = False
     blockwise = False
+    unrolls = False
+    keeps_scores = False  # whether someone reads its `scores`, which a replay need not keep
     cost: Cost | None = None
     prefill_seconds = 0.0
     tap: HiddenStateTap | None = None  # for the target's hidden states, if it drafts from them
@@ -38,15 +40,19 @@ class BaseDrafter:
     def backlog(self) -> int:
         raise NotImplementedError
 
+    def unroll(self, levels: int) -> None:
+        raise NotImplementedError
+
     def evaluate(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, TopK]]:
         self.run(drafts)
-        return {
-            id: {node: self.known[id][path][0] for node, path in enumerate(draft.paths(), ROOT)}
-            for id, draft in drafts.items()
-        }
+        tops = {}
+        for id, draft in drafts.items():
+            known, nodes = self.known[id], enumerate(draft.paths(), ROOT)
+            tops[id] = {node: known[path][0] for node, path in nodes if path in known}
+        return tops
 
     def run(self, drafts: dict[Id, Draft]) -> None:
-        """Make ROOT and every node `known`."""
+        """Make ROOT and every node `known`. One that chooses its own nodes may leave some out."""
         raise NotImplementedError
 
     def top_k(self, scores: Tensor) -> list[TopK]:

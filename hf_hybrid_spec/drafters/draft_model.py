@@ -1,18 +1,23 @@
 """The draft-model source: a small language model with its own KV cache."""
 
 import time
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from hf_hybrid_spec.backends.contract import Unrolling
 from hf_hybrid_spec.backends.passes import FEED_TOKENS, feed
 from hf_hybrid_spec.backends.table import choose_backend
 from hf_hybrid_spec.drafters.base import BaseDrafter
+from hf_hybrid_spec.drafters.guesses import Guesses, guess, read_trees, tree_of, warps_of
 from hf_hybrid_spec.drafters.kind import Pairing
+from hf_hybrid_spec.drafters.vocabulary import resized, within
 from hf_hybrid_spec.engine.logits import top_k
 from hf_hybrid_spec.engine.transfer import rows_of
+from hf_hybrid_spec.policy.cost import knee_of
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
 from hf_hybrid_spec.runners.model_runner import ModelRunner
 from hf_hybrid_spec.target.notices import Refusal
@@ -25,6 +30,7 @@ class ModelDrafter(BaseDrafter):
 
     A pass catches up on those tokens and looks at the drafted nodes at once. The nodes are then
     forgotten: passes this narrow cost little more than one token, and no rollback is ever deep.
+    On a GPU it may instead be told to `unroll`, and then writes a chain of its own in one replay.
     """
 
     def __init__(
@@ -40,7 +46,9 @@ class ModelDrafter(BaseDrafter):
                 "pass and then undo them. Choose another model, put this one in eval() mode if it "
                 f"has dropout, or leave `{pairing.argument}` out."
             ) from refusal
-        self._model = backend.use.model
+        self._backend, self._model = backend, backend.use.model
+        self.unrolls = backend.unrolls
+        self._levels = 0
         self.trees = backend.takes_trees
         self.cost = backend.cost if backend.use.needs.measured else None
         self._vocab_size = vocab_size or (pairing.target or self._model).vocab_size
@@ -78,11 +86,47 @@ class ModelDrafter(BaseDrafter):
             self._recurring[id] = self._prefixes.recurring(prompt) if self._prefixes else 0
         return self._recurring[id]
 
+    def unroll(self, levels: int) -> None:
+        if levels != self._levels:
+            self._levels, self.blockwise = levels, True
+            if self.cost is not None:
+                knee = knee_of(self._model.device.type)
+                self.cost = self._backend.cost_curves(f"{levels} unrolled passes", knee)
+
     def run(self, drafts: dict[Id, Draft]) -> None:
         began = time.perf_counter()
-        pending = self._pending()
+        pending = self._pending(drafts if self._levels else self.sequences)
+        self.prefill_seconds += time.perf_counter() - began
+        if not self._levels:
+            self._look_at(drafts, pending)
+        elif grown := {id: tokens for id, tokens in pending.items() if tokens}:
+            self._write_chains(grown, max(map(len, drafts.values())))
+
+    def _write_chains(self, pending: dict[Id, list[int]], asked: int) -> None:
+        """Know each row's likeliest chain. The policy has priced this pass by `asked` nodes."""
+        start, vocab_size = time.perf_counter(), self._vocab_size
+        levels = min(self._levels, self.max_depth())
+        warps = warps_of([self.sequences[id].sampler for id in pending], levels)
+
+        def choose(logits: Tensor, depth: int, settings: Tensor) -> tuple[Tensor, Guesses]:
+            logits = resized(logits, vocab_size)[:, None]
+            guesses = guess(logits, None if warps is None else settings, slice(depth, depth + 1))
+            return within(guesses.tokens[:, 0, 0], self._model.vocab_size), guesses
+
+        settings = np.zeros((len(pending), 0), np.int64) if warps is None else warps
+        texts = {id: self._in_vocabulary(tokens) for id, tokens in pending.items()}
+        plan = Unrolling(levels, settings, choose, tree_of, vocab_size)
+        tree, is_cold = self._runner.unroll(texts, plan)
+        trees = read_trees(tree, len(pending), vocab_size if self.keeps_scores else None)
+        self.known |= zip(pending, trees, strict=True)
+        if is_cold:
+            self.prefill_seconds += time.perf_counter() - start
+        elif self.cost is not None:
+            size = len(pending) * (asked + max(map(len, pending.values())))
+            self.cost.observe(size, time.perf_counter() - start)
+
+    def _look_at(self, drafts: dict[Id, Draft], pending: dict[Id, list[int]]) -> None:
         start = time.perf_counter()
-        self.prefill_seconds += start - began
         feeds = {}
         for id, tokens in pending.items():
             if tokens:
@@ -105,9 +149,7 @@ class ModelDrafter(BaseDrafter):
         if places:
             indices = (forward.starts[id] + node for (id, _), node in nodes.items())
             scores = rows_of(forward.logits, indices)
-            if extra := self._vocab_size - scores.shape[1]:  # a negative pad cuts
-                scores = torch.nn.functional.pad(scores, (0, extra), value=-torch.inf)
-            self.note(scores, places)
+            self.note(resized(scores, self._vocab_size), places)
         if self.cost is not None and not forward.cold:
             size = len(pending) * max(map(len, feeds.values()))
             self.cost.observe(size, time.perf_counter() - start)
@@ -119,9 +161,9 @@ class ModelDrafter(BaseDrafter):
         """The whole text of each row that is still being written."""
         return {id: row.request.tokens for id, row in self.sequences.items() if not row.finished}
 
-    def _pending(self) -> dict[Id, list[int]]:
-        """The tokens to catch up on, of which any excess over one pass is fed here."""
-        texts = self._tokens()
+    def _pending(self, rows: Container[Id]) -> dict[Id, list[int]]:
+        """The tokens that these rows must catch up on. Any excess over one pass is fed here."""
+        texts = {id: text for id, text in self._tokens().items() if id in rows}
         if prompts := {id: text[:-1] for id, text in texts.items() if id not in self._cached}:
             self._runner.prefill({id: self._in_vocabulary(text) for id, text in prompts.items()})
             self._cached |= {id: len(prompt) for id, prompt in prompts.items()}

@@ -1,5 +1,6 @@
 """Gemma 4 assistants, which attend to the keys and values of the target itself."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.kind import ASSISTANT, DrafterKind, Pairing, for_another_target, placed
-from hf_hybrid_spec.drafters.row_cache import SLIDING, RowCache
-from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter, taking_masks
-from hf_hybrid_spec.policy.draft import Id, Path
+from hf_hybrid_spec.drafters.layouts import SLIDING, TAKE_MASKS
+from hf_hybrid_spec.drafters.states.network import DraftNetwork, Prediction
+from hf_hybrid_spec.drafters.states.opening import drafter_for
+from hf_hybrid_spec.drafters.states.step import CacheView, Level, Step
+from hf_hybrid_spec.target import compat
+from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.model import CACHE_KEYWORDS
 from hf_hybrid_spec.target.patches import patched
 from hf_hybrid_spec.target.taps import KEYS, OUTPUT, VALUES, HiddenStateTap, final_norm
@@ -56,95 +61,71 @@ class _SharedStatesTap(HiddenStateTap):
             return call(*args, **kwargs)
 
 
-class Gemma4Drafter(StateDrafter):
-    """Drafts with a Gemma 4 assistant, one level of the tree in each pass.
+class Gemma4Network(DraftNetwork):
+    """Every node stands at the last token's position, and sees only the tokens before that.
 
-    Every node stands at the last token's position, and sees only the tokens before that.
     It knows its path through its parent's output, so the nodes of a level go side by side.
     """
 
-    def __init__(self, network: Any, pairing: Pairing) -> None:
-        target = pairing.target
+    _inputs: dict[str, Any]  # those that all passes of a step share
+
+    def __init__(self, model: Any, pairing: Pairing) -> None:
+        self._target = target = pairing.target
         self._attentions = _shared_attention(target.module)
         tap = _SharedStatesTap(list(self._attentions.values()), final_norm(target.module))
-        super().__init__(taking_masks(network), network.model.norm.weight, tap, pairing)
-        self._store = RowCache(network.model.norm.weight)
+        super().__init__(_taking_masks(model), model.model.norm.weight, tap)
+        self._embeddings = target.module.get_input_embeddings()
         self._sizes = [
             module.k_proj.out_features
             for module in self._attentions.values()
             for _ in (KEYS, VALUES)
         ]
-        self._embeddings = target.module.get_input_embeddings()
-        self._inputs: dict[str, Any] = {}  # those that all passes of a step share
-        self._states: dict[Id, dict[Path, Tensor]] = {}  # for the children of each path
-        self._roots: dict[Id, Tensor] = {}
-        place = vars(self.network), "create_attention_masks"
-        pairing.stack.enter_context(patched([(place, partial(_given_masks, self.network))]))
+        place = vars(self.module), "create_attention_masks"
+        pairing.stack.enter_context(patched([(place, partial(_given_masks, self.module))]))
 
-    def begin(self, id: Id, states: Tensor) -> None:
-        states = states[None, :-1].to(self.device, self.dtype)
-        self._store.join(id, [tensor[0] for tensor in self._keys_and_values(states)])
-
-    def catch_up(self, states: dict[Id, Tensor]) -> None:
-        store = self._store
-        batch, counts = store.padded(states)
-        self._roots |= {id: batch[store.ids.index(id), len(row) - 1] for id, row in states.items()}
-        self._states |= {id: {} for id in states}
-        ends = [length + count for length, count in zip(store.lengths, counts, strict=True)]
-        store.begin(batch.shape[1])
-        slots = torch.arange(max(store.lengths) + batch.shape[1])
-        back = torch.tensor(ends)[:, None, None] - 1 - slots  # how far before each row's end
-        tensors = self._keys_and_values(batch)
+    def read(self, step: Step) -> None:
+        parts = step.states[..., : sum(self._sizes)].split(self._sizes, 2)
+        window = self.module.config.get_text_config().sliding_window
         pairs, masks = {}, {}
-        window = self.network.config.get_text_config().sliding_window
-        for index, kind in enumerate(self._attentions):
-            reach = window if kind == SLIDING else len(slots)
-            start = max(min(ends) - 1 - reach, 0)
-            places = 2 * index, 2 * index + 1
-            pairs[kind] = [store.write(place, tensors[place], start) for place in places]
-            masks[kind] = store.mask(((back >= 0) & (back <= reach))[..., start:])
-        store.append(counts)
-        lasts = [[len(self.sequences[id].request.tokens) - 1] for id in store.ids]
+        for layer, (kind, attention) in enumerate(self._attentions.items()):
+            keys, values = (
+                part.unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
+                for part in parts[2 * layer : 2 * layer + 2]
+            )
+            mask = step.causal_mask(step.slots[:, -1:], window + 1 if kind == SLIDING else None)
+            pairs[kind] = CacheView(step, step.slots, {layer: mask}).update(keys, values, layer)
+            masks[kind] = mask.values
         self._inputs = {
-            "shared_kv_states": {kind: tuple(pair) for kind, pair in pairs.items()},
+            "shared_kv_states": pairs,
             "attention_mask": masks,
-            "position_ids": torch.tensor(lasts, device=self.device),
+            "position_ids": step.anchors,
         }
 
-    def end(self, id: Id) -> None:
-        self._store.leave(id)
-        del self._roots[id], self._states[id]
+    def root(self, step: Step) -> Prediction:
+        output = self._run(step.tokens[:, -1:], step.states[:, -1:, sum(self._sizes) :])
+        return Prediction(output.logits[:, 0], output.last_hidden_state)
 
-    def expand(self, level: Level) -> None:
-        width = max(map(len, level.values()))
-        ids, states = [], []
-        for id in self._store.ids:
-            last = self.sequences[id].request.tokens[-1]
-            root = self._roots[id][sum(self._sizes) :]
-            paths = level.get(id, []) + [()] * (width - len(level.get(id, [])))
-            ids.append([path[-1] if path else last for path in paths])
-            states += [self._states[id][path[:-1]] if path else root for path in paths]
-        previous = torch.stack(states).unflatten(0, (-1, width))
-        embedded = self._embeddings(torch.tensor(ids, device=self.target.device)).to(previous)
-        output = self.network(inputs_embeds=torch.cat([embedded, previous], 2), **self._inputs)
-        places = {
-            (id, path): self._store.ids.index(id) * width + column
-            for id, paths in level.items()
-            for column, path in enumerate(paths)
-        }
-        outputs = output.last_hidden_state.flatten(0, 1)
-        for (id, path), place in places.items():
-            self._states[id][path] = outputs[place]
-        self.note(output.logits.flatten(0, 1)[list(places.values())], list(places))
+    def extend(self, step: Step, level: Level) -> Prediction:
+        assert level.inputs is not None
+        output = self._run(level.tokens, level.inputs)
+        return Prediction(level.pick(output.logits), output.last_hidden_state)
 
-    def _keys_and_values(self, states: Tensor) -> list[Tensor]:
-        """Split what the tap gave into keys and values, each [rows, heads, tokens, head size]."""
-        parts = states[..., : sum(self._sizes)].split(self._sizes, 2)
-        sizes = [module.head_dim for module in self._attentions.values() for _ in (KEYS, VALUES)]
-        return [
-            part.unflatten(2, (part.shape[2] // size, size)).transpose(1, 2)
-            for part, size in zip(parts, sizes, strict=True)
-        ]
+    def _run(self, tokens: Tensor, previous: Tensor) -> Any:
+        embedded = self._embeddings(tokens.to(self._target.device)).to(previous)
+        return self.module(inputs_embeds=torch.cat([embedded, previous], 2), **self._inputs)
+
+
+def _taking_masks(model: Any) -> Any:
+    """The model if its attention takes a 4D mask, or else a twin of it under sdpa."""
+    if compat.attention(model.config) in TAKE_MASKS:
+        return model
+
+    def twin() -> Any:
+        made = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        compat.use_sdpa(made.config)
+        return made
+
+    return knowledge_of(model).once(("sdpa", model.device, model.dtype), twin)
 
 
 def _given_masks(network: Any, _: None, embedded: Tensor, masks: Any, states: Any) -> Any:
@@ -175,10 +156,14 @@ def _check(model: Any, pairing: Pairing) -> None:
     raise for_another_target(KIND.name, fault)
 
 
+def _open(model: Any, pairing: Pairing) -> BaseDrafter:
+    return drafter_for(Gemma4Network(placed(model, pairing.target), pairing), pairing)
+
+
 KIND = DrafterKind(
     "a Gemma 4 assistant",
     _recognises,
     _check,
-    lambda model, pairing: Gemma4Drafter(placed(model, pairing.target), pairing),
+    _open,
     stock=lambda model, _: {ASSISTANT: model},
 )

@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import Qwen3Config
 
-from hf_hybrid_spec.drafters.row_cache import FULL, SLIDING
-
+FULL, SLIDING = "full_attention", "sliding_attention"
+TAKE_MASKS = ("eager", "sdpa")  # flash and flex attention take no 4D mask
 Saved = Mapping[str, Any]  # a config.json, or a part of one
 SPECULATOR_TYPE = "speculators_model_type"
 # Keys that say nothing of what a drafter computes.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from hf_hybrid_spec.engine.acceptance import RowGroup, accept, plan_draws
 from hf_hybrid_spec.engine.logits import TargetLogits
+from hf_hybrid_spec.engine.overlap import Overlap, Tally
 from hf_hybrid_spec.engine.runner import Follower, Forward, Target
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.engine.stats import Recorder
@@ -39,14 +40,20 @@ class Engine:
         followers: Iterable[Follower] = (),
         lockstep: bool = False,
         chunk: int | None = None,
+        overlap: Overlap | None = None,
     ) -> None:
-        """With `chunk`, other sequences wait for at most about that many tokens of a prefill."""
+        """With `chunk`, other sequences wait for at most about that many tokens of a prefill.
+
+        With `overlap`, half of the sequences may be drafted for while the others are verified.
+        """
         self._target, self._policy, self._recorder = target, policy, recorder
         self._followers, self._chunk = list(followers), chunk
         self._lockstep = lockstep or target.lockstep
         self._waiting: dict[Id, Sequence] = {}  # for their prefill
         self._running: dict[Id, Sequence] = {}
         self._long: dict[Id, _LongPrefill] = {}  # of the waiting ones, those that are under way
+        self._overlap = None if self._lockstep or not policy.drafts_aside else overlap
+        self._drafted: dict[Id, Draft] = {}  # during the last pass, for the next
         self._has_just_prefilled = False
         self._steps_without_chunk = 0  # for which a long prompt has been waiting
 
@@ -58,6 +65,7 @@ class Engine:
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out, finished or not. What it wrote goes to the history."""
         self._waiting.pop(sequence.id, None)
+        self._drafted.pop(sequence.id, None)
         if (unfinished := self._long.pop(sequence.id, None)) is not None:
             unfinished.chunks.close()  # the runner then frees what it has prefilled
             self._target.release(sequence.id)
@@ -73,35 +81,72 @@ class Engine:
         if self._has_just_prefilled:
             self._prefill(group)
             return
-        max_depth = self._max_depth()
-        if not max_depth:
-            return
-        drafts = self._policy.propose(max_depth)
+        if max_depth := self._max_depth():
+            self._decode(max_depth, group)
+
+    def _decode(self, max_depth: dict[Id, int], group: RowGroup | None) -> None:
+        began = time.perf_counter()
+        drafts, resting = self._propose(max_depth)
         self._recorder.lap("draft")
-        running = self._running
+        is_whole = len(drafts) == len(max_depth)
+        running = self._running if is_whole else {id: self._running[id] for id in drafts}
+        draft_seconds = time.perf_counter() - began
         while True:
-            trees = self._trees_of_all_rows(drafts)
+            trees = self._trees_of(running, drafts)
             feeds = {id: tree.after(running[id].request.tokens[-1:]) for id, tree in trees.items()}
             start = time.perf_counter()
             draws = plan_draws(running, trees, group)
-            forward = self._target.forward(feeds)
+            forward = self._forward(feeds, resting)
             # A device is busy until the logits are read.
             self._policy.catch_up()
             self._recorder.count(drafts)
             logits = TargetLogits(forward, trees, draws)
-            seconds = None if forward.cold else time.perf_counter() - start
+            seconds = time.perf_counter() - start if is_whole and not forward.cold else None
             self._recorder.lap("verify")
             if not (any(drafts.values()) and logits.has_nan):
                 break
             # A mask does not stop NaN: one wrong guess that overflows would spoil its whole row.
             # So the pass runs again without drafts.
             self._target.commit({})
-            drafts = {id: Draft() for id in drafts}
+            drafts, resting = {id: Draft() for id in drafts}, {}
         outcomes = accept(running, trees, logits, self._lockstep, group)
         self._commit(forward, outcomes)
         self._policy.observe({id: outcomes[id] for id in drafts}, seconds)
         if forward.logits.is_cpu:  # there it would not overlap the next pass, but add to its time
             self._policy.catch_up()
+        if self._overlap is not None and not forward.cold:
+            emitted = sum(len(outcome.tokens) for outcome in outcomes.values())
+            size = sum(map(len, feeds.values()))
+            tally = Tally(1, emitted, time.perf_counter() - began, draft_seconds, size)
+            self._overlap.observe(len(max_depth), is_whole, tally)
+
+    def _propose(self, max_depth: dict[Id, int]) -> tuple[dict[Id, Draft], dict[Id, int]]:
+        """The drafts of this pass, and the rows to draft for while it runs."""
+        drafts = {id: draft for id, draft in self._drafted.items() if id in max_depth}
+        self._drafted = {}
+        if not self._takes_turns(max_depth):
+            return drafts or self._policy.propose(max_depth), {}
+        if not drafts:
+            drafts = self._policy.propose_aside(dict([*max_depth.items()][::2]))
+        return drafts, {id: depth for id, depth in max_depth.items() if id not in drafts}
+
+    def _takes_turns(self, rows: dict[Id, int]) -> bool:
+        """A row that draws from the global stream would get other numbers in another order."""
+        if self._overlap is None or not self._overlap.is_on or len(rows) < 2:
+            return False
+        return not any(self._running[id].sampler.uses_global_stream for id in rows)
+
+    def _forward(self, feeds: dict[Id, Draft], resting: dict[Id, int]) -> Forward:
+        """Launch a pass, and meanwhile draft for the `resting` rows."""
+        if self._overlap is None or not resting:
+            return self._target.forward(feeds)
+        self._overlap.fork()
+        forward = self._target.forward(feeds)
+        self._recorder.lap("verify")
+        with self._overlap.aside():
+            self._drafted = self._policy.propose_aside(resting)
+        self._recorder.lap("draft")
+        return forward
 
     def _retire_finished(self) -> None:
         """In lockstep they stay until all are finished and others wait to start."""
@@ -205,14 +250,14 @@ class Engine:
             return dict.fromkeys(depths, max(min(room, *depths.values()), 0))
         return depths
 
-    def _trees_of_all_rows(self, drafts: dict[Id, Draft]) -> dict[Id, Draft]:
+    def _trees_of(self, running: dict[Id, Sequence], drafts: dict[Id, Draft]) -> dict[Id, Draft]:
         """In lockstep, a finished sequence's padding is a draft that cannot fail."""
         if not self._lockstep:
-            return {id: drafts[id] for id in self._running}
+            return {id: drafts[id] for id in running}
         depth = max(max(draft.depths(), default=-1) + 1 for draft in drafts.values())
         return {
             id: drafts[id] if id in drafts else Draft.chain([sequence.stopping.pad] * depth)
-            for id, sequence in self._running.items()
+            for id, sequence in running.items()
         }
 
     def _commit(self, forward: Forward, outcomes: dict[Id, Outcome]) -> None:

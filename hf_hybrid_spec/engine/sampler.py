@@ -76,7 +76,12 @@ def gumbel(first: Tensor | int, second: Tensor | int, like: Tensor) -> Tensor:
     It hashes the key with each token, so any number of keys take the same few kernels.
     """
     tokens = torch.arange(like.shape[-1], dtype=torch.int32, device=like.device)
-    bits = tokens.mul_(_ODD[0]).bitwise_xor(first).mul_(_ODD[1])
+    return gumbel_of(tokens, first, second)
+
+
+def gumbel_of(tokens: Tensor, first: Tensor | int, second: Tensor | int) -> Tensor:
+    """The noise of just these 32-bit `tokens`."""
+    bits = tokens.mul(_ODD[0]).bitwise_xor(first).mul_(_ODD[1])
     bits.bitwise_xor_((bits >> 16).bitwise_and_(0xFFFF)).add_(second).mul_(_ODD[2])
     bits.bitwise_xor_((bits >> 15).bitwise_and_(0x1FFFF)).mul_(_ODD[3])
     # The winners come from near zero, where the uniform's steps are finest for `log1p`.

@@ -7,7 +7,12 @@ from typing import Any
 
 from hf_hybrid_spec.policy.cost import Cost, FixedCost
 from hf_hybrid_spec.policy.draft import MODEL, SELF, SOURCES, SUFFIX
-from hf_hybrid_spec.policy.drafter_gate import REVISER_PRIOR_GAIN, SELF_PRIOR_GAIN, DrafterGate
+from hf_hybrid_spec.policy.drafter_gate import (
+    REVISER_PRIOR_GAIN,
+    SELF_PRIOR_GAIN,
+    DepthGate,
+    DrafterGate,
+)
 from hf_hybrid_spec.policy.estimation.calibration import Calibration
 from hf_hybrid_spec.policy.estimation.predictor import PayoffPredictor
 from hf_hybrid_spec.policy.estimation.shapes import TokenShapes
@@ -74,6 +79,7 @@ class TargetState:
     drafter_gate: DrafterGate = field(default_factory=DrafterGate)
     self_gate: DrafterGate = field(default_factory=lambda: DrafterGate(SELF_PRIOR_GAIN))
     ledgers: dict[int, Ledger] = field(default_factory=dict)  # by the batch size's bit length
+    depth_gates: dict[int, DepthGate] = field(default_factory=dict)  # likewise
     # This gates the reviser. With None, it always runs.
     reviser_gate: DrafterGate | None = field(
         default_factory=lambda: DrafterGate(REVISER_PRIOR_GAIN)

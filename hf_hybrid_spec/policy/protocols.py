@@ -14,6 +14,8 @@ from hf_hybrid_spec.policy.request import Request
 class Policy:
     """Chooses drafts. It can change the speed of decoding and nothing else."""
 
+    drafts_aside = False  # whether it has `propose_aside`
+
     def __init__(self) -> None:
         self.requests: dict[Id, Request] = {}
 
@@ -22,6 +24,13 @@ class Policy:
 
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         """A draft for each of these requests, no deeper than its value. It may be empty."""
+        raise NotImplementedError
+
+    def propose_aside(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
+        """As `propose`, while the drafts of other requests may be waiting for their outcome.
+
+        These drafts are observed without a time.
+        """
         raise NotImplementedError
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
@@ -61,9 +70,16 @@ class SmallModel(Protocol):
 class Drafter(SmallModel, Protocol):
     stepwise: bool  # whether a node needs a later pass than its parent, as under an EAGLE-3 head
     blockwise: bool  # whether one pass tells of every depth, so asking again in a step is free
+    unrolls: bool  # whether it can be told how many levels of a draft to make in one pass
+
+    def unroll(self, levels: int) -> None:
+        """From now on it is `blockwise`, and chooses its own nodes, down to this depth."""
 
     def evaluate(self, drafts: dict[Id, Draft]) -> dict[Id, dict[int, TopK]]:
-        """The model's likeliest tokens after ROOT and after each node, for each request."""
+        """The model's likeliest tokens after ROOT and after each node, for each request.
+
+        One that chooses its own nodes leaves out those that it has not looked at.
+        """
 
 
 class CascadeDrafter(Drafter, Protocol):
@@ -89,7 +105,7 @@ class Reviser(Protocol):
         They are each row's proposals after ROOT, and then after each node of its draft.
         """
 
-    def learn(self, children: list[list[Node]], tokens: list[int]) -> None:
+    def learn(self, id: Id, children: list[list[Node]], tokens: list[int]) -> None:
         """Learn from the `tokens` that a row emitted in a step that was revised.
 
         `children` has the proposals in each token's place, for as far as the row's tree reached.

@@ -4,8 +4,9 @@ from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
-from hf_hybrid_spec.backends.contract import Backend, HandBack
+from hf_hybrid_spec.backends.contract import Backend, HandBack, Unrolling
 from hf_hybrid_spec.engine.runner import Forward
 from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.machine.memory import give_back, is_out_of_memory, make_room
@@ -117,6 +118,13 @@ class ModelRunner:
             forward = self._runner.forward(feeds, skip)
         self._feeds, self.last = feeds, forward
         return forward
+
+    def unroll(self, texts: dict[Id, list[int]], plan: Unrolling) -> tuple[list[Tensor], bool]:
+        """As `Runner.unroll`, for a draft model."""
+        result = self._runner.unroll(texts, plan)
+        for id, text in texts.items():
+            self._texts[id].after += text
+        return result
 
     def commit(self, paths: dict[Id, list[int]]) -> None:
         if not self._has_restarted:

@@ -11,6 +11,7 @@ from hf_hybrid_spec.backends.needs import Needs
 from hf_hybrid_spec.backends.table import choose_backend
 from hf_hybrid_spec.drafters.self_draft import SelfDrafter
 from hf_hybrid_spec.engine.engine import Engine
+from hf_hybrid_spec.engine.overlap import Overlap
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.policy.context import TargetInfo, TargetState
 from hf_hybrid_spec.policy.draft import Id
@@ -68,7 +69,10 @@ class Session:
             followers = filter(None, [*self.drafters, self._self_drafter])
             # A call's rows all start together, so only rows that come and go need chunks.
             chunk = backend.chunk_tokens if needs.prompts is None else None
-            self.engine = Engine(self.runner, policy, record, followers, in_lockstep, chunk)
+            overlap = Overlap(backend.cost, model.device) if backend.runs_aside else None
+            self.engine = Engine(
+                self.runner, policy, record, followers, in_lockstep, chunk, overlap
+            )
             if (notice := backend.precision_notice()) is not None:
                 log_once(notice)
             record.advise(backend.use.advice)

@@ -38,6 +38,12 @@ def final_norm(model: Any) -> nn.Module:
     return getattr(_decoder(model), "norm", None) or nn.Identity()
 
 
+def normed(norm: nn.Module, states: Tensor) -> Tensor:
+    """`states` after a norm of the target's, which may lie on another device."""
+    weight = next(norm.parameters(), states)
+    return norm(states if weight.is_meta else states.to(weight.device)).to(states)
+
+
 class HiddenStateTap:
     """Records some of a model's hidden states as its passes run.
 

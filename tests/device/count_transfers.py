@@ -9,7 +9,10 @@ from benchmarks.gpu_check import simulated
 from hf_hybrid_spec.backends import table
 from hf_hybrid_spec.backends.cuda.graphs import Graphs
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
-from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
+from hf_hybrid_spec.drafters.states.replayed import ReplayedDrafter
+from hf_hybrid_spec.drafters.states.stepped import SteppedDrafter
+from hf_hybrid_spec.drafters.states.workspace import Workspace
+from hf_hybrid_spec.drafters.layers import RotaryAngles
 from hf_hybrid_spec.engine.engine import Engine
 from hf_hybrid_spec.machine.interpreting import SWITCH
 from tests.device import cases
@@ -38,8 +41,10 @@ count(Engine, "_prefill", "prefill")
 count(Engine, "_retire", "ending")
 count(ModelDrafter, "run", "drafter")
 count(ModelDrafter, "_pending", "prefill")
-count(HeadDrafter, "begin", "prefill")
-count(HeadDrafter, "expand", "drafter")
+count(RotaryAngles, "at", "first use")
+count(SteppedDrafter, "catch_up", "drafter")
+count(SteppedDrafter, "expand", "drafter")
+count(ReplayedDrafter, "run", "drafter")
 results = {}
 
 
@@ -61,7 +66,7 @@ checks |= {"one seeded row": cases.check_seeded_row, "a mix of jobs": cases.chec
 for name, check in checks.items():
     run(f"{name}, without graphs", check)
 os.environ[SWITCH] = "1"
-Graphs.run = Graphs.run_recorded = replay
+Workspace.run = Graphs.run = Graphs.run_recorded = replay
 table.BACKENDS = [backend for backend in table.BACKENDS if backend.name != "fused"]
 for name, check in checks.items():
     run(name, check)

@@ -18,8 +18,8 @@ def test_each_pass_takes_one_upload_and_one_read_and_a_trees_attention_is_fused(
         runner = kinds.pop("runner")
         assert runner == ("chains" if name == "chains" else "trees" if has_no_graphs else "graphs")
         assert ("drafter" in kinds) == bool(name in CASES and CASES[name].drafter)
-        assert kinds["target"].get("replays", 0) == (runner == "graphs"), label
         for kind, most in kinds.items():
+            assert most.get("replays", 0) == (runner == "graphs"), (label, kind)
             if runner == "chains":  # the model makes their masks, and may read one as it does so
                 assert most["uploads"] == 1 and most["reads"] <= 2
                 continue

@@ -118,7 +118,7 @@ def test_a_node_of_a_gemma_tree_gets_what_it_would_in_a_chain(monkeypatch):
             evaluate(self, dict.fromkeys(drafts, tree))
             together = {path: self.scores(1, path) for path in tree.paths()}
             for path, scores in together.items():
-                self.known[1] = {(): self.known[1][()]}
+                self.known[1], self._scored[1] = {(): self.known[1][()]}, {(): ()}
                 evaluate(self, {1: Draft.chain(path)})
                 checked.append(float((self.scores(1, path) - scores).abs().max()))
         return evaluate(self, drafts)
@@ -172,8 +172,8 @@ def test_rows_and_nodes_share_the_passes_of_an_mtp_layer():
     pair.network.layers[0].register_forward_hook(lambda *call: shapes.append(call[2].shape[:2]))
     generator = ModelCandidateGenerator("mtp", cost=tiny.FLAT)
     tiny.assert_same(pair.target, THREE, generator, max_new_tokens=8)
-    assert len(shapes) == 3 + generator.last_stats.drafter_passes
-    assert shapes[4][0] == 3 and shapes[4][1] > 1
+    assert len(shapes) == generator.last_stats.drafter_passes
+    assert shapes[1][0] == 3 and shapes[1][1] > 1
 
 
 @pytest.mark.parametrize("make", KINDS)

@@ -35,7 +35,7 @@ def proposed(*prompts, depths=None, cost=CPU, trees=True, drafter=None, **option
 class Oracle:
     """A drafter that knows `output`, at a price in seconds."""
 
-    trees, stepwise, blockwise = True, False, False
+    trees, stepwise, blockwise, unrolls = True, False, False, False
 
     def __init__(self, request, output, seconds=None):
         self.request, self.output, self.passes = request, output, 0

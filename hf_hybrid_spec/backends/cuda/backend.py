@@ -94,6 +94,14 @@ class GraphBackend(Backend):
         return _prefills_itself(self.use)
 
     @property
+    def unrolls(self) -> bool:
+        return self._passes.survey.memory is None  # recurrent layers are moved on by the host
+
+    @property
+    def runs_aside(self) -> bool:
+        return self.use.model.device.type == "cuda" and self.use.limits is None
+
+    @property
     def prefix_pool(self) -> Hashable:
         return self._passes.pool.serial, self._passes.plan  # other kernels give other bits
 

@@ -88,7 +88,7 @@ def packed_forward(
         inputs["logits_to_keep"] = wanted
     with (
         _attending(layers, mask),
-        _without_cast_weights(),
+        without_cast_weights(),
         cudnn.avoided(model.device),
         nullcontext() if model.compiled is None else eagerly(),
         nullcontext() if model.tap is None else model.tap.listening(),
@@ -145,7 +145,7 @@ def _attention(
 
 
 @contextmanager
-def _without_cast_weights() -> Iterator[None]:
+def without_cast_weights() -> Iterator[None]:
     """Autocast keeps copies of weights until its block ends, and a graph must not point to one."""
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)

@@ -65,14 +65,16 @@ class Graphs:
 
     def run(self, key: Hashable, work: Work) -> tuple[list[Tensor], bool]:
         """The outputs of `work`, and whether later passes of this `key` will be quicker."""
-        if (graph := self._graphs.get(key)) is not None:
-            return self._replay(graph, work), False
+        if key in self._graphs:
+            graph = self._graphs[key] = self._graphs.pop(key)  # the last to be used goes last
+            return work() if graph is None else self._replay(graph, work), False
         outputs = work()
-        if key in self._graphs or len(self._graphs) >= _MAX_GRAPHS:
-            return outputs, False
         self._passes[key] += 1
         if self._passes[key] >= PASSES_TO_EARN:
+            del self._passes[key]
             self._graphs[key] = self._record_if_possible(work)
+            if len(self._graphs) > _MAX_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
         return outputs, True
 
     def run_recorded(self, key: Hashable, work: Work) -> tuple[list[Tensor], bool]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from hf_hybrid_spec.backends.contract import HandBack, Runner
+from hf_hybrid_spec.backends.contract import HandBack, Runner, Unrolling
 from hf_hybrid_spec.backends.cuda.memories import MemoryLayout, Step
 from hf_hybrid_spec.backends.cuda.packing import Nodes, RowPiece
 from hf_hybrid_spec.backends.cuda.passes import Passes
@@ -78,6 +78,18 @@ class GraphRunner(Runner):
 
     def forward(self, feeds: dict[Id, Draft], skip: int = 0) -> Forward:
         return self._run({id: Nodes.of_tree(tree, skip) for id, tree in feeds.items()})
+
+    def unroll(self, texts: dict[Id, list[int]], plan: Unrolling) -> tuple[list[Tensor], bool]:
+        self.commit({})
+        counts = {self._rows[id].claim: len(text) + plan.passes - 1 for id, text in texts.items()}
+        self._pool.extend(counts)
+        self._fed = list(texts)
+        with self._pool.held():
+            by_row = [self._chain_of_pieces(id, text, plan.passes) for id, text in texts.items()]
+            pieces = [list(of_pass) for of_pass in zip(*by_row, strict=True)]
+            result = self.passes.unroll(self._model, pieces, plan)
+        self.commit({id: list(range(len(text))) for id, text in texts.items()})
+        return result
 
     def commit(self, paths: dict[Id, list[int]]) -> None:
         kept = {id: paths.get(id, []) for id in self._fed if id in self._rows}
@@ -175,6 +187,16 @@ class GraphRunner(Runner):
             row.memory, None if nodes.parents is None else len(nodes.tokens)
         )
         return piece._replace(addresses=row.step.addresses)
+
+    def _chain_of_pieces(self, id: Id, text: list[int], passes: int) -> list[RowPiece]:
+        """One for `text`, and then one for each further pass, whose token is not yet known."""
+        whole = self._piece(id, Nodes(text, None, len(text) - 1))
+        end = self._rows[id].length + len(text)
+        pieces = [whole._replace(slots=whole.slots[:end])]
+        for step in range(passes - 1):
+            positions = [position + len(text) + step for position in whole.positions]
+            pieces.append(RowPiece(Nodes([0], None, 0), whole.slots[: end + step + 1], positions))
+        return pieces
 
     def _run(self, feeds: dict[Id, Nodes]) -> Forward:
         self.commit({})  # a pass that failed may have left its nodes

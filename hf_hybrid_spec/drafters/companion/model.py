@@ -30,6 +30,7 @@ class ModelCompanion:
 
     def __init__(self, drafter: BaseDrafter, companion: BaseDrafter) -> None:
         self._drafter, self._companion = drafter, companion
+        drafter.keeps_scores = True
         self.trees, self.cost = companion.trees, companion.cost
         self.max_depth, self.backlog = companion.max_depth, companion.backlog
 

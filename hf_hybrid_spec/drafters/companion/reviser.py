@@ -9,7 +9,7 @@ from hf_hybrid_spec.policy.native.structs import Node
 class CompanionReviser:
     def __init__(self, companion: ModelCompanion, blend: CompanionBlend) -> None:
         self.model, self._blend = companion, blend
-        self._views: dict[int, View] = {}  # of the nodes that were last judged, by index
+        self._views: dict[Id, dict[int, View]] = {}  # of the nodes last judged, by their index
 
     def revise(self, drafts: dict[Id, Draft], children: dict[Id, list[list[Node]]]) -> None:
         agreements = self.model.judge(drafts)
@@ -18,12 +18,12 @@ class CompanionReviser:
             for id in drafts
             for parent, siblings in enumerate(children[id], ROOT)
         ]
-        self._views = self._blend.revise(families)
+        self._views |= dict.fromkeys(drafts, self._blend.revise(families))
 
-    def learn(self, children: list[list[Node]], tokens: list[int]) -> None:
-        outcomes = []
+    def learn(self, id: Id, children: list[list[Node]], tokens: list[int]) -> None:
+        views, outcomes = self._views.pop(id), []
         for siblings, token in zip(children, tokens, strict=False):
             for node in siblings:
-                if node.index in self._views:
-                    outcomes.append((self._views[node.index], node.token == token))
+                if node.index in views:
+                    outcomes.append((views[node.index], node.token == token))
         self._blend.learn(outcomes)

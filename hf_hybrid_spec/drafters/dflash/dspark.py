@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from hf_hybrid_spec.drafters.dflash.config import DSparkParts
-from hf_hybrid_spec.policy.draft import TopK
 
 
 class MarkovHead(nn.Module):
@@ -51,17 +50,3 @@ class ConfidenceHead(nn.Module):
         if self.reads_token:
             states = torch.cat([states, markov_head.markov_w1(previous)], 1)
         return self.proj(states)[:, 0].float().sigmoid()
-
-
-def with_confidence(top: TopK, confidence: float) -> TopK:
-    """`top`, with its first share moved halfway to the confidence head's estimate of it.
-
-    Only halfway, since the head knows nothing of the sampler's processors and noise, and the share
-    does. The other shares never grow, so the order stays and the sum is at most 1.
-    """
-    if not top:
-        return top
-    best, share = next(iter(top.items()))
-    moved = (share + confidence) / 2
-    factor = moved / share if moved <= share else (1 - moved) / (1 - share)
-    return {token: moved if token == best else factor * other for token, other in top.items()}

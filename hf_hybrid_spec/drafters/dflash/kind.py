@@ -4,10 +4,12 @@ from typing import Any
 
 from transformers import AutoModel
 
+from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.dflash import checkpoint, muse
-from hf_hybrid_spec.drafters.dflash.drafter import DFlashDrafter
+from hf_hybrid_spec.drafters.dflash.drafter import PairedDFlash
 from hf_hybrid_spec.drafters.dflash.network import DFlashNetwork
 from hf_hybrid_spec.drafters.kind import ASSISTANT, DrafterKind, Pairing, for_another_target, placed
+from hf_hybrid_spec.drafters.states.opening import drafter_for
 from hf_hybrid_spec.drafters.vocabulary import is_same_vocabulary
 from hf_hybrid_spec.target.loading import (
     load_model,
@@ -48,8 +50,9 @@ def _check(model: Any, pairing: Pairing) -> None:
     raise for_another_target(KIND.name, fault)
 
 
-def _open(model: Any, pairing: Pairing) -> DFlashDrafter:
-    return DFlashDrafter(_network(placed(model, pairing.target)), pairing)
+def _open(model: Any, pairing: Pairing) -> BaseDrafter:
+    module = _network(placed(model, pairing.target))
+    return drafter_for(PairedDFlash(module, pairing.target), pairing)
 
 
 def _load(name: str, argument: str, dtype: str | None, device: str | None) -> Any:

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModel
 from hf_hybrid_spec.drafters import layouts
 from hf_hybrid_spec.drafters.dflash.config import DFlashConfig, Sight
 from hf_hybrid_spec.drafters.dflash.network import DFlashNetwork
-from hf_hybrid_spec.drafters.row_cache import FULL, SLIDING
+from hf_hybrid_spec.drafters.layouts import FULL, SLIDING
 from hf_hybrid_spec.target.knowledge import knowledge_of
 
 MODEL_TYPE = "muse_glimmer_assistant"

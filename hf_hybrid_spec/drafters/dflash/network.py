@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from hf_hybrid_spec.drafters import layers
-from hf_hybrid_spec.drafters.dflash.config import DFlashConfig, Sight
+from hf_hybrid_spec.drafters.dflash.config import DFlashConfig
 from hf_hybrid_spec.drafters.dflash.dflash2 import BlockConvolution, CandidateSelector
 from hf_hybrid_spec.drafters.dflash.dspark import ConfidenceHead, MarkovHead
-from hf_hybrid_spec.drafters.row_cache import CacheView
+from hf_hybrid_spec.drafters.states.step import CacheView
 from hf_hybrid_spec.drafters.vocabulary import within
 
 
@@ -61,20 +61,8 @@ class DFlashNetwork(nn.Module):
             return self.config.depth
         return 0 if self.markov_head is None and self.candidate_selector is None else 1
 
-    def keys_and_values(self, features: Tensor, positions: Tensor) -> list[Tensor]:
-        """Each layer's keys and values, for the target's `features` [rows, tokens, ...]."""
-        context = self.hidden_norm(self.fc(features))
-        angles = self._rotary.at(positions, context)
-        pairs = (layers.keys_and_values(layer, context, angles) for layer in self.layers)
-        return [tensor for pair in pairs for tensor in pair]
-
     def forward(
-        self,
-        embedded: Tensor,
-        features: Tensor,
-        positions: Tensor,
-        masks: dict[Sight, Tensor],
-        cache: CacheView,
+        self, embedded: Tensor, features: Tensor, positions: Tensor, cache: CacheView
     ) -> Tensor:
         """The final states [rows, block, width] of the `embedded` blocks.
 
@@ -86,7 +74,7 @@ class DFlashNetwork(nn.Module):
         block = slice(context.shape[1], None)
 
         def attend(index: int, inputs: Tensor) -> Tensor:
-            layer, mask = self.layers[index], masks[self.config.sights[index]]
+            layer, mask = self.layers[index], cache.masks[index].values
             pair = layers.keys_and_values(layer, torch.cat([context, inputs], 1), (cos, sin))
             keys, values = cache.update(*pair, index)
             return layers.attend(layer, inputs, (cos[:, block], sin[:, block]), keys, values, mask)

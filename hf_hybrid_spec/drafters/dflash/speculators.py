@@ -11,8 +11,7 @@ from hf_hybrid_spec.drafters.dflash.config import (
     DSparkParts,
     Sight,
 )
-from hf_hybrid_spec.drafters.layouts import SPECULATOR_TYPE, Saved
-from hf_hybrid_spec.drafters.row_cache import SLIDING
+from hf_hybrid_spec.drafters.layouts import SLIDING, SPECULATOR_TYPE, Saved
 
 TYPES = {
     "dflash": (),

@@ -2,8 +2,7 @@
 
 from hf_hybrid_spec.drafters import layouts
 from hf_hybrid_spec.drafters.dflash.config import DFLASH2_KEYS, DFlash2Parts, DFlashConfig, Sight
-from hf_hybrid_spec.drafters.layouts import Saved
-from hf_hybrid_spec.drafters.row_cache import SLIDING
+from hf_hybrid_spec.drafters.layouts import SLIDING, Saved
 
 SECTION = "dflash_config"
 _DEFAULTS = {"block_size": 16, "input_embedding_scale": 1.0, "output_multiplier": 1.0}

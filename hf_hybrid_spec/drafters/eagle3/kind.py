@@ -4,12 +4,13 @@ from typing import Any
 
 from hf_hybrid_spec.drafters.eagle3 import parallel
 from hf_hybrid_spec.drafters.eagle3.checkpoint import is_head
-from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
+from hf_hybrid_spec.drafters.eagle3.drafter import HeadNetwork
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
 from hf_hybrid_spec.drafters.eagle3.matching import check_head
-from hf_hybrid_spec.drafters.eagle3.parallel_drafter import ParallelDrafter
+from hf_hybrid_spec.drafters.eagle3.parallel_drafter import ParallelNetwork
 from hf_hybrid_spec.drafters.kind import DrafterKind
 from hf_hybrid_spec.drafters.layouts import SPECULATOR_TYPE
+from hf_hybrid_spec.drafters.states.opening import drafter_for
 from hf_hybrid_spec.target.loading import loading, stored_config
 
 
@@ -33,13 +34,13 @@ KIND = DrafterKind(
     "an EAGLE-3 head",
     lambda value: isinstance(value, Eagle3Head),
     lambda head, pairing: check_head(head, pairing.target.module),
-    HeadDrafter,
+    lambda head, pairing: drafter_for(HeadNetwork(head, pairing.target), pairing),
     _load,
 )
 PARALLEL_KIND = DrafterKind(
     "a P-EAGLE head",
     lambda value: isinstance(value, parallel.ParallelHead),
     lambda network, pairing: check_head(network.head, pairing.target.module),
-    ParallelDrafter,
+    lambda head, pairing: drafter_for(ParallelNetwork(head, pairing.target), pairing),
     _load_parallel,
 )

@@ -9,8 +9,8 @@ from hf_hybrid_spec.drafters import layers, layouts
 from hf_hybrid_spec.drafters.eagle3 import checkpoint
 from hf_hybrid_spec.drafters.eagle3.config import HeadConfig
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
-from hf_hybrid_spec.drafters.layouts import SPECULATOR_TYPE, Saved
-from hf_hybrid_spec.drafters.row_cache import SLIDING
+from hf_hybrid_spec.drafters.layouts import SLIDING, SPECULATOR_TYPE, Saved
+from hf_hybrid_spec.drafters.states.step import CacheView
 from hf_hybrid_spec.drafters.tensors import EMBEDDINGS, check_tensors
 
 TYPE = "peagle"
@@ -34,14 +34,9 @@ class ParallelHead(nn.Module):
         self.mask_hidden = nn.Parameter(torch.zeros(1, 1, head.fc.in_features))
 
     def forward(
-        self,
-        features: Tensor,
-        embedded: Tensor,
-        positions: Tensor,
-        masks: dict[int | None, Tensor],
-        cache: Any,
+        self, features: Tensor, embedded: Tensor, positions: Tensor, cache: CacheView
     ) -> Tensor:
-        """The states [rows, tokens, width] for the head's `logits`. `masks` are by window."""
+        """The states [rows, tokens, width] for the head's `logits`."""
         head = self.head
         states = head.project(features)
         angles = head.rotary.at(positions, states)
@@ -51,7 +46,7 @@ class ParallelHead(nn.Module):
             else:
                 inputs = layer.input_layernorm(states)
             keys, values = cache.update(*layers.keys_and_values(layer, inputs, angles), index)
-            mask = masks[self.windows[index]]
+            mask = cache.masks[index].values
             attended = layers.attend(layer, inputs, angles, keys, values, mask)
             states = layers.finish(layer, states, attended)
         return head.norm(states) if head.config.norm_output else states

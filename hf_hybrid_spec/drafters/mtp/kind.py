@@ -6,10 +6,13 @@ from typing import Any
 
 import transformers
 
+from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.kind import DrafterKind, Pairing
-from hf_hybrid_spec.drafters.mtp.drafter import MtpDrafter
+from hf_hybrid_spec.drafters.layouts import FULL, TAKE_MASKS
+from hf_hybrid_spec.drafters.mtp.network import MtpNetwork, keeps_only_keys
+from hf_hybrid_spec.drafters.mtp.stateful import StatefulMtpDrafter
 from hf_hybrid_spec.drafters.mtp.stored import UNDECLARED, local_folder
-from hf_hybrid_spec.drafters.row_cache import FULL, TAKE_MASKS
+from hf_hybrid_spec.drafters.states.opening import drafter_for
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.loading import loading
@@ -52,7 +55,7 @@ def _declaring(module: Any) -> Any:
     return view
 
 
-def _open(_: str, pairing: Pairing) -> MtpDrafter:
+def _open(_: str, pairing: Pairing) -> BaseDrafter:
     """The layers are read once, from the target's checkpoint, to where its last layer is."""
     target, module = pairing.target, pairing.target.module
     device = next(module.get_decoder().layers[-1].parameters()).device
@@ -71,7 +74,9 @@ def _open(_: str, pairing: Pairing) -> MtpDrafter:
             compat.use_sdpa(network.config)
         networks.clear()
         networks[key] = network
-    return MtpDrafter(networks[key], pairing)
+    if keeps_only_keys(networks[key]):
+        return drafter_for(MtpNetwork(networks[key], pairing), pairing)
+    return StatefulMtpDrafter(networks[key], pairing)
 
 
 KIND = DrafterKind(

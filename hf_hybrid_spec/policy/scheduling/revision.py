@@ -47,8 +47,8 @@ def revise(
     return True
 
 
-def learn(context: PolicyContext, tree: DraftTree, tokens: list[int]) -> None:
+def learn(context: PolicyContext, id: Id, tree: DraftTree, tokens: list[int]) -> None:
     """Tell the reviser which `tokens` a row emitted after its revised `tree` was verified."""
     assert context.reviser is not None
     parents = [tree.root, *tree.follow(tokens)][: len(tokens)]
-    context.reviser.learn([tree.children(parent) for parent in parents], tokens)
+    context.reviser.learn(id, [tree.children(parent) for parent in parents], tokens)

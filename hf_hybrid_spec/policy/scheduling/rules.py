@@ -103,7 +103,7 @@ def model_drafts(context: PolicyContext, depths: dict[int, int]) -> dict[int, Dr
         for row, tops in drafter.evaluate(asked).items():
             children: dict[Path, float] = {}
             for node, path in enumerate([(), *expanded[row]], ROOT):
-                if len(path) == depth:
+                if len(path) == depth and node in tops:
                     for token, share in islice(tops[node].items(), branches):
                         children[(*path, token)] = chances[row][path] * share
             chances[row] |= children

@@ -31,6 +31,8 @@ class Throttle(Policy):
     So the debt is written off when the output is seen to copy text that could have been drafted.
     """
 
+    drafts_aside = True
+
     def __init__(self, policy: Policy, context: PolicyContext) -> None:
         super().__init__()
         self._policy, self._context, self._cost = policy, context, context.target.cost
@@ -59,9 +61,8 @@ class Throttle(Policy):
     def propose(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
         if not self._can_settle_later(max_depth):
             self._settle()
-        rows = len(max_depth)
-        self._cost.select(rows, sum(len(self.requests[id].tokens) for id in max_depth) / rows)
-        ledger = self._open_ledger(rows)
+        self._select_curve(max_depth)
+        ledger = self._open_ledger(len(max_depth))
         self._balance += self._advance / len(self.requests)
         self._advance = 0.0
         if self._balance < 0 and self._is_copying(ledger, max_depth):
@@ -73,6 +74,12 @@ class Throttle(Policy):
         drafts = self._policy.propose(max_depth)
         self._propose_seconds = self._clock() - start
         return drafts
+
+    def propose_aside(self, max_depth: dict[Id, int]) -> dict[Id, Draft]:
+        """It stays out of the balance, since the engine itself measures whether this pays."""
+        self._settle()
+        self._select_curve(max_depth)
+        return self._policy.propose(max_depth)
 
     def observe(self, outcomes: dict[Id, Outcome], seconds: float | None = None) -> None:
         self._settle()
@@ -94,6 +101,9 @@ class Throttle(Policy):
     def catch_up(self, prefilling: Iterable[Id] = ()) -> None:
         self._settle()
         self._policy.catch_up(prefilling)
+
+    def _select_curve(self, rows: dict[Id, int]) -> None:
+        self._cost.select(len(rows), sum(len(self.requests[id].tokens) for id in rows) / len(rows))
 
     def _can_settle_later(self, rows: dict[Id, int]) -> bool:
         """Whether these rows can be drafted for without what the last step has taught."""

@@ -37,6 +37,7 @@ MIN_PROPOSAL = 0.01  # as in native/expansion.h
 # The array has room for this many proposals, and once it is full the trees stop growing.
 _SPARE_NODES, _NODES_PER_SLOT = 8192, 16
 _SOURCES = (*SOURCES, *HINTERS)  # as native code numbers them
+BY_MODEL = _SOURCES.index(MODEL)
 BY_SELF = _SOURCES.index(SELF)  # `Node.evaluated`, once the 4-bit copy has seen the node
 
 
@@ -206,8 +207,11 @@ class DraftTree:
             if node.depth < self.max_depth
         )
 
-    def merge(self, views: Iterable[tuple[Node, TopK]], source: str = MODEL) -> None:
-        """Add a drafter's view of what follows each node. The copy's replaces a draft model's."""
+    def merge(self, views: Iterable[tuple[Node, TopK]], source: str = MODEL) -> bool:
+        """Add a drafter's view of what follows each node, and return whether any was news.
+
+        The copy's view replaces a draft model's.
+        """
         forest, number = self._forest, _SOURCES.index(source)
         new = [
             (node, top)
@@ -222,6 +226,7 @@ class DraftTree:
             self._native.merge_view(
                 forest.address, byref(node), int32s(top), shares, len(top), number
             )
+        return bool(new)
 
     def planned_draft(self) -> Draft:
         forest = self._forest

@@ -8,7 +8,7 @@ import torch
 from transformers import DynamicCache
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
+from hf_hybrid_spec.drafters.state_drafter import StateDrafter
 from hf_hybrid_spec.policy.draft import ROOT, Draft
 from tests import exact, tiny
 from tests.drafters.eagle3 import heads
@@ -20,7 +20,7 @@ FLAGS = {"norm_before_residual": True, "fc_norm": True, "norm_output": True}
 @pytest.fixture
 def said(monkeypatch):
     """The head's scores, by the text so far and the drafted path."""
-    evaluate, found = HeadDrafter.evaluate, {}
+    evaluate, found = StateDrafter.evaluate, {}
 
     def watched(self, drafts):
         tops = evaluate(self, drafts)
@@ -29,7 +29,7 @@ def said(monkeypatch):
             found.update({(text, path): self.scores(row, path) for path in draft.paths()})
         return tops
 
-    monkeypatch.setattr(HeadDrafter, "evaluate", watched)
+    monkeypatch.setattr(StateDrafter, "evaluate", watched)
     return found
 
 
@@ -71,10 +71,10 @@ def test_it_catches_up_in_one_pass_after_steps_that_the_cache_drafted(said, monk
     generator = HybridCandidateGenerator(head, policy="score", cost=tiny.FLAT)
     generator.history.warm(plain[:, 14:45].tolist())
     widths, project = [], head.project
-    monkeypatch.setattr(head, "project", lambda x: widths.append(len(x)) or project(x))
+    monkeypatch.setattr(head, "project", lambda x: widths.append(x.shape[1]) or project(x))
     tiny.assert_same(model, THREE, generator, max_new_tokens=50)
     assert generator.last_stats.accepted["suffix"] > 30
-    assert max(widths[3:]) > 12, "more than the head's own deepest draft"
+    assert max(widths[1:]) > 12, "more than the head's own deepest draft"
     texts = sorted({text for text, _ in said}, key=len)
     assert_recomputed(model, head, {k: v for k, v in said.items() if k[0] in texts[-6:]})
 

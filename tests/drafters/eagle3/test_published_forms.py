@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from hf_hybrid_spec import Eagle3Head, ModelCandidateGenerator
-from hf_hybrid_spec.drafters.eagle3.drafter import HeadDrafter
+from hf_hybrid_spec.drafters.state_drafter import StateDrafter
 from tests import tiny
 from tests.drafters import networks
 from tests.drafters.eagle3 import heads
@@ -35,7 +35,7 @@ def no_lm_head(config, tensors):
 
 
 def assert_drafts_as(head, model, given, monkeypatch):
-    evaluate, errors = HeadDrafter.evaluate, []
+    evaluate, errors = StateDrafter.evaluate, []
 
     def compared(self, drafts):
         tops, path = evaluate(self, drafts), drafts[0].paths()[-1]
@@ -43,7 +43,7 @@ def assert_drafts_as(head, model, given, monkeypatch):
         errors.append(float((self.scores(0, path) - expected).abs().max()))
         return tops
 
-    monkeypatch.setattr(HeadDrafter, "evaluate", compared)
+    monkeypatch.setattr(StateDrafter, "evaluate", compared)
     generator = ModelCandidateGenerator(given, cost=tiny.FLAT)
     model.generate(**ONE, max_new_tokens=4, candidate_generator=generator)
     assert max(errors) < 2e-4

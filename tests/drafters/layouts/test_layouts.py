@@ -15,7 +15,7 @@ from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from hf_hybrid_spec import Eagle3Head, HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.drafters.dflash.dspark import with_confidence
+from hf_hybrid_spec.drafters.guesses import with_confidence
 from hf_hybrid_spec.drafters.loading import kind_of, resolve_drafter
 from hf_hybrid_spec.drafters.state_drafter import StateDrafter
 from hf_hybrid_spec.policy.draft import ROOT, Draft
@@ -191,10 +191,11 @@ def test_tokens_beyond_the_drafters_vocabulary_are_read_but_not_drafted(case, mo
     assert 13 in text and generator.last_stats.drafter_passes
 
 
-def test_p_eagle_reads_a_long_prompt_in_pieces(target, monkeypatch):
-    monkeypatch.setattr("hf_hybrid_spec.drafters.eagle3.parallel_drafter._CHUNK", 4)
-    folder = REFERENCE / "speculators-peagle"
-    assert_authors_scores(*drafted_along_the_chain(target, folder, monkeypatch))
+@pytest.mark.parametrize("case", ONE_OF_EACH)
+def test_a_long_prompt_is_read_in_pieces(target, case, monkeypatch):
+    monkeypatch.setattr("hf_hybrid_spec.drafters.states.drafter._CHUNK", 4)
+    monkeypatch.setattr("hf_hybrid_spec.drafters.states.drafter.MAX_NEW", 4)
+    assert_authors_scores(*drafted_along_the_chain(target, REFERENCE / case, monkeypatch))
 
 
 def test_other_forms_of_the_same_checkpoints(target, changed, monkeypatch):

@@ -1,4 +1,4 @@
-"""Drafting with a target's multi-token prediction (MTP) layers."""
+"""Drafting with MTP layers that keep more than keys and values, so that no graph can hold them."""
 
 from typing import Any
 
@@ -6,63 +6,62 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.drafters.kind import Pairing, output_device
-from hf_hybrid_spec.drafters.mtp.layers import MtpInput, Nodes, layers_of
-from hf_hybrid_spec.drafters.state_drafter import Level, StateDrafter
+from hf_hybrid_spec.drafters.mtp.layers import Layer, MtpInput, Nodes
+from hf_hybrid_spec.drafters.state_drafter import Asked, StateDrafter
+from hf_hybrid_spec.drafters.states.network import UNLIMITED
 from hf_hybrid_spec.policy.draft import Id, Path
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.taps import HiddenStateTap, final_norm
 
 
-class MtpDrafter(StateDrafter):
-    """Each layer pairs a token with the layer before's output for the token before.
+class StatefulMtpDrafter(StateDrafter):
+    """It computes what `MtpNetwork` does, on the layers' own caches and one row at a time."""
 
-    The first layer takes the target's states. A path of d tokens is scored by layer d, and deeper
-    paths take the last layer again on its own output, as an EAGLE head does.
-    """
-
-    def __init__(self, network: Any, pairing: Pairing) -> None:
-        target = pairing.target
+    def __init__(self, module: Any, pairing: Pairing) -> None:
+        target, weight = pairing.target, module.layers[0].enorm.weight
         tap = HiddenStateTap.on(target.module, [target.config.num_hidden_layers])
-        super().__init__(network, network.layers[0].enorm.weight, tap, pairing)
-        self._layers = pairing.stack.enter_context(layers_of(network, target.device))
+        super().__init__(module, weight.device, weight.dtype, tap, pairing)
+        self.tune_linear_layers(pairing)
+        self._layers = [Layer(module, index, target.device) for index in range(len(module.layers))]
         self._norm = final_norm(target.module)
         self._outputs: list[Nodes] = [{} for _ in self._layers]  # at () for the last emitted token
-        if hasattr(network.layers[0], "hyper_connection_mixer"):  # it takes more than it gives
-            self.depth = len(self._layers)
+        takes_more_than_it_gives = hasattr(module.layers[0], "hyper_connection_mixer")
+        self.depth = len(self._layers) if takes_more_than_it_gives else UNLIMITED
 
-    def backlog(self) -> int:
-        return max((sum(map(len, parts)) for parts in self.waiting.values()), default=0)
-
-    def begin(self, id: Id, states: Tensor) -> None:
-        text = self.sequences[id].request.tokens
-        states = self._features(states)[:-1]
+    def read_apart(self, id: Id, parts: list[Tensor]) -> list[Tensor]:
+        if id in self._outputs[0]:
+            return parts
+        text, given = self.sequences[id].request.tokens, torch.cat(parts)
+        states = self._features(given[:-1])
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
             outputs[id] = {}
             states = _shifted(layer.join(id, MtpInput(states, text, len(text) - 1)), outputs, id)
+        return [given[-1:]]
 
-    def catch_up(self, states: dict[Id, Tensor]) -> None:
-        texts = {id: self.sequences[id].request.tokens for id in states}
-        states = {id: self._features(row) for id, row in states.items()}
+    def catch_up(self, given: dict[Id, list[Tensor]]) -> None:
+        texts = {id: self.sequences[id].request.tokens for id in given}
+        states = {id: self._features(torch.cat(parts)) for id, parts in given.items()}
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
             spans = {id: MtpInput(row, texts[id], len(texts[id])) for id, row in states.items()}
             states = {id: _shifted(row, outputs, id) for id, row in layer.extend(spans).items()}
 
     def end(self, id: Id) -> None:
         for layer, outputs in zip(self._layers, self._outputs, strict=True):
-            layer.leave(id)
-            del outputs[id]
+            if outputs.pop(id, None) is not None:
+                layer.leave(id)
 
-    def expand(self, level: Level) -> None:
+    def expand(self, asked: Asked) -> None:
         last = len(self._layers) - 1
-        places = {(id, path): min(len(path), last) for id, paths in level.items() for path in paths}
+        places = {(id, path): min(len(path), last) for id, paths in asked.items() for path in paths}
         for index in sorted(set(places.values())):
             nodes = self._unrun(index, [place for place in places if places[place] == index])
             if nodes:
                 for id, new in self._layers[index].branch(nodes).items():
                     self._outputs[index][id] |= new
         states = torch.stack([self._outputs[i][id][path] for (id, path), i in places.items()])
-        logits = compat.project_to_logits(self.network, states.to(output_device(self.target)))
+        logits = compat.project_to_logits(self.module, states.to(output_device(self.target)))
         self.note(logits, list(places))
+        self.count_pass()
 
     def _unrun(self, index: int, places: list[tuple[Id, Path]]) -> Nodes:
         """The inputs of these nodes and their ancestors, where this layer has yet to run them."""
