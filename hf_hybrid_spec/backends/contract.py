@@ -88,7 +88,7 @@ class Runner(Verifier, Protocol):
         Returns the plan's outputs, which may have more rows, and whether the run was cold. This is
         needed only where the backend `unrolls`.
         """
-        raise NotImplementedError("This runner cannot choose tokens between its passes.")
+        raise TypeError("This runner cannot choose tokens between its passes.")
 
     def hand_back(self, given: Prefilled) -> HandBack:
         """Straight after the prefill, promise its rows to the call's cache.

@@ -9,10 +9,10 @@ from benchmarks.gpu_check import simulated
 from hf_hybrid_spec.backends import table
 from hf_hybrid_spec.backends.cuda.graphs import Graphs
 from hf_hybrid_spec.drafters.draft_model import ModelDrafter
+from hf_hybrid_spec.drafters.layers import RotaryAngles
 from hf_hybrid_spec.drafters.states.replayed import ReplayedDrafter
 from hf_hybrid_spec.drafters.states.stepped import SteppedDrafter
 from hf_hybrid_spec.drafters.states.workspace import Workspace
-from hf_hybrid_spec.drafters.layers import RotaryAngles
 from hf_hybrid_spec.engine.engine import Engine
 from hf_hybrid_spec.machine.interpreting import SWITCH
 from tests.device import cases

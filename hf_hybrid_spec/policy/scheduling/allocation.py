@@ -11,7 +11,7 @@ RANKED = np.dtype(structs.Ranked)
 class SlotPlan(structs.Plan):
     """Each row's `width` likeliest nodes, and how many of them the next pass verifies.
 
-    `tokens` is what that pass is expected to emit over all rows, and `time` its cost.
+    `tokens` is what that pass is expected to emit over all rows, and `time` the cost of the step.
     """
 
     def __init__(self, target: TargetInfo, max_rows: int, width: int) -> None:
@@ -31,3 +31,18 @@ class SlotPlan(structs.Plan):
         self._times[:end] = self._cost.of(self._sizes[:end])
         self.counts[:] = 0
         self.rows = rows
+
+    def charge(self, seconds: float) -> None:
+        """Count time that the step spends on drafting. The more that is, the wider a pass pays."""
+        self._times[: self.rows * (self.width + 1) + 1] += seconds
+        self.time += seconds
+
+    def time_of_more(self, nodes: int) -> float:
+        """What it would add to the pass, to verify so many further nodes."""
+        size = self.rows + int(self.counts[: self.rows].sum())
+        before, after = self._cost.of(np.array([size, size + nodes]))
+        return float(after - before)
+
+    def gain_over(self, tokens: float, time: float, rate: float) -> float:
+        """The tokens that it expects beyond an earlier plan's, less those that its time is worth."""
+        return self.tokens - tokens - rate * (self.time - time)

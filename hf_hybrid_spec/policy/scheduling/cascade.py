@@ -18,37 +18,62 @@ from hf_hybrid_spec.policy.scheduling.tree import BY_SELF, MAX_WIDTH, DraftFores
 MAX_PASSES = 16  # in one step
 MAX_NODES = 16  # that one pass looks at, for each row
 MIN_CHANCE = 0.02  # of a node that is worth a look
+_MEMORY = 0.95  # of the recent steps' pace, at each new one
 
 
-def extend(
-    context: PolicyContext,
-    forest: DraftForest,
-    trees: dict[Id, DraftTree],
-    spent: float,
-    constrain: Callable[[], None],
-) -> None:
-    """Extend the trees with passes of the copy, for as long as another is expected to pay.
+class Cascade:
+    """It prices a step's first pass by the plan as it stands, and later ones by recent steps.
 
-    `spent` is the step's drafting time so far. `constrain` applies the rows' grammars.
+    A step that is already going well would otherwise stop early, and a poor one would go on.
     """
-    drafter, gate, plan = context.self_drafter, context.state.self_gate, forest.plan
-    assert drafter is not None
-    for turn in range(MAX_PASSES):
-        asked, seconds = _next_pass(context, drafter, trees)
-        miss = sum(trees[id].miss_probability(nodes) for id, nodes in asked.items())
-        tokens, time = plan.tokens, plan.time
-        rate = tokens / (time + spent)
-        if not (asked and gate.pays(turn, miss, rate * seconds) and drafter.prepare()):
-            return
-        queries = {id: trees[id].draft(trees[id].ancestry(nodes)) for id, nodes in asked.items()}
-        tops = drafter.evaluate({id: draft for id, (draft, _) in queries.items()})
-        for id, (_, nodes) in queries.items():
-            views = enumerate([trees[id].root, *nodes], ROOT)
-            trees[id].merge(((node, tops[id][index]) for index, node in views), SELF)
-        forest.grow()
-        constrain()
-        spent += seconds
-        gate.observe(turn, miss, plan.tokens - tokens - rate * (plan.time - time))
+
+    def __init__(self, context: PolicyContext, drafter: CascadeDrafter) -> None:
+        self._context, self._drafter = context, drafter
+        # Fading sums over the steps in which the copy ran: tokens a row, and plain steps of time.
+        self._tokens = self._time = 0.0
+
+    def extend(
+        self, forest: DraftForest, trees: dict[Id, DraftTree], constrain: Callable[[], None]
+    ) -> None:
+        """Extend the trees with passes of the copy, for as long as another is expected to pay.
+
+        `constrain` applies the rows' grammars.
+        """
+        context, drafter = self._context, self._drafter
+        gate, plan = context.state.self_gate, forest.plan
+        plain_time = float(context.target.cost.of(np.array([len(trees)]))[0])
+        passes = 0
+        while passes < MAX_PASSES:
+            asked, seconds = _next_pass(context, drafter, trees)
+            miss = sum(trees[id].miss_probability(nodes) for id, nodes in asked.items())
+            rate = plan.tokens / plan.time
+            if passes and self._time:
+                rate = self._tokens / self._time * len(trees) / plain_time
+            checking = rate * plan.time_of_more(len(asked))  # of the tokens that it will add
+            if not (asked and gate.pays(passes, miss, rate * seconds + checking)):
+                break
+            if not drafter.prepare():
+                break
+            plan.charge(seconds)
+            before = plan.tokens, plan.time
+            _merge(drafter, trees, asked)
+            forest.grow()
+            constrain()
+            gate.observe(passes, miss, plan.gain_over(*before, rate) + checking)
+            passes += 1
+        if passes:
+            self._tokens = _MEMORY * self._tokens + plan.tokens / len(trees)
+            self._time = _MEMORY * self._time + plan.time / plain_time
+
+
+def _merge(
+    drafter: CascadeDrafter, trees: dict[Id, DraftTree], asked: dict[Id, list[Node]]
+) -> None:
+    queries = {id: trees[id].draft(trees[id].ancestry(nodes)) for id, nodes in asked.items()}
+    tops = drafter.evaluate({id: draft for id, (draft, _) in queries.items()})
+    for id, (_, nodes) in queries.items():
+        views = enumerate([trees[id].root, *nodes], ROOT)
+        trees[id].merge(((node, tops[id][index]) for index, node in views), SELF)
 
 
 def _next_pass(

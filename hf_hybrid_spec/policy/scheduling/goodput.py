@@ -12,7 +12,8 @@ from hf_hybrid_spec.policy.drafter_gate import DepthGate
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.protocols import Drafter, Policy, SmallModel
 from hf_hybrid_spec.policy.request import Request
-from hf_hybrid_spec.policy.scheduling import cascade, revision
+from hf_hybrid_spec.policy.scheduling import revision
+from hf_hybrid_spec.policy.scheduling.cascade import Cascade
 from hf_hybrid_spec.policy.scheduling.constraints import Constraints
 from hf_hybrid_spec.policy.scheduling.tree import BY_MODEL, DraftForest, DraftTree, RowState
 
@@ -37,6 +38,8 @@ class Goodput(Policy):
         super().__init__()
         self._context, self._config, self._target = context, context.config, context.target
         self._states: dict[Id, RowState] = {}
+        copy = context.self_drafter
+        self._cascade = None if copy is None else Cascade(context, copy)
         self._forests: list[DraftForest] = []  # a second while two halves of the rows take turns
         self._trees: dict[Id, DraftTree] = {}  # of the last proposal
         self._proposed: dict[Id, _Proposed] = {}  # all that have yet to be observed
@@ -61,14 +64,14 @@ class Goodput(Policy):
         forest.grow()
         constraints = Constraints(forest, self._trees, self.requests)
         constraints.apply()
-        spent, is_revised = 0.0, False
+        is_revised = False
         if self._context.drafter is not None:
-            spent = self._consult(self._context.drafter, forest)
+            self._consult(self._context.drafter, forest)
             if self._context.reviser is not None:
-                is_revised = revision.revise(self._context, forest, self._trees, spent, self._price)
+                is_revised = revision.revise(self._context, forest, self._trees, self._price)
             constraints.apply()
-        if self._context.self_drafter is not None:
-            cascade.extend(self._context, forest, self._trees, spent, constraints.apply)
+        if self._cascade is not None:
+            self._cascade.extend(forest, self._trees, constraints.apply)
         self._proposed |= {id: _Proposed(forest, t, is_revised) for id, t in self._trees.items()}
         return {id: tree.planned_draft() for id, tree in self._trees.items()}
 
@@ -109,32 +112,30 @@ class Goodput(Policy):
             self._forests = [forest, *taken]
         return forest
 
-    def _consult(self, drafter: Drafter, forest: DraftForest) -> float:
-        """Run the draft model over the plan while another pass should pay. Returns the time."""
+    def _consult(self, drafter: Drafter, forest: DraftForest) -> None:
+        """Run the draft model over the plan while another pass should pay."""
         gate, plan = self._context.state.drafter_gate, forest.plan
         depth_gate = self._unroll(drafter)
         levels = 1 if depth_gate is None else depth_gate.levels  # the gate counts each as a pass
         max_depth = drafter.max_depth()
-        spent = 0.0
         turns = 1 if drafter.blockwise else DRAFTER_PASSES
         for turn in range(turns if max_depth else 0):
             asked, miss = self._unseen(drafter, max_depth)
             drafts = {id: draft for id, (draft, _) in asked.items()}
             seconds = self._price(drafter, drafts)
-            tokens, time = plan.tokens, plan.time
-            rate = tokens / (time + spent)
+            rate = plan.tokens / plan.time
             if miss <= 0 or (seconds and not gate.pays(turn, levels * miss, rate * seconds)):
                 break
+            plan.charge(seconds)
+            before = plan.tokens, plan.time
             has_news = self._merge(drafter, forest, asked)
             while drafter.blockwise and has_news:  # its one pass has told of every depth
                 deeper, deeper_miss = self._unseen(drafter, max_depth)
                 has_news = deeper_miss > 0 and self._merge(drafter, forest, deeper)
-            spent += seconds
-            gate.observe(turn, levels * miss, plan.tokens - tokens - rate * (plan.time - time))
+            gate.observe(turn, levels * miss, plan.gain_over(*before, rate))
             if depth_gate is not None:
-                price = plan.tokens / (plan.time + spent) * seconds / levels
+                price = plan.tokens / plan.time * seconds / levels
                 depth_gate.observe(self._expected_of_drafter(levels), price)
-        return spent
 
     def _unroll(self, drafter: Drafter) -> DepthGate | None:
         """If the drafter makes whole drafts, tell it how deep those pay for this many rows."""

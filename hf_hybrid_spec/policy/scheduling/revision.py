@@ -12,12 +12,11 @@ def revise(
     context: PolicyContext,
     forest: DraftForest,
     trees: dict[Id, DraftTree],
-    spent: float,
     price: Callable[[SmallModel, dict[Id, Draft]], float],
 ) -> bool:
     """Show the reviser the nodes that the drafter has seen, and plan anew. Returns whether it ran.
 
-    `spent` is the step's seconds on drafting so far. `price` foresees those of a pass.
+    `price` foresees the seconds of a pass.
     """
     reviser, gate, plan = context.reviser, context.state.reviser_gate, forest.plan
     assert reviser is not None
@@ -29,8 +28,7 @@ def revise(
         likely = tree.ranked(context.config.max_draft_tokens, reviser.model.trees)
         seen = [node for node in likely if node.evaluated and node.depth < max_depth]
         drafts[id], nodes[id] = tree.draft(seen)
-    tokens, time = plan.tokens, plan.time
-    rate = tokens / (time + spent)
+    tokens, rate = plan.tokens, plan.tokens / plan.time
     seconds = price(reviser.model, drafts)
     if not max_depth or (gate and seconds and not gate.pays(0, tokens, rate * seconds)):
         return False
@@ -38,6 +36,8 @@ def revise(
         id: [tree.children(node) for node in (tree.root, *nodes[id])] for id, tree in trees.items()
     }
     reviser.revise(drafts, children)
+    plan.charge(seconds)
+    time = plan.time
     # The gain is over the old plan, as the new chances see it.
     before = sum(tree.expected(tree.planned()) for tree in trees.values())
     forest.replan()
