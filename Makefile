@@ -14,6 +14,7 @@ OLDEST = $(VENV)/oldest
 
 .PHONY: demo wheels lint gpu-check gpu-check-tiny test test-ecosystem test-oldest test-models
 .PHONY: test-wheel test-git test-vllm test-arm test-sanitizers test-openmp test-docs test-kernels
+.PHONY: test-templates
 
 demo: $(VENV)/.installed
 	$(BIN)/hf-hybrid-spec demo
@@ -56,8 +57,11 @@ $(ECOSYSTEM)/.installed-all: pyproject.toml
 	$(ECOSYSTEM)/bin/python -m pip install --quiet -e ".[ecosystem]"
 	touch $@
 
-test-ecosystem: $(ECOSYSTEM)/.installed-all
-	$(ECOSYSTEM)/bin/python -m pytest -q tests/ecosystem
+$(ECOSYSTEM)/node_modules/.bin/codex: | $(ECOSYSTEM)/.installed-all
+	npm install --silent --no-audit --no-fund --prefix $(ECOSYSTEM) @openai/codex
+
+test-ecosystem: $(ECOSYSTEM)/.installed-all $(ECOSYSTEM)/node_modules/.bin/codex
+	PATH="$(abspath $(ECOSYSTEM))/node_modules/.bin:$$PATH" $(ECOSYSTEM)/bin/python -m pytest -q tests/ecosystem
 
 test-docs: $(ECOSYSTEM)/.installed-all
 	$(ECOSYSTEM)/bin/python -m tests.manual.run
@@ -72,6 +76,10 @@ test-oldest: $(VENV)/.installed-dev $(OLDEST)/.installed
 # A tiny random model of every type. Offline, since some default configs would fetch a backbone.
 test-models: $(VENV)/.installed-dev
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.zoo.sweep
+
+# The round trip of a reply, through every chat template under the folder TEMPLATES.
+test-templates: $(VENV)/.installed-dev
+	$(BIN)/python -m tests.dialects.round_trip "$(TEMPLATES)"
 
 # Each installs the package in a clean environment of its own, and runs the demo there.
 test-wheel test-git:

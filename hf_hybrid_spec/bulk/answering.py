@@ -1,6 +1,6 @@
 """Answering prompts, so that one that fails does not take the others with it."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,20 +12,25 @@ from hf_hybrid_spec.bulk.settings import checked_settings
 from hf_hybrid_spec.data.batches import EncodedPrompt, decoding
 from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.data.schemas import Schema, response_schema
+from hf_hybrid_spec.dialects.learning import dialect_of
+from hf_hybrid_spec.dialects.marks import AddedTokens
+from hf_hybrid_spec.dialects.pieces import REASONING, TEXT, text_of
+from hf_hybrid_spec.dialects.reader import AnswerReader
+from hf_hybrid_spec.dialects.turn import Turn
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
 from hf_hybrid_spec.hf.arguments import WARPERS, Arguments, sampling_settings
 from hf_hybrid_spec.hf.batch import Output, run_batch
-from hf_hybrid_spec.hf.constraint import answer_rule, grammar_of_rule, json_rule
+from hf_hybrid_spec.hf.constraint import answer_rule, json_rule
 from hf_hybrid_spec.hf.errors import blaming
 from hf_hybrid_spec.hf.jobs import JobMaker
 from hf_hybrid_spec.hf.prediction import encode
-from hf_hybrid_spec.hf.text import AnswerText, StopTexts
 from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.policy.draft import TARGET
 from hf_hybrid_spec.session.job import Job
 from hf_hybrid_spec.target.model import position_limit
 
 STOP, LENGTH, ERROR = "stop", "length", "error"
+_PROMPT_ENDING = 128  # tokens, which show whether it has opened or closed the reasoning
 
 
 @dataclass(frozen=True)
@@ -36,43 +41,39 @@ class Answer:
     new_tokens: int = 0
     error: str = ""
     drafted_tokens: int = 0  # how many of the new ones came from a draft
+    reasoning: str = ""  # that came before an answer with a schema; any other is in the `text`
 
 
-def grammar_of(prompt: Prompt, schema: Schema | None, lenient: bool = False) -> str | None:
-    """A row's own `response_format` wins over the job's `schema`.
+def rule_of(prompt: Prompt, schema: Schema | None, lenient: bool = False) -> str | None:
+    """The rule for a row's answer. Its own `response_format` wins over the job's `schema`.
 
     With `lenient`, a schema may constrain nothing, as it could in outputs up to version 2.
     """
     with blaming("response_format"):
         if prompt.response_format is not None:
             schema = response_schema(prompt.response_format)
-        rule_of = json_rule if lenient else answer_rule
-        return None if schema is None else grammar_of_rule(rule_of(schema))
+        return None if schema is None else (json_rule if lenient else answer_rule)(schema)
 
 
 class _UntilStop:
-    """A stopping criterion for one row, which keeps the text before the stop text."""
+    """A stopping criterion for one row. Only the answer counts, and not the reasoning."""
 
-    def __init__(self, text: AnswerText, special_tokens: Collection[int]) -> None:
-        self._text, self._special_tokens = text, special_tokens
-        self.released = ""
-
-    @property
-    def has_stopped(self) -> bool:
-        return self._text.stop is not None
+    def __init__(self, reader: AnswerReader) -> None:
+        self.reader = reader
 
     def __call__(self, ids: Tensor, scores: Any) -> Tensor:
-        token = int(ids[0, -1])
-        self.released += self._text.add(token, is_hidden=token in self._special_tokens)
-        return torch.tensor([self.has_stopped], device=ids.device)
+        self.reader.add(int(ids[0, -1]))
+        return torch.tensor([self.reader.stop is not None], device=ids.device)
 
 
 @dataclass
 class _Row:
-    """A prompt on its way, with the arguments that it is answered under."""
+    """A prompt on its way, with what it is answered under."""
 
     prompt: Prompt
     arguments: Arguments = field(default_factory=Arguments)
+    stops: list[str] = field(default_factory=list)
+    has_schema: bool = False
 
 
 class Answerer:
@@ -86,12 +87,15 @@ class Answerer:
         schema: Schema | None = None,
         lenient: bool = False,
     ) -> None:
-        """`lenient` is as in `grammar_of`."""
+        """`lenient` is as in `rule_of`."""
         self._lenient, self._temperature = lenient, temperature
         self._checkpoint = model.generation_config
         self._tokenizer, self._cap, self._schema = tokenizer, max_new_tokens, schema
         self._context = position_limit(model.config)
-        self._vocabulary = Vocabulary(model, tokenizer)
+        self._added = AddedTokens(tokenizer)
+        self._dialect = dialect_of(tokenizer, self._added)
+        self._ends = self._added.among(self._dialect.ends)
+        self._vocabulary = Vocabulary(model, tokenizer, self._ends)
         config = GenerationConfig(**decoding(temperature))
         self._maker = JobMaker(model, generator, config, tokenizer)
 
@@ -106,7 +110,12 @@ class Answerer:
         prompt, tokenizer = row.prompt, self._tokenizer
         settings = checked_settings(prompt.settings)
         _, ids, budget = EncodedPrompt.of(prompt, tokenizer, self._cap, self._context)
-        row.arguments = self._arguments(prompt, settings)
+        row.arguments, row.stops = self._arguments(settings), settings.get("stop", [])
+        if (rule := rule_of(prompt, self._schema, self._lenient)) is not None:
+            row.has_schema = True
+            self._vocabulary.constrain(row.arguments, self._turn(ids).grammar(rule))
+        if row.stops:
+            row.arguments.criteria.append(_UntilStop(AnswerReader(self._turn(ids), row.stops)))
         return self._maker(
             ids,
             min(budget, self._context - len(ids)),
@@ -115,7 +124,11 @@ class Answerer:
             seed=settings["seed"] % 2**64 if "seed" in settings else None,
         )
 
-    def _arguments(self, prompt: Prompt, settings: dict[str, Any]) -> Arguments:
+    def _turn(self, ids: list[int]) -> Turn:
+        ending = self._tokenizer.decode(ids[-_PROMPT_ENDING:])
+        return Turn(self._tokenizer, self._added, self._dialect, prompt=ending)
+
+    def _arguments(self, settings: dict[str, Any]) -> Arguments:
         """A row that has settings of its own is sampled as the server samples such a request."""
         arguments, vocabulary = Arguments(), self._vocabulary
         if "repetition_penalty" in settings:
@@ -126,11 +139,7 @@ class Answerer:
         vocabulary.check_tokens("logit_bias", settings.get("logit_bias", {}))
         arguments.add_bias(settings.get("logit_bias", {}))
         arguments.add_penalties(settings.get("presence_penalty"), settings.get("frequency_penalty"))
-        vocabulary.constrain(arguments, grammar_of(prompt, self._schema, self._lenient))
-        if settings.get("stop"):
-            stops = StopTexts(settings["stop"], vocabulary.special_tokens)
-            text = AnswerText(self._tokenizer, stops)
-            arguments.criteria.append(_UntilStop(text, vocabulary.special_tokens))
+        vocabulary.end_also_at(arguments.settings, self._ends)
         return arguments
 
     def _answer(self, output: Output) -> Answer:
@@ -139,14 +148,20 @@ class Answerer:
         prompt_tokens, tokens = len(output.job.tokens), output.tokens
         if output.error is not None:
             return Answer(prompt_tokens=prompt_tokens, error=f"{output.error!r:.500}")
-        arguments = output.key.arguments
-        has_stopped = tokens[-1] in self._vocabulary.eos_under(arguments.settings)
-        text = self._tokenizer.decode(
-            tokens[:-1] if has_stopped else tokens, skip_special_tokens=True
-        )
-        for criterion in arguments.criteria:
-            if isinstance(criterion, _UntilStop) and criterion.has_stopped:
-                text, has_stopped = criterion.released, True
+        row: _Row = output.key
+        has_ended = tokens[-1] in self._vocabulary.eos_under(row.arguments.settings)
+        written = tokens[:-1] if has_ended else tokens
+        text, reasoning, stop = self._tokenizer.decode(written, skip_special_tokens=True), "", None
+        if row.has_schema or row.stops:
+            reader = AnswerReader(self._turn(output.job.tokens), row.stops)
+            pieces = [piece for token in written for piece in reader.add(token)]
+            pieces += reader.end(has_ended)
+            answer, stop = text_of(pieces, TEXT), reader.stop
+            if row.has_schema:
+                text, reasoning = answer, text_of(pieces, REASONING).strip()
+            elif stop is not None:
+                unwanted = reader.decoded - reader.released
+                text = text[: len(text) - unwanted] if text_of(pieces, REASONING) else answer
         drafted = sum(source != TARGET for source in output.sources)
-        reason = STOP if has_stopped else LENGTH
-        return Answer(text, reason, prompt_tokens, len(tokens), drafted_tokens=drafted)
+        reason = STOP if has_ended or stop is not None else LENGTH
+        return Answer(text, reason, prompt_tokens, len(tokens), "", drafted, reasoning)

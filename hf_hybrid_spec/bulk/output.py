@@ -31,7 +31,10 @@ def prompt_hash(prompt: Prompt) -> str:
 
 
 def row_of(prompt: Prompt, answer: Answer) -> dict[str, Any]:
-    return {"id": prompt.id, **asdict(answer), "prompt_hash": prompt_hash(prompt)}
+    fields = asdict(answer)
+    if not answer.reasoning:
+        del fields["reasoning"]
+    return {"id": prompt.id, **fields, "prompt_hash": prompt_hash(prompt)}
 
 
 class OutputFile:

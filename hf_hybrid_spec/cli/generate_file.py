@@ -13,7 +13,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer, grammar_of
+from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer, rule_of
 from hf_hybrid_spec.bulk.output import OutputFile, row_of
 from hf_hybrid_spec.bulk.settings import checked_settings
 from hf_hybrid_spec.bulk.workers import Work
@@ -105,7 +105,7 @@ def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:
             )
         if prompt.id not in file.answered:
             try:
-                grammar_of(prompt, None, file.is_lenient)
+                rule_of(prompt, None, file.is_lenient)
                 checked_settings(prompt.settings)
             except ValueError as error:
                 raise ValueError(f"{prompt.origin}: {error}") from None

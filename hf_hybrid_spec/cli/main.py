@@ -54,6 +54,13 @@ def curve(text: str) -> dict[int, float]:
         ) from None
 
 
+def adapter(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not (name and folder):
+        raise argparse.ArgumentTypeError(f"expected NAME=FOLDER, not {text!r}")
+    return name, folder
+
+
 _FILES = {"type": Path, "nargs": "+", "metavar": "FILE"}
 _FLAGS: dict[str, dict[str, Any]] = {
     "model": {"help": "Hub id or folder of the target model, or of an adapter for it"},
@@ -90,6 +97,15 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "default": [],
         "metavar": "HOST_OR_FOLDER",
         "help": "where requests may name media to fetch or read (default: data URLs only)",
+    },
+    "served-model-name": {"metavar": "NAME", "help": "what requests call it (default: --model)"},
+    "adapter": {
+        "type": adapter,
+        "action": "extend",
+        "nargs": "+",
+        "default": [],
+        "metavar": "NAME=FOLDER",
+        "help": "a PEFT adapter, for requests whose `model` is NAME",
     },
     "schema": {"type": Path, "metavar": "FILE", "help": "a JSON schema that answers must match"},
     "output": {"type": Path},
@@ -156,8 +172,8 @@ def parser() -> argparse.ArgumentParser:
     command(
         "serve",
         "Serve a model to the clients of OpenAI and Anthropic.",
-        "model! host port parallel api-key allow-media history state-dir assistant companion "
-        "predictor dtype device",
+        "model! served-model-name adapter host port parallel api-key allow-media history state-dir "
+        "assistant companion predictor dtype device",
         history={"nargs": None},
     )
     command(

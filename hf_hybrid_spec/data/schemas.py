@@ -17,7 +17,7 @@ MAX_CHARACTERS = 250_000
 MAX_DEPTH = 300  # levels of JSON, counted on through each `$ref`
 # Compiling takes time by the square of these.
 MAX_KEYS = {"properties": 5000, "required": 5000, "patternProperties": 100}
-_CONSTRAINTS = {
+CONSTRAINTS = {
     *("type", "enum", "const", "allOf", "anyOf", "oneOf", "not", "if", "$dynamicRef"),
     *("properties", "required", "additionalProperties", "patternProperties", "propertyNames"),
     *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
@@ -57,7 +57,7 @@ def check_constrains(schema: Any) -> None:
 
 def _constrains(link: Any) -> bool:
     if isinstance(link, dict):
-        return not _CONSTRAINTS.isdisjoint(link)
+        return not CONSTRAINTS.isdisjoint(link)
     return link is not True  # a target that is unknown, or is false, is left to the compiler
 
 

@@ -25,10 +25,10 @@ class Unenforceable(ValueError):
         super().__init__(f"the constraint cannot be enforced: {error.splitlines()[0]:.300}")
 
 
-def answer_rule(schema: Any) -> str:
+def answer_rule(schema: Any, is_strict: bool = True) -> str:
     """The rule for a whole answer that must fit a schema."""
     schemas.check_constrains(schema)
-    return json_rule(schema)
+    return json_rule(schema, is_strict)
 
 
 def json_rule(schema: dict[str, Any], is_strict: bool = True) -> str:
@@ -45,6 +45,11 @@ def regex_rule(pattern: Any) -> str:
     if not (isinstance(pattern, str) and pattern):
         raise ValueError("it must be a regular expression, as text")
     return _checked(f"/{import_extra('llguidance', 'schema').regex_to_lark(pattern)}/")
+
+
+def lark_rule(grammar: str) -> str:
+    """A whole grammar in Lark's syntax, as a part of another."""
+    return _checked(f"%lark {{\n{grammar}\n}}")
 
 
 def choice_rule(choices: Any) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.engine.sampler import Stage
 from hf_hybrid_spec.hf.arguments import Penalties
+from hf_hybrid_spec.hf.thinking import ThinkingBudget
 
 
 def _by_settings(processor: Any) -> Stage:
@@ -71,7 +72,7 @@ _STAGES: dict[str | None, Callable[[Any], Stage | None]] = {
 
 
 def is_stateless(processor: Any) -> bool:
-    return type(processor) is Penalties or _stock_name(processor) in _STAGES
+    return type(processor) in (Penalties, ThinkingBudget) or _stock_name(processor) in _STAGES
 
 
 def stage_of(processor: Any) -> Stage | None:
@@ -79,6 +80,8 @@ def stage_of(processor: Any) -> Stage | None:
     if type(processor) is Penalties:
         key = Penalties, processor.presence, processor.frequency
         return Stage(processor.after_answers, lambda _: key, reads_only_answer=True)
+    if type(processor) is ThinkingBudget:
+        return Stage(processor, lambda n: (id(processor), n) if processor.may_act(n) else None)
     return _STAGES[_stock_name(processor)](processor)
 
 

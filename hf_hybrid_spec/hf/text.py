@@ -1,17 +1,12 @@
-"""An answer's text as its tokens arrive: whole characters only, and nothing from a stop text on."""
+"""An answer's text as its tokens arrive: whole characters only."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
-# A special token that is left out of the text stands in it as a lone surrogate, which no tokenizer
-# decodes to, for as long as it may be part of a stop text.
-_MARKS = [chr(code) for code in range(0xD800, 0xE000)]
-_ANY_MARK = re.compile("[\ud800-\udfff]")
 
 
 def special_tokens_of(tokenizer: Any) -> dict[int, str]:
@@ -90,69 +85,3 @@ class Detokenizer:
 
     def _decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
-
-
-class StopTexts:
-    """A request's stop texts, as ordinary tokens spell them and as special tokens do."""
-
-    def __init__(self, stops: Sequence[str], special_tokens: Mapping[int, str]) -> None:
-        together = "\n".join(stops)
-        named = [token for token, text in special_tokens.items() if text and text in together]
-        named.sort(key=lambda token: -len(special_tokens[token]))
-        self.marks = dict(zip(named, _MARKS, strict=False))  # by token
-        self.by_spelling = {stop: stop for stop in stops}
-        for stop in stops:
-            marked = stop
-            for token, mark in self.marks.items():
-                marked = marked.replace(special_tokens[token], mark)
-            self.by_spelling[marked] = stop
-
-
-class AnswerText:
-    """The text of one answer, up to its first stop text.
-
-    Each method returns the text that is now sure to come before any stop text.
-    """
-
-    def __init__(self, tokenizer: Any, stops: StopTexts, before: Sequence[int] = ()) -> None:
-        self._detokenizer = Detokenizer(tokenizer, before)
-        self._stops = stops
-        self._held = ""  # what may begin a stop text
-        self.stop: str | None = None  # the stop text that has ended the answer
-        self.decoded = 0  # in characters
-        self.released = 0  # of those, how many are no longer held
-
-    def add(self, token: int, is_hidden: bool = False, may_stop: bool = True) -> str:
-        """Add a token. A hidden one is left out of the text, but counts towards a stop text."""
-        if is_hidden:
-            self._held += self._stops.marks.get(token, "")
-        else:
-            self._hold(self._detokenizer.add(token))
-        start = self._find_stop() if may_stop else None
-        if start is not None:
-            return self._release(start)
-        overlaps = (overlap(self._held, spelling) for spelling in self._stops.by_spelling)
-        return self._release(len(self._held) - max(overlaps, default=0))
-
-    def end(self) -> str:
-        self._hold(self._detokenizer.flush())
-        return self._release(len(self._held))
-
-    def _hold(self, text: str) -> None:
-        self._held += text
-        self.decoded += len(text)
-
-    def _find_stop(self) -> int | None:
-        found = [
-            (self._held.index(spelling), stop)
-            for spelling, stop in self._stops.by_spelling.items()
-            if spelling in self._held
-        ]
-        start, self.stop = min(found, default=(None, None))
-        return start
-
-    def _release(self, count: int) -> str:
-        text = _ANY_MARK.sub("", self._held[:count])
-        self._held = self._held[count:]
-        self.released += len(text)
-        return text

@@ -10,17 +10,15 @@ from hf_hybrid_spec.hf.arguments import Arguments
 from hf_hybrid_spec.hf.constraint import Constraint, new_matcher, read_vocabulary
 from hf_hybrid_spec.hf.errors import RequestError
 from hf_hybrid_spec.hf.plain import eos_ids
-from hf_hybrid_spec.hf.text import special_tokens_of
 
 
 class Vocabulary:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, turn_ends: Iterable[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._size = model.config.get_text_config(decoder=True).vocab_size
         self._eos = eos_ids(model.generation_config)
         # A grammar must allow the token with which a chat model ends its turn.
-        self._grammar_ends = sorted(self._eos | {tokenizer.eos_token_id} - {None})
-        self.special_tokens = special_tokens_of(tokenizer)
+        self._grammar_ends = sorted(self._eos | {tokenizer.eos_token_id, *turn_ends} - {None})
         self._matcher = lru_cache(8)(lambda grammar: new_matcher(self.spellings, grammar))
 
     @cached_property
@@ -32,6 +30,11 @@ class Vocabulary:
         """The tokens that end an answer, where these settings change the generation config."""
         given = settings.get("eos_token_id")
         return self._eos if given is None else set(torch.as_tensor(given).flatten().tolist())
+
+    def end_also_at(self, settings: dict[str, Any], tokens: Iterable[int]) -> None:
+        ends = self.eos_under(settings)
+        if not ends.issuperset(tokens):
+            settings["eos_token_id"] = sorted({*ends, *tokens})
 
     def check_tokens(self, name: str, tokens: Iterable[int]) -> None:
         if not all(0 <= token < self._size for token in tokens):

@@ -52,7 +52,9 @@ def prefill_chunks(
         while side.snapshot(id).length < len(prompt):
             try:
                 yield
-            except GeneratorExit:  # the row was cancelled
+            except GeneratorExit:  # the row was cancelled, and its client may well try again
+                if reuse is not None:
+                    reuse.write(id, prompt[: side.snapshot(id).length], side.snapshot)
                 side.release(id)
                 raise
             passes.append(next(chunks))

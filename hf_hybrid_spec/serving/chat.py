@@ -3,21 +3,22 @@
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
+from hf_hybrid_spec.dialects.pieces import CALL, REASONING, TEXT
+from hf_hybrid_spec.dialects.turn import Turn
 from hf_hybrid_spec.hf.constraint import grammar_of_rule
-from hf_hybrid_spec.hf.errors import RequestError
+from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.fields import (
     Body,
     Budget,
+    BudgetFromZero,
     Json,
     Messages,
     TopLogprobs,
-    effort_options,
 )
 from hf_hybrid_spec.serving.logprobs import Logprob
-from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
 from hf_hybrid_spec.serving.prompts import (
     Conversation,
     ServedPrompt,
@@ -27,7 +28,8 @@ from hf_hybrid_spec.serving.prompts import (
 )
 from hf_hybrid_spec.serving.reply import Block, Event, Reply
 from hf_hybrid_spec.serving.served import Served
-from hf_hybrid_spec.serving.tools import openai_tools
+from hf_hybrid_spec.serving.thinking import Thinking
+from hf_hybrid_spec.serving.tools import custom_call, openai_tools
 
 _INFILLING = ("<|fim_%s|>", "<fim_%s>")  # as Qwen and StarCoder name their tokens
 
@@ -105,8 +107,10 @@ class ChatBody(_OpenAIBody):
     def prompts(self, served: Served) -> list[ServedPrompt]:
         tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
         rule = self.answer_rule(self.response_format, "response_format")
-        options = effort_options(self.reasoning_effort) | (self.chat_template_kwargs or {})
-        conversation = Conversation(self.messages, tools, rule, options)
+        thinking = Thinking.of_effort(self.reasoning_effort, self.thinking_token_budget)
+        with blaming("messages"):
+            messages = list(map(_with_function_calls, self.messages))
+        conversation = Conversation(messages, tools, rule, thinking, self.chat_template_kwargs)
         return [encode_conversation(served, conversation, "messages")]
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
@@ -124,6 +128,9 @@ class ChatBody(_OpenAIBody):
                 opening = {"role": "assistant"}
                 for reply in replies:
                     yield head | {"choices": [self._choice(reply, (), None, delta=opening)]}
+            case Event("opens", reply, block) if block.kind == CALL:
+                delta: Json = {"tool_calls": [_tool_call(block, "") | _place(reply, block)]}
+                yield head | {"choices": [self._choice(reply, (), None, delta=delta)]}
             case Event("grows", reply, block, text, logprobs):
                 delta = _delta(reply, block, text)
                 yield head | {"choices": [self._choice(reply, logprobs, None, delta=delta)]}
@@ -143,22 +150,42 @@ def _message(reply: Reply) -> Json:
     message: Json = {"role": "assistant", "content": reply.text(TEXT), "refusal": None}
     if reply.calls:
         message["content"] = message["content"] or None
-        message["tool_calls"] = [_tool_call(block) for block in reply.calls]
+        message["tool_calls"] = [_tool_call(block, block.text) for block in reply.calls]
     if reasoning := reply.text(REASONING):
         message["reasoning_content"] = reasoning
     return message
 
 
 def _delta(reply: Reply, block: Block, text: str) -> Json:
-    """What a stream sends when `block` grows by `text`. A tool call is sent whole."""
-    if block.kind == CALL:
-        return {"tool_calls": [_tool_call(block) | {"index": reply.calls.index(block)}]}
-    return {"content" if block.kind == TEXT else "reasoning_content": text}
+    """What a stream sends when `block` grows by `text`."""
+    if block.kind != CALL:
+        return {"content" if block.kind == TEXT else "reasoning_content": text}
+    kind, field = _call_fields(block)
+    return {"tool_calls": [{kind: {field: text}, **_place(reply, block)}]}
 
 
-def _tool_call(block: Block) -> Json:
-    function = {"name": block.name, "arguments": block.text}
-    return {"id": f"call_{block.id}", "type": "function", "function": function}
+def _place(reply: Reply, call: Block) -> Json:
+    return {"index": sum(block.kind == CALL for block in reply.blocks[: call.index])}
+
+
+def _tool_call(block: Block, text: str) -> Json:
+    kind, field = _call_fields(block)
+    return {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name, field: text}}
+
+
+def _call_fields(block: Block) -> tuple[str, str]:
+    """The type of a call, and the field that holds its text."""
+    return ("custom", "input") if block.is_custom else ("function", "arguments")
+
+
+def _with_function_calls(message: Json) -> Json:
+    calls = [
+        custom_call(call.get("id"), call["custom"]["name"], call["custom"]["input"])
+        if call.get("type") == "custom"
+        else call
+        for call in message.get("tool_calls") or ()
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 class CompletionBody(_OpenAIBody):
@@ -167,21 +194,29 @@ class CompletionBody(_OpenAIBody):
     continues_prompt: ClassVar = True
 
     prompt: str | list[Any]
+    max_tokens: BudgetFromZero | None = None
     suffix: str | None = None
     echo: bool | None = None
     logprobs: TopLogprobs | None = None
     best_of: int | None = None
     response_format: Json | None = None
     _echoes: list[str]  # what goes before each prompt's answers
+    _scores: list[list[Logprob]] = PrivateAttr([])  # of their tokens, if those are asked for
 
     def alternatives(self) -> int | None:
         return self.logprobs
 
+    def scores_prompts(self) -> bool:
+        return bool(self.echo) and self.logprobs is not None
+
+    def take_scores(self, logprobs: list[Logprob]) -> None:
+        self._scores.append(logprobs)
+
     def prompts(self, served: Served) -> list[ServedPrompt]:
         if self.best_of not in (None, self.choices()):
             raise RequestError("best_of", "it must equal `n`")
-        if self.echo and self.logprobs is not None:
-            raise RequestError("echo", "the `logprobs` of a prompt are not computed")
+        if self.scores_prompts() and served.model.config.is_encoder_decoder:
+            raise RequestError("echo", "a model with an encoder gives its prompt no `logprobs`")
         is_single = isinstance(self.prompt, str) or all(type(part) is int for part in self.prompt)
         given: list[Any] = [self.prompt] if is_single else list(self.prompt)
         if len(given) * self.choices() > limits.CHOICES:
@@ -189,7 +224,7 @@ class CompletionBody(_OpenAIBody):
         grammar = grammar_of_rule(self.answer_rule(self.response_format, "response_format"))
         rows = [checked(served, self._ids(served, prompt), "prompt") for prompt in given]
         self._echoes = [_as_text(served, prompt) if self.echo else "" for prompt in given]
-        return [ServedPrompt(ids, grammar=grammar) for ids in rows]
+        return [ServedPrompt(ids, Turn(served.tokenizer, served.added), grammar) for ids in rows]
 
     def _ids(self, served: Served, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -210,7 +245,7 @@ class CompletionBody(_OpenAIBody):
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
         choices = [
-            self._choice(reply, self._echo(reply) + reply.text(TEXT), reply.logprobs, reply.finish)
+            self._choice(reply, reply.text(TEXT), reply.logprobs, reply.finish, echoes=True)
             for reply in replies
         ]
         head = head | {"object": "text_completion"}
@@ -221,28 +256,50 @@ class CompletionBody(_OpenAIBody):
         match event:
             case "begins" if self.echo:
                 for reply in replies:
-                    yield head | {"choices": [self._choice(reply, self._echo(reply), (), None)]}
+                    yield head | {"choices": [self._choice(reply, "", (), None, echoes=True)]}
             case Event("grows" | "ends" as what, reply, _, text, logprobs):
                 finish = reply.finish if what == "ends" else None
                 yield head | {"choices": [self._choice(reply, text, logprobs, finish)]}
             case "done":
                 yield from self._ending(head, replies)
 
-    def _echo(self, reply: Reply) -> str:
-        return self._echoes[reply.index // self.choices()]
-
-    def _choice(self, reply: Reply, text: str, logprobs: Sequence[Logprob], finish: Any) -> Json:
+    def _choice(
+        self,
+        reply: Reply,
+        text: str,
+        logprobs: Sequence[Logprob],
+        finish: Any,
+        echoes: bool = False,
+    ) -> Json:
+        """With `echoes`, it begins with whatever is to be repeated of its prompt."""
+        prompt = reply.index // self.choices()
+        echo = self._echoes[prompt]
+        offsets = [len(echo) + logprob.offset for logprob in logprobs]
+        if echoes and self._scores:
+            offsets = [logprob.offset for logprob in self._scores[prompt]] + offsets
+            logprobs = [*self._scores[prompt], *logprobs]
         reported = {
             "tokens": [logprob["token"] for logprob in logprobs],
             "token_logprobs": [logprob["logprob"] for logprob in logprobs],
-            "top_logprobs": [
-                {entry["token"]: entry["logprob"] for entry in (*logprob["top_logprobs"], logprob)}
-                for logprob in logprobs
-            ],
-            "text_offset": [logprob.offset for logprob in logprobs],
+            "top_logprobs": list(map(_by_token, logprobs)),
+            "text_offset": offsets,
         }
-        shown = None if self.logprobs is None else reported
-        return {"index": reply.index, "text": text, "logprobs": shown, "finish_reason": finish}
+        return {
+            "index": reply.index,
+            "text": echo + text if echoes else text,
+            "logprobs": None if self.logprobs is None else reported,
+            "finish_reason": finish,
+        }
+
+
+def _by_token(logprob: Logprob) -> dict[str, float] | None:
+    """The token and its alternatives. Of those that are spelled alike, the likeliest stands."""
+    if logprob["logprob"] is None:
+        return None
+    listed: dict[str, float] = {}
+    for entry in *logprob["top_logprobs"], logprob:
+        listed.setdefault(entry["token"], entry["logprob"])
+    return listed
 
 
 def _as_text(served: Served, prompt: str | list[int]) -> str:

@@ -20,14 +20,16 @@ from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.fetching import MediaAccess
 from hf_hybrid_spec.serving.fields import Body, Json
 from hf_hybrid_spec.serving.gate import BUSY, described
+from hf_hybrid_spec.serving.lanes import Lane, Lanes
 from hf_hybrid_spec.serving.metrics import Metrics
 from hf_hybrid_spec.serving.prompts import ServedPrompt, with_media
 from hf_hybrid_spec.serving.reply import Event, Reply
-from hf_hybrid_spec.serving.served import Served
-from hf_hybrid_spec.serving.worker import Stopped, Worker
+from hf_hybrid_spec.serving.worker import Stopped
 from hf_hybrid_spec.session.job import Update
 
 Queue = asyncio.Queue[list[Event] | Exception]
+KEEP_ALIVE_SECONDS = 5.0
+_COMMENT = ": keep-alive\n\n"
 
 
 def read_json(body: bytes) -> Json:
@@ -46,42 +48,41 @@ class Exchanges:
     It is used from the event loop alone. Reading a body and making jobs run in other threads.
     """
 
-    def __init__(
-        self, served: Served, worker: Worker, metrics: Metrics, access: MediaAccess
-    ) -> None:
-        self._served = served
-        self._worker = worker
+    def __init__(self, lanes: Lanes, metrics: Metrics, access: MediaAccess) -> None:
+        self._lanes = lanes
         self._metrics = metrics
         self._access = access
-        self._open = set[Reply]()  # the replies that are still being written
+        self._open: dict[Reply, str] = {}  # that are still being written, with their model
         # Media have a thread of their own, so that no text waits for them.
         self._media_thread = ThreadPoolExecutor(1)
         self._decoded_requests = asyncio.Semaphore(limits.DECODED_REQUESTS)
-        metrics.running.set_function(lambda: min(len(self._open), worker.rows))
-        metrics.waiting.set_function(lambda: max(len(self._open) - worker.rows, 0))
+        metrics.running.set_function(lambda: min(len(self._open), lanes.rows))
+        metrics.waiting.set_function(lambda: max(len(self._open) - lanes.rows, 0))
 
     async def count_tokens(self, body_class: type[Body], request: Request) -> int:
-        _, prompts = await self._read(body_class, request, request.state.cleanup)
+        _, _, prompts = await self._read(body_class, request, request.state.cleanup)
         return len(prompts[0].ids)
 
     async def answer(self, body_class: type[Body], request: Request) -> Response:
         """Answer a request, whole or as a stream.
 
-        A stream opens with its first token, so that a refusal still has a status of its own.
+        A stream opens with its first token, so that a refusal still has a status of its own. If
+        that takes long, it opens earlier, to be kept alive.
         """
         start = time.perf_counter()
         queue = Queue()
         # This closes once the answers are written, however slowly the client then reads them.
         writing = request.state.cleanup.enter_context(ExitStack())
-        body, prompts = await self._read(body_class, request, writing)
-        make_job = self._worker.make_job
-        replies = await asyncio.to_thread(body.replies, self._served, make_job, prompts)
-        await self._submit(replies, queue, writing)
-        events = _events(body, queue, len(replies))
+        lane, body, prompts = await self._read(body_class, request, writing)
+        replies = await asyncio.to_thread(body.replies, lane.served, lane.worker.make_job, prompts)
+        for prompt in prompts if body.scores_prompts() else ():
+            scored = lane.worker.score(prompt.ids, body.alternatives() or 0, body.cache_salt)
+            body.take_scores(await asyncio.wrap_future(scored))
+        await self._submit(lane, replies, queue, writing)
+        events = self._events(body, queue, len(replies), start)
         first = await anext(events)
-        self._metrics.first_token.observe(time.perf_counter() - start)
         id = f"{body.id_prefix}{secrets.token_hex(12)}"
-        head = {"id": id, "created": int(time.time()), "model": self._served.name}
+        head = {"id": id, "created": int(time.time()), "model": lane.served.name}
         if not body.stream:
             async for _ in events:
                 pass
@@ -89,19 +90,51 @@ class Exchanges:
         stream = _stream(body, head, replies, first, events, request.url.path)
         return StreamingResponse(stream, media_type="text/event-stream")
 
+    async def _events(
+        self, body: Body, queue: Queue, unfinished: int, start: float
+    ) -> AsyncIterator[list[Event]]:
+        """The events of each update, until so many replies have ended. An error ends them all.
+
+        When there have been none for long, it gives an empty list.
+        """
+        has_begun, deadline = False, time.monotonic() + KEEP_ALIVE_SECONDS
+        while unfinished:
+            try:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    news = await queue.get()
+            except TimeoutError:
+                events = []
+            else:
+                events = _unless_error(body, news)
+                if not has_begun:
+                    self._metrics.first_token.observe(time.perf_counter() - start)
+                elif not events:  # its tokens are held back
+                    continue
+                has_begun = True
+            unfinished -= sum(event.what == "ends" for event in events)
+            yield events
+            deadline = time.monotonic() + KEEP_ALIVE_SECONDS
+
     async def _read(
         self, body_class: type[Body], request: Request, writing: ExitStack
-    ) -> tuple[Body, list[ServedPrompt]]:
-        body, prompts = await asyncio.to_thread(self._read_text, body_class, await request.body())
-        return body, [await self._read_media(prompt, writing) for prompt in prompts]
+    ) -> tuple[Lane, Body, list[ServedPrompt]]:
+        content = await request.body()
+        lane, body, prompts = await asyncio.to_thread(self._read_text, body_class, content)
+        return lane, body, [await self._read_media(lane, prompt, writing) for prompt in prompts]
 
-    def _read_text(self, body_class: type[Body], content: bytes) -> tuple[Body, list[ServedPrompt]]:
-        body = body_class.read(read_json(content), self._served)
-        if self._served.model.main_input_name == "input_features":
+    def _read_text(
+        self, body_class: type[Body], content: bytes
+    ) -> tuple[Lane, Body, list[ServedPrompt]]:
+        given = read_json(content)
+        lane = self._lanes.named(given.get("model"))
+        body = body_class.read(given, lane.served)
+        if lane.served.model.main_input_name == "input_features":
             raise RequestError("model", "it only transcribes, at /v1/audio/transcriptions")
-        return body, body.prompts(self._served)
+        return lane, body, body.prompts(lane.served)
 
-    async def _read_media(self, prompt: ServedPrompt, writing: ExitStack) -> ServedPrompt:
+    async def _read_media(
+        self, lane: Lane, prompt: ServedPrompt, writing: ExitStack
+    ) -> ServedPrompt:
         """Fetch and decode a prompt's media, which are then held until `writing` closes."""
         if prompt.unread is None:
             return prompt
@@ -109,18 +142,20 @@ class Exchanges:
             contents = await self._access.read(prompt.unread.urls)
         await self._decoded_requests.acquire()
         writing.callback(self._decoded_requests.release)
-        decoded = self._media_thread.submit(with_media, self._served, prompt, contents)
+        decoded = self._media_thread.submit(with_media, lane.served, prompt, contents)
         prompt = await asyncio.wrap_future(decoded)
         writing.callback(prompt.media.clear)
         return prompt
 
-    async def _submit(self, replies: list[Reply], queue: Queue, writing: ExitStack) -> None:
+    async def _submit(
+        self, lane: Lane, replies: list[Reply], queue: Queue, writing: ExitStack
+    ) -> None:
         """Start the replies' jobs. Their events go to `queue`, and the last closes `writing`."""
         loop = asyncio.get_running_loop()
 
         def submit_all() -> None:
             for reply in replies:
-                self._worker.submit(reply.job, partial(deliver, reply))
+                lane.worker.submit(reply.job, partial(deliver, reply))
 
         def deliver(reply: Reply, update: Update) -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -128,13 +163,13 @@ class Exchanges:
 
         def receive(reply: Reply, update: Update) -> None:
             self._read_update(reply, update, queue)
-            if reply not in self._open and self._open.isdisjoint(replies):
+            if reply not in self._open and self._open.keys().isdisjoint(replies):
                 writing.close()
 
-        if len(self._open) + len(replies) > self._worker.rows + limits.WAITING_ANSWERS:
+        if len(self._open) + len(replies) > self._lanes.rows + limits.WAITING_ANSWERS:
             raise HTTPException(429, BUSY)
         for reply in replies:
-            self._open.add(reply)
+            self._open[reply] = lane.served.name
             writing.callback(self._end, reply)
         await asyncio.to_thread(submit_all)
 
@@ -154,25 +189,20 @@ class Exchanges:
 
     def _end(self, reply: Reply) -> None:
         if reply in self._open:
-            self._open.remove(reply)
             reply.job.is_cancelled = True
-            self._metrics.note_reply(reply)
+            self._metrics.note_reply(reply, self._open.pop(reply))
 
 
-async def _events(body: Body, queue: Queue, unfinished: int) -> AsyncIterator[list[Event]]:
-    """The events of each update, until so many replies have ended. An error ends them all."""
-    while unfinished:
-        events = await queue.get()
-        if isinstance(events, Unenforceable):
-            raise RequestError(None, str(events)) from events
-        if isinstance(events, Exception):
-            # Sound settings can still go badly together, as when they forbid every token.
-            is_servers_fault = isinstance(events, Stopped) or is_out_of_memory(events)
-            if body.generation_config.model_fields_set and not is_servers_fault:
-                raise RequestError("generation_config", f"{events!s:.500}") from events
-            raise events
-        unfinished -= sum(event.what == "ends" for event in events)
-        yield events
+def _unless_error(body: Body, news: list[Event] | Exception) -> list[Event]:
+    if isinstance(news, Unenforceable):
+        raise RequestError(None, str(news)) from news
+    if isinstance(news, Exception):
+        # Sound settings can still go badly together, as when they forbid every token.
+        is_servers_fault = isinstance(news, Stopped) or is_out_of_memory(news)
+        if body.generation_config.model_fields_set and not is_servers_fault:
+            raise RequestError("generation_config", f"{news!s:.500}") from news
+        raise news
+    return news
 
 
 async def _stream(
@@ -192,7 +222,10 @@ async def _stream(
     try:
         yield encoded("begins", *first)
         async for events in later:
-            yield encoded(*events)
+            if events:
+                yield encoded(*events)
+            else:
+                yield _COMMENT if (sign := body.keep_alive(head)) is None else sse(sign)
         yield encoded("done")
     except Exception as error:
         _, error_body = described(path, error)

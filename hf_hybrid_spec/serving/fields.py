@@ -10,22 +10,23 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from hf_hybrid_spec.data.prompts import prediction_texts
 from hf_hybrid_spec.data.schemas import response_schema
+from hf_hybrid_spec.dialects.reader import AnswerReader
 from hf_hybrid_spec.hf.arguments import WARPERS, Arguments, sampling_settings
 from hf_hybrid_spec.hf.constraint import answer_rule
 from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.hf.jobs import JobMaker
 from hf_hybrid_spec.hf.prediction import encode
-from hf_hybrid_spec.hf.text import AnswerText, StopTexts
 from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.serving import extensions, limits
-from hf_hybrid_spec.serving.logprobs import LogprobRecorder
+from hf_hybrid_spec.serving.logprobs import Logprob, LogprobRecorder
 from hf_hybrid_spec.serving.prompts import ServedPrompt
-from hf_hybrid_spec.serving.reply import Event, Reply
+from hf_hybrid_spec.serving.reply import Bounds, Event, Reply
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.settings import FIELD, Bias, Length, RowSettings, Tokens, read_settings
 
 Json = dict[str, Any]
 Budget = Annotated[int, Field(ge=1)]
+BudgetFromZero = Annotated[int, Field(ge=0)]  # with 0, the prompt is only read
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
@@ -82,6 +83,7 @@ class Body(BaseModel):
     ignore_eos: bool | None = None
     stop_token_ids: Tokens | None = None
     n_predict: Annotated[int, Field(ge=-1)] | None = None
+    thinking_token_budget: Length | None = None
     _asks_to_sample: bool = False
     _rules: dict[str, str]  # for the answer, by the field that asks for each
 
@@ -100,6 +102,10 @@ class Body(BaseModel):
         """What a stream that has begun sends in place of an error response with this body."""
         return body
 
+    def keep_alive(self, head: Json) -> Json | None:
+        """What a stream sends while it has nothing to tell. None stands for a comment."""
+        return None
+
     def budget(self) -> int | None:
         """The most new tokens that the protocol's field for it allows, if that is set."""
         raise NotImplementedError
@@ -111,6 +117,13 @@ class Body(BaseModel):
     def alternatives(self) -> int | None:
         """How many other tokens to report beside each log probability; None for no report."""
         return None
+
+    def scores_prompts(self) -> bool:
+        """Whether the report covers the prompts' own tokens too, which `take_scores` is given."""
+        return False
+
+    def take_scores(self, logprobs: list[Logprob]) -> None:
+        raise NotImplementedError
 
     def stops(self) -> list[str]:
         texts: list[str] = []
@@ -127,7 +140,6 @@ class Body(BaseModel):
 
         A setting of `generation_config` that is also a field is checked as that field.
         """
-        served.check_name(given.get("model"))
         for name, harmless in (extensions.REFUSED | cls.refused).items():
             if given.get(name) not in (None, *harmless):
                 raise RequestError(name, "this server does not support it")
@@ -143,13 +155,17 @@ class Body(BaseModel):
         body._rules = extensions.constraint_rules(given)
         return body
 
-    def answer_rule(self, response_format: Any, name: str) -> str | None:
-        """The rule that the answer must follow, if any. `name` is the field of the format."""
+    def answer_rule(self, response_format: Any, name: str, is_strict: bool = False) -> str | None:
+        """The rule that the answer must follow, if any. `name` is the field of the format.
+
+        Unless the format or `is_strict` says so, what cannot be enforced of a schema is left out.
+        """
         rules = dict(self._rules)
         with blaming(name):
             schema = response_schema(response_format)
             if schema is not None:
-                rules[name] = answer_rule(schema)
+                named = response_format.get("json_schema") or response_format
+                rules[name] = answer_rule(schema, is_strict or bool(named.get("strict")))
         if len(set(rules.values())) > 1:
             first, *others = rules
             raise RequestError(first, f"an answer can have one constraint, so leave out {others}")
@@ -164,8 +180,7 @@ class Body(BaseModel):
         self._check_multiples(answers)
         vocabulary.check_tokens("logit_bias", self.logit_bias or ())
         prediction = self._prediction(served, answers)
-        settings = self._settings(served)
-        stops = StopTexts(self.stops(), vocabulary.special_tokens)
+        settings = self._settings(served, prompts[0].turn.ends)
         first_seed = secrets.randbits(63) if self.seed is None else self.seed
         replies = list[Reply]()
         for prompt, choice in product(prompts, range(self.choices())):
@@ -176,15 +191,21 @@ class Body(BaseModel):
                 arguments, recorder = self._arguments(vocabulary, prompt, settings)
                 job = make_job(
                     prompt.ids,
-                    budget,
+                    max(budget, 1),
                     arguments,
                     prediction=prediction,
                     seed=seed,
                     salt=self.cache_salt,
                 )
-            text = AnswerText(served.tokenizer, stops, prompt.ids if self.continues_prompt else ())
-            reply = Reply(len(replies), job, prompt, vocabulary, arguments.settings, text, recorder)
-            replies.append(reply)
+            before = prompt.ids if self.continues_prompt else ()
+            reader = AnswerReader(prompt.turn, self.stops(), before, streams=bool(self.stream))
+            bounds = Bounds(
+                vocabulary.eos_under(arguments.settings),
+                arguments.settings.get("min_new_tokens", 0),
+                budget,
+                is_context=len(prompt.ids) + budget == served.context,
+            )
+            replies.append(Reply(len(replies), job, reader, prompt.turn.tools, bounds, recorder))
         return replies
 
     def _arguments(
@@ -198,6 +219,9 @@ class Body(BaseModel):
             arguments.processors.append(recorder)
         arguments.add_bias(self.logit_bias or {})
         arguments.add_penalties(self.presence_penalty, self.frequency_penalty)
+        if prompt.thinking_budget is not None:
+            closer = prompt.turn.thinking_budget(len(prompt.ids), prompt.thinking_budget)
+            arguments.processors += filter(None, [closer])
         vocabulary.constrain(arguments, prompt.grammar)
         return arguments, recorder
 
@@ -229,6 +253,8 @@ class Body(BaseModel):
 
     def _budget_after(self, served: Served, prompt: ServedPrompt) -> int:
         """The first limit that the request gives, or else the default, within the context."""
+        if self.budget() == 0:
+            return 0
         settings = self.generation_config
         budget = self.budget() or settings.max_new_tokens or max(self.n_predict or 0, 0)
         if not budget and settings.max_length is not None:
@@ -256,14 +282,16 @@ class Body(BaseModel):
         for name, is_asked in delays.items():
             if is_asked and prompt.grammar:
                 raise RequestError(name, "an answer with a constraint ends when that is met")
-        if alternatives is not None and answers * budget * (1 + alternatives) > limits.LOGPROBS:
+        reported = budget + len(prompt.ids) * self.scores_prompts()
+        if alternatives is not None and answers * reported * (1 + alternatives) > limits.LOGPROBS:
             reason = f"a request may get at most {limits.LOGPROBS:,}; lower its limit of tokens"
             raise RequestError("logprobs", reason)
 
-    def _settings(self, served: Served) -> Json:
+    def _settings(self, served: Served, turn_ends: set[int]) -> Json:
         """The request's settings under generate()'s names, without a limit of tokens.
 
-        Any field of sampling turns it on, whatever the checkpoint's default is.
+        Any field of sampling turns it on, whatever the checkpoint's default is. So do several
+        choices, which would otherwise all be the same.
         """
         checkpoint = served.model.generation_config
         settings = self.generation_config.for_transformers()
@@ -273,14 +301,12 @@ class Body(BaseModel):
             settings["repetition_penalty"] = self.repetition_penalty
         if self.min_tokens:
             settings["min_new_tokens"] = self.min_tokens
+        if "eos_token_id" not in settings:
+            served.vocabulary.end_also_at(settings, turn_ends)
         if self.ignore_eos or self.stop_token_ids:
             ends = set() if self.ignore_eos else served.vocabulary.eos_under(settings)
             settings["eos_token_id"] = sorted({*ends, *(self.stop_token_ids or ())})
         warpers = self.model_dump(include=set(WARPERS), exclude_none=True)
-        samples = settings.get("do_sample", self._asks_to_sample or checkpoint.do_sample)
+        varies = self.choices() > 1 and settings.get("num_beams", 1) == 1
+        samples = settings.get("do_sample", self._asks_to_sample or varies or checkpoint.do_sample)
         return settings | sampling_settings(warpers, samples, checkpoint)
-
-
-def effort_options(effort: str | None) -> Json:
-    """A reasoning effort as options for a chat template, which may know either of the two."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}

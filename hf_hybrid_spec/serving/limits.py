@@ -12,6 +12,8 @@ TOP_LOGPROBS = 20
 TOOLS = 1024
 TOOLS_CHARACTERS = 1_000_000
 FIELD_CHARACTERS = 250_000  # of a field that holds a schema, a constraint or a template's options
+GRAMMAR_CHARACTERS = 8_000  # of a custom tool; llguidance follows its rules by recursion
+TOKENIZED = 2_000_000  # characters for /tokenize, and tokens for /detokenize
 TOKEN_SEQUENCES = 1024  # in `sequence_bias` or `bad_words_ids`, which every step looks through
 NGRAM_TOKENS = 64
 

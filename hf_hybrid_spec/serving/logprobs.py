@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hf_hybrid_spec.hf.vocabulary import Vocabulary
@@ -33,17 +34,24 @@ class LogprobRecorder:
 
     def take(self, place: int, token: int, offset: int) -> Logprob:
         """The report on the `token` that was chosen at this place."""
-        distribution = self._distributions.pop(place).cpu()
-        likeliest = distribution.topk(self._alternatives).indices.tolist()
-        alternatives = [self._entry(other, distribution) for other in likeliest]
-        logprob = Logprob(self._entry(token, distribution), top_logprobs=alternatives)
+        distribution = self._distributions.pop(place)[None]
+        (logprob,) = reports(self._vocabulary, distribution, [token], self._alternatives)
         logprob.offset = offset
         return logprob
 
-    def _entry(self, token: int, distribution: Tensor) -> dict[str, Any]:
-        spelled = self._vocabulary.spellings.decode_bytes([token])
-        return {
-            "token": spelled.decode(errors="replace"),
-            "bytes": [*spelled],
-            "logprob": max(_IMPOSSIBLE, float(distribution[token])),
-        }
+
+def reports(
+    vocabulary: Vocabulary, distributions: Tensor, tokens: list[int], alternatives: int
+) -> list[Logprob]:
+    """For each of `distributions` [places, vocab], the report on the token that stands there."""
+
+    def entry(token: int, value: float) -> dict[str, Any]:
+        spelled = vocabulary.spellings.decode_bytes([token])
+        logprob = max(_IMPOSSIBLE, value)
+        return {"token": spelled.decode(errors="replace"), "bytes": [*spelled], "logprob": logprob}
+
+    chosen = torch.tensor(tokens, device=distributions.device)[:, None]
+    listed = torch.cat([chosen, distributions.topk(alternatives).indices], 1)
+    rows = zip(listed.tolist(), distributions.gather(1, listed).tolist(), strict=True)
+    entries = (list(map(entry, row_tokens, values)) for row_tokens, values in rows)
+    return [Logprob(own, top_logprobs=others) for own, *others in entries]

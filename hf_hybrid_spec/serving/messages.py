@@ -4,15 +4,19 @@ import json
 from collections.abc import Iterator
 from typing import ClassVar
 
-from pydantic import Field
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
 
+from hf_hybrid_spec.dialects.pieces import BROKEN, CALL, REASONING, TEXT
+from hf_hybrid_spec.dialects.tools import Tools
 from hf_hybrid_spec.hf.errors import blaming
-from hf_hybrid_spec.serving.fields import Body, Budget, Json, Messages, Stops
-from hf_hybrid_spec.serving.parsers import CALL, REASONING, TEXT
+from hf_hybrid_spec.serving.fields import Body, BudgetFromZero, Json, Messages, Stops
 from hf_hybrid_spec.serving.prompts import Conversation, ServedPrompt, encode_conversation
 from hf_hybrid_spec.serving.reply import Block, Event, Reply
 from hf_hybrid_spec.serving.served import Served
-from hf_hybrid_spec.serving.tools import Tools
+from hf_hybrid_spec.serving.settings import Length
+from hf_hybrid_spec.serving.thinking import Thinking
+from hf_hybrid_spec.serving.tools import chosen_tools
 
 _MODES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -23,17 +27,22 @@ _DELTAS = {
 }
 
 
+class _ThinkingField(BaseModel):
+    type: str | None = None
+    budget_tokens: Length | None = None
+
+
 class MessagesBody(Body):
     id_prefix: ClassVar = "msg_"
     refused: ClassVar = {"container": (), "mcp_servers": ([],)}
 
     messages: Messages
     system: str | list[Json] | None = None
-    max_tokens: Budget | None = None
+    max_tokens: BudgetFromZero | None = None
     stop_sequences: Stops = Field([])
     tools: list[Json] = Field([])
     tool_choice: Json = Field({"type": "auto"})
-    thinking: Json = Field({"type": "disabled"})
+    thinking: _ThinkingField = _ThinkingField(type="disabled")
     output_config: Json = Field({})
     output_format: Json | None = None  # the earlier name of `output_config.format`
 
@@ -45,10 +54,11 @@ class MessagesBody(Body):
 
     def prompts(self, served: Served) -> list[ServedPrompt]:
         format = self.output_config.get("format") or self.output_format
-        options: Json = {"enable_thinking": self.thinking.get("type") != "disabled"}
-        if effort := self.output_config.get("effort"):
-            options["reasoning_effort"] = effort
-        options |= self.chat_template_kwargs or {}
+        budget = self.thinking.budget_tokens
+        if budget is None:
+            budget = self.thinking_token_budget
+        is_on, effort = self.thinking.type != "disabled", self.output_config.get("effort")
+        thinking = Thinking(is_on, effort if isinstance(effort, str) else None, budget)
         turns: list[Json] = []
         if self.system:
             turns.append({"role": "system", "content": self.system})
@@ -56,8 +66,11 @@ class MessagesBody(Body):
             for message in self.messages:
                 turns += _turns(message)
         tools = self._tools()
-        rule = self.answer_rule(format, "output_config")
-        conversation = Conversation(turns, tools, rule, options, separator="\n", continues=True)
+        rule = self.answer_rule(format, "output_config", is_strict=True)
+        options = self.chat_template_kwargs
+        conversation = Conversation(
+            turns, tools, rule, thinking, options, separator="\n", continues=True
+        )
         return [encode_conversation(served, conversation, "messages")]
 
     def _tools(self) -> Tools:
@@ -72,7 +85,7 @@ class MessagesBody(Body):
             kind = self.tool_choice["type"]
             allowed = [self.tool_choice["name"]] if kind == "tool" else None
             parallel = not (allowed or self.tool_choice.get("disable_parallel_tool_use"))
-            return Tools.chosen(functions, _MODES.get(kind, f"type {kind}"), allowed, parallel)
+            return chosen_tools(functions, _MODES.get(kind, f"type {kind}"), allowed, parallel)
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
         content = {"content": [_content(block) for block in replies[0].blocks]}
@@ -89,11 +102,17 @@ class MessagesBody(Body):
                 kind, name = _DELTAS[block.kind]
                 delta = {"type": kind, name: text}
                 yield {"type": "content_block_delta", "index": block.index, "delta": delta}
+            case Event("closes", _, block) if block.ending == BROKEN:
+                # Anthropic's clients would complete its JSON, and run it.
+                raise HTTPException(502, "The model broke off a call that had begun to stream.")
             case Event("closes", _, block):
                 yield {"type": "content_block_stop", "index": block.index}
             case Event("ends", reply):
                 yield {"type": "message_delta", "delta": _ending(reply), "usage": _usage(reply)}
                 yield {"type": "message_stop"}
+
+    def keep_alive(self, head: Json) -> Json:
+        return {"type": "ping"}
 
 
 def _turns(message: Json) -> Iterator[Json]:
@@ -150,6 +169,8 @@ def _begun(head: Json, reply: Reply) -> Json:
 
 def _ending(reply: Reply) -> Json:
     reason = "stop_sequence" if reply.stop else _STOP_REASONS[reply.finish or "stop"]
+    if reply.finish == "length" and reply.bounds.is_context:
+        reason = "model_context_window_exceeded"
     return {"stop_reason": reason, "stop_sequence": reply.stop}
 
 

@@ -1,6 +1,7 @@
 """What the server reports of itself: Prometheus metrics, and a line in the log for each answer."""
 
 import sys
+import time
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -29,7 +30,7 @@ class Metrics:
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
 
-    def note_reply(self, reply: Reply) -> None:
+    def note_reply(self, reply: Reply, model: str) -> None:
         counts = {
             "prompt": len(reply.job.tokens),
             "cached": reply.cached,
@@ -38,5 +39,17 @@ class Metrics:
         }
         for kind, count in counts.items():
             self._tokens.labels(kind).inc(count)
-        line = f"{reply.tokens} new tokens in {reply.passes} target passes, {reply.cached} reused"
-        print(f"hf-hybrid-spec: {line if reply.finish else 'ended early'}", file=sys.stderr)
+        print(f"hf-hybrid-spec: {_line(reply, model)}", file=sys.stderr)
+
+
+def _line(reply: Reply, model: str) -> str:
+    """It holds none of the request's text."""
+    seconds = time.perf_counter() - reply.began
+    if reply.finish is None:
+        return f"ended early, after {reply.tokens} new tokens and {seconds:.2f} s ({model})"
+    waited = reply.first_token_time - reply.began
+    return (
+        f"{reply.tokens} new tokens in {reply.passes} target passes, {reply.cached} reused "
+        f"of {len(reply.job.tokens)}, {waited:.2f} s to the first, "
+        f"{reply.tokens / seconds:.1f} tokens a second in all ({model})"
+    )

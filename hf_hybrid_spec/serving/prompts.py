@@ -5,18 +5,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
-from hf_hybrid_spec.data.messages import Message, fitted
+from hf_hybrid_spec.data.messages import Message
+from hf_hybrid_spec.dialects.history import SYSTEM_ROLES, Arranged, in_general_form, in_own_form
+from hf_hybrid_spec.dialects.rules import Inexpressible
+from hf_hybrid_spec.dialects.tools import Tools
+from hf_hybrid_spec.dialects.turn import Turn
 from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving import limits
-from hf_hybrid_spec.serving.parsers import REASONING_FIELDS, TagParser, TemplateParser
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.template import Template
-from hf_hybrid_spec.serving.tools import OPEN, Tools, grammar_for, in_general_form
+from hf_hybrid_spec.serving.thinking import Thinking
 
-_SYSTEM = ("system", "developer")
+TOO_LONG = "context_length_exceeded"
 _SLICE = 2**16  # characters
 _BILLING = re.compile(r"\A(.*\bcch=)\w+")
 
@@ -26,7 +28,8 @@ class Conversation:
     messages: list[Message]  # in the form of OpenAI's chat; their parts may be any protocol's
     tools: Tools = field(default_factory=Tools)
     answer_rule: str | None = None  # in Lark's syntax
-    options: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    thinking: Thinking = field(default_factory=Thinking)
+    options: dict[str, Any] | None = None  # for the chat template; they win over `thinking`
     separator: str = " "  # between a message's parts
     continues: bool = False  # whether a last message of the assistant's is the start of the answer
 
@@ -43,10 +46,10 @@ class UnreadMedia:
 @dataclass(frozen=True)
 class ServedPrompt:
     ids: list[int]
-    new_parser: Callable[[], TagParser | TemplateParser] = TagParser
+    turn: Turn
     grammar: str | None = None
     media: dict[str, Any] = field(default_factory=dict)
-    most_calls: int | None = None
+    thinking_budget: int | None = None
     unread: UnreadMedia | None = None  # until `with_media`, the ids are only those of the text
 
 
@@ -65,38 +68,40 @@ def encode_conversation(served: Served, conversation: Conversation, name: str) -
 
 
 def _encode(served: Served, conversation: Conversation, name: str) -> ServedPrompt:
-    template = Template(served, conversation.options)
-    tools = conversation.tools
+    """The model's own form of calls comes first. Whichever the prompt shows is also parsed."""
+    options = conversation.thinking.variables() | (conversation.options or {})
+    template, dialect = served.template(options), served.dialect(options)
     messages, begun = _read_messages(served, template, conversation, name)
-    is_enforced = tools.need_grammar or conversation.answer_rule is not None
-    has_general_form = _has_general_form(template, tools)
-    # A model is left to its own form of calls where we can parse that, and need no grammar for it.
-    has_own_form = bool(served.response_template) and not (is_enforced or has_general_form)
-    uses_tools = tools.functions or any(message.get("tool_calls") for message in messages)
-    is_native = has_own_form or not uses_tools or (has_general_form and template.shows_calls)
-    turns, offered = _arranged(template, messages, tools, is_native)
+    tools, rule = conversation.tools, conversation.answer_rule
+    is_enforced = tools.need_grammar or rule is not None
 
-    text = template.apply_chat_template(turns, tools=offered) + begun
-    ids = encode_text(served, text, name, adds_special_tokens=template.is_bare)
-    ids = checked(served, ids, name)
-    unread = None
-    if template.urls:
-        unread = UnreadMedia(name, template.urls, partial(template.inputs, turns, offered, begun))
-
-    reasoning = _reasoning_tags(served, template, text)
-    new_parser: Callable[[], TagParser | TemplateParser]
-    if has_own_form:
-        new_parser = partial(
-            TemplateParser, served.tokenizer, served.response_template, text, tools.for_template
+    def prompt_of(arranged: Arranged, is_stock: bool = False) -> ServedPrompt:
+        text = template.render(arranged.turns, arranged.tools, opens_reply=True) + begun
+        ids = encode_text(served, text, name, adds_special_tokens=template.is_bare)
+        turn = Turn(served.tokenizer, served.added, arranged.dialect, tools, text, is_stock)
+        unread = None
+        if template.urls:
+            inputs = partial(template.inputs, served.model, arranged.turns, arranged.tools, begun)
+            unread = UnreadMedia(name, template.urls, inputs)
+        return ServedPrompt(
+            checked(served, ids, name),
+            turn,
+            grammar=turn.grammar(rule) if is_enforced else None,
+            thinking_budget=conversation.thinking.most_tokens(template.chat_template),
+            unread=unread,
         )
-    else:
-        new_parser = partial(TagParser, reasoning, bool(tools.functions))
-    grammar = None
-    if is_enforced:
-        special_token = partial(_special_token, served)
-        grammar = grammar_for(tools, conversation.answer_rule, reasoning, special_token)
-    most_calls = None if tools.parallel else 1
-    return ServedPrompt(ids, new_parser, grammar, most_calls=most_calls, unread=unread)
+
+    # Transformers can parse by a `response_template`, but there is no grammar for one.
+    is_stock = bool(served.response_template) and not (dialect.calls or is_enforced)
+    uses_tools = tools.functions or any(message.get("tool_calls") for message in messages)
+    own = None
+    if dialect.calls or is_stock or not uses_tools:
+        with suppress(ValueError):
+            own = in_own_form(template, dialect, messages, tools)
+    if own is not None:
+        with suppress(Inexpressible):
+            return prompt_of(own, is_stock)
+    return prompt_of(in_general_form(template, dialect, messages, tools))
 
 
 def _read_messages(
@@ -115,66 +120,13 @@ def _read_messages(
     if not any(message["content"] or message.get("tool_calls") for message in messages):
         raise RequestError(name, "the prompt is empty")
     _check_size(served, sum(len(message["content"]) for message in messages), name)
-    if messages[0]["role"] in _SYSTEM:  # this value changes with each request of some agents
+    if messages[0]["role"] in SYSTEM_ROLES:  # this value changes with each request of some agents
         messages[0]["content"] = _BILLING.sub(r"\g<1>00000", messages[0]["content"])
     return messages, begun
 
 
 def _begins_answer(message: Message) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
-
-
-def _has_general_form(template: Template, tools: Tools) -> bool:
-    """Whether there are tools, and the template itself asks for calls in the general form."""
-    shown = template.shown_with_tools() if tools.functions else None
-    return shown is not None and OPEN in shown and '"arguments":' in shown
-
-
-def _arranged(
-    template: Template, messages: list[Message], tools: Tools, is_native: bool
-) -> tuple[list[Message], Any]:
-    """The turns and tools for the template, in the richest form of which it shows everything."""
-    with suppress(ValueError):
-        if is_native:
-            return fitted(template, messages, tools.for_template), tools.for_template
-    turns = _joined(in_general_form(messages, tools))
-    with suppress(ValueError):
-        return fitted(template, turns, None), None
-    turns = [turn | {"role": "user"} if turn["role"] in _SYSTEM else turn for turn in turns]
-    return fitted(template, _joined(turns), None), None
-
-
-def _joined(turns: list[Message]) -> list[Message]:
-    """Join neighbouring turns of one role, since many templates insist that the roles alternate."""
-    joined = []
-    runs = groupby(turns, lambda turn: "system" if turn["role"] in _SYSTEM else turn["role"])
-    for role, group in runs:
-        run = list(group)
-        content = "\n\n".join(turn["content"] for turn in run)
-        joined.append(run[0] | {"role": role, "content": content})
-    return joined
-
-
-def _reasoning_tags(served: Served, template: Template, prompt: str) -> tuple[str, str] | None:
-    """The tags around the model's reasoning, as `grammar_for` takes them.
-
-    They are None if the model does not reason, or is told not to.
-    """
-    tags = ("<think>", "</think>") if "</think>" in template.chat_template else None
-    for name, region in (served.response_template or {}).get("fields", {}).items():
-        if name not in REASONING_FIELDS:
-            continue
-        opening, closing = region.get("open"), region.get("close")
-        if isinstance(opening, str) and isinstance(closing, str):
-            tags = opening.strip(), closing.strip()
-    if tags is None or prompt.rstrip().endswith(tags[1]):
-        return None
-    return ("", tags[1]) if prompt.rstrip().endswith(tags[0]) else tags
-
-
-def _special_token(served: Served, text: str) -> int | None:
-    token, *more = served.vocabulary.spellings.tokenize_str(text, parse_special=True)
-    return token if served.vocabulary.spellings.is_special_token(token) and not more else None
 
 
 def encode_text(served: Served, text: str, name: str, adds_special_tokens: bool) -> list[int]:
@@ -211,4 +163,4 @@ def _check_size(served: Served, characters: int, name: str) -> None:
 def _too_long(served: Served, name: str, size: str) -> RequestError:
     """The error for a long prompt. Agents know its words and code, and shorten the conversation."""
     reason = f"prompt is too long: {size} > {served.context - 1} maximum"
-    return RequestError(name, reason, "context_length_exceeded")
+    return RequestError(name, reason, TOO_LONG)

@@ -1,17 +1,17 @@
 """One answer as it is written: its tokens become text, and that becomes blocks."""
 
 import secrets
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hf_hybrid_spec.hf.text import AnswerText
-from hf_hybrid_spec.hf.vocabulary import Vocabulary
+from hf_hybrid_spec.dialects.pieces import ARGUMENTS, CALL, REASONING, TEXT, WHOLE, Piece
+from hf_hybrid_spec.dialects.reader import AnswerReader
+from hf_hybrid_spec.dialects.tools import Tools
 from hf_hybrid_spec.policy.draft import PREDICTION, TARGET
 from hf_hybrid_spec.serving.logprobs import Logprob, LogprobRecorder
-from hf_hybrid_spec.serving.parsers import CALL, TEXT, Piece
-from hf_hybrid_spec.serving.prompts import ServedPrompt
 from hf_hybrid_spec.session.job import Job, Update
 
 
@@ -22,9 +22,20 @@ class Block:
     kind: str
     index: int  # among the reply's blocks
     name: str = ""
-    text: str = ""
+    text: str = ""  # of a call, its arguments as JSON, or the raw text for a custom tool
+    is_custom: bool = False
+    ending: str = ""  # of a call: whole, cut or broken. Only a stream shows the last two.
     logprobs: list[Logprob] = field(default_factory=list)
     id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+
+class Bounds(NamedTuple):
+    """What ends an answer, beside its stop texts."""
+
+    eos: set[int]
+    min_tokens: int
+    budget: int  # it may be 0, although a job has at least one token
+    is_context: bool  # whether the budget is all that the model's context has left
 
 
 class Event(NamedTuple):
@@ -44,13 +55,12 @@ class Reply:
         self,
         index: int,
         job: Job,
-        prompt: ServedPrompt,
-        vocabulary: Vocabulary,
-        settings: dict[str, Any],
-        text: AnswerText,
+        reader: AnswerReader,
+        tools: Tools,
+        bounds: Bounds,
         recorder: LogprobRecorder | None,
     ) -> None:
-        """`index` is its place among the request's choices, and `settings` made the `job`."""
+        """`index` is its place among the request's choices."""
         self.index = index
         self.job = job
         self.blocks = list[Block]()
@@ -62,13 +72,10 @@ class Reply:
         self.drafted = 0
         self.predicted = 0
         self.reasoned = 0
-        self._special_tokens = vocabulary.special_tokens
-        self._eos = vocabulary.eos_under(settings)
-        self._min_tokens = settings.get("min_new_tokens", 0)
-        self._parser = prompt.new_parser()
-        self._most_calls = prompt.most_calls
-        self._text = text
-        self._recorder = recorder
+        self.bounds = bounds
+        self.began = self.first_token_time = time.perf_counter()
+        self._reader, self._tools, self._recorder = reader, tools, recorder
+        self._open: Block | None = None  # the last block, until it closes
         self._space = ""  # white space that is held back, since it may end a block
         self._unreleased = deque[Logprob]()  # of the tokens that may begin a stop text
         self._logprobs_sent = 0
@@ -76,26 +83,30 @@ class Reply:
     @property
     def stop(self) -> str | None:
         """The stop text that ended the reply, if one did."""
-        return self._text.stop
+        return self._reader.stop
 
     def text(self, kind: str) -> str:
         return "".join(block.text for block in self.blocks if block.kind == kind)
 
     @property
     def calls(self) -> list[Block]:
-        return [block for block in self.blocks if block.kind == CALL]
+        """Those that are whole."""
+        return [block for block in self.blocks if block.ending == WHOLE]
 
     def read(self, update: Update) -> Iterator[Event]:
         """Read an update token by token, so that a reply never depends on how many a pass gave."""
+        if not self.passes:
+            self.first_token_time = time.perf_counter()
         self.passes += 1
         self.cached = max(self.cached, update.reused)
-        for token, source in zip(update.tokens, update.sources, strict=True):
+        written = zip(update.tokens, update.sources, strict=True) if self.bounds.budget else ()
+        for token, source in written:
             self.tokens += 1
             if source != TARGET:
                 self.drafted += 1
             if source == PREDICTION:
                 self.predicted += 1
-            yield from self._advance(token, is_last=token in self._eos)
+            yield from self._advance(token, is_last=token in self.bounds.eos)
             if self.finish is not None:
                 return
         if update.is_last:
@@ -103,67 +114,78 @@ class Reply:
 
     def _advance(self, token: int | None, is_last: bool) -> Iterator[Event]:
         """Read one token, or None where the job has ended without an end token."""
-        text = self._text.end() if token is None or is_last else self._spell(token)
-        while self._unreleased and self._unreleased[0].offset < self._text.released:
+        reader = self._reader
+        if token is None or is_last:
+            pieces = reader.end(is_whole=token is not None)
+        else:
+            if self._recorder is not None:
+                self._unreleased.append(self._recorder.take(self.tokens - 1, token, reader.decoded))
+            pieces = reader.add(token, may_stop=self.tokens > self.bounds.min_tokens)
+        while self._unreleased and self._unreleased[0].offset < reader.released:
             self.logprobs.append(self._unreleased.popleft())
-        if self.stop is not None:
-            is_last = True
-        for piece in self._parser.feed(text, is_last):
+        is_last = is_last or self.stop is not None
+        for piece in pieces:
             yield from self._add(piece)
-            if len(self.calls) == self._most_calls:
+            if piece.kind == WHOLE and not self._tools.parallel:
                 is_last = True
                 break
-        if self._last_kind not in (TEXT, CALL):
+        if self._last_kind == REASONING:
             self.reasoned += 1
         if is_last:
-            is_cut = token is None and self.stop is None and self.tokens == self.job.budget
+            is_cut = token is None and self.stop is None and self.tokens == self.bounds.budget
             yield from self._end(is_cut)
 
     def _end(self, is_cut: bool) -> Iterator[Event]:
         if self._space and self._last_kind == TEXT:
-            yield from self._grow(Piece(TEXT, self._space))
-        if self.blocks:
-            yield Event("closes", self, self.blocks[-1])
+            yield from self._add_text(TEXT, self._space)
         if is_cut:
             self.finish = "length"
         else:
             self.finish = "tool_calls" if self.calls else "stop"
+        yield from self._close()
         yield Event("ends", self, logprobs=self.logprobs[self._logprobs_sent :])
 
     @property
     def _last_kind(self) -> str:
         return self.blocks[-1].kind if self.blocks else TEXT
 
-    def _spell(self, token: int) -> str:
-        """The text that this token releases."""
-        if self._recorder is not None:
-            self._unreleased.append(self._recorder.take(self.tokens - 1, token, self._text.decoded))
-        special = self._special_tokens.get(token)
-        is_hidden = special is not None and special not in self._parser.tags
-        return self._text.add(token, is_hidden, may_stop=self.tokens > self._min_tokens)
-
     def _add(self, piece: Piece) -> Iterator[Event]:
-        """Add a piece, holding back the white space at its end.
+        """White space between two blocks belongs to neither. That around a lone text is kept."""
+        kind, text = piece
+        if kind in (TEXT, REASONING):
+            spaced = self._space + text
+            body = spaced.rstrip() if kind == self._last_kind else text.strip()
+            self._space = spaced[len(spaced.rstrip()) :]
+            if body:
+                yield from self._add_text(kind, body)
+        elif kind == CALL:
+            yield from self._begin(CALL, text)
+        elif kind == ARGUMENTS:
+            yield self._grow(text)
+        else:
+            self.blocks[-1].ending = kind
+            yield from self._close()
 
-        The space between two blocks belongs to neither. That around a lone text is kept.
-        """
-        text = self._space + piece.text
-        goes_on = piece.kind == self._last_kind and piece.kind != CALL
-        body = text.rstrip() if goes_on else piece.text.strip()
-        self._space = text[len(text.rstrip()) :]
-        if body:
-            yield from self._grow(piece._replace(text=body))
+    def _add_text(self, kind: str, text: str) -> Iterator[Event]:
+        if not self.blocks or kind != self._last_kind:
+            yield from self._begin(kind)
+        yield self._grow(text)
 
-    def _grow(self, piece: Piece) -> Iterator[Event]:
-        """Add a piece to the last block, or to a new one. Each tool call has its own."""
-        if not self.blocks or piece.kind == CALL or piece.kind != self._last_kind:
-            if self.blocks:
-                yield Event("closes", self, self.blocks[-1])
-            self.blocks.append(Block(piece.kind, len(self.blocks), piece.name))
-            yield Event("opens", self, self.blocks[-1])
+    def _begin(self, kind: str, name: str = "") -> Iterator[Event]:
+        yield from self._close()
+        self._open = Block(kind, len(self.blocks), name, is_custom=name in self._tools.custom)
+        self.blocks.append(self._open)
+        yield Event("opens", self, self._open)
+
+    def _grow(self, text: str) -> Event:
         block = self.blocks[-1]
         logprobs = self.logprobs[self._logprobs_sent :]
         self._logprobs_sent = len(self.logprobs)
-        block.text += piece.text
+        block.text += text
         block.logprobs += logprobs
-        yield Event("grows", self, block, piece.text, logprobs)
+        return Event("grows", self, block, text, logprobs)
+
+    def _close(self) -> Iterator[Event]:
+        block, self._open = self._open, None
+        if block is not None:
+            yield Event("closes", self, block)

@@ -1,24 +1,27 @@
 """OpenAI's Responses API, without stored state: a client sends the whole conversation each time."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from hf_hybrid_spec.hf.errors import blaming
+from hf_hybrid_spec.dialects.history import SYSTEM_ROLES
+from hf_hybrid_spec.dialects.pieces import CALL, TEXT, WHOLE
+from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving.fields import (
     Body,
     Budget,
     Json,
     Messages,
     TopLogprobs,
-    effort_options,
 )
-from hf_hybrid_spec.serving.parsers import CALL, TEXT
-from hf_hybrid_spec.serving.prompts import Conversation, ServedPrompt, encode_conversation
+from hf_hybrid_spec.serving.prompts import TOO_LONG, Conversation, ServedPrompt, encode_conversation
 from hf_hybrid_spec.serving.reply import Block, Event, Reply
 from hf_hybrid_spec.serving.served import Served
-from hf_hybrid_spec.serving.tools import openai_tools
+from hf_hybrid_spec.serving.thinking import Thinking
+from hf_hybrid_spec.serving.tools import custom_call, openai_tools
 
 _ECHOED = {
     "instructions",
@@ -57,6 +60,7 @@ class ResponsesBody(Body):
     include: list[str] = Field([])
     top_logprobs: TopLogprobs | None = None
     metadata: Json = Field({})
+    truncation: Literal["auto", "disabled"] = "disabled"
     _events_sent: int = 0
 
     def budget(self) -> int | None:
@@ -69,13 +73,17 @@ class ResponsesBody(Body):
     def prompts(self, served: Served) -> list[ServedPrompt]:
         tools = openai_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
         rule = self.answer_rule(self.text.get("format"), "text")
-        options = effort_options((self.reasoning or {}).get("effort"))
-        options |= self.chat_template_kwargs or {}
+        effort = (self.reasoning or {}).get("effort")
+        if not isinstance(effort, str | None):
+            raise RequestError("reasoning", "its `effort` must be text")
+        thinking = Thinking.of_effort(effort, self.thinking_token_budget)
         with blaming("input"):
             messages = _messages(self.input)
         if self.instructions:
             messages.insert(0, {"role": "system", "content": self.instructions})
-        conversation = Conversation(messages, tools, rule, options)
+        conversation = Conversation(messages, tools, rule, thinking, self.chat_template_kwargs)
+        if self.truncation == "auto":
+            return [_truncated(served, conversation)]
         return [encode_conversation(served, conversation, "input")]
 
     def whole(self, head: Json, replies: list[Reply]) -> Json:
@@ -110,11 +118,14 @@ class ResponsesBody(Body):
         }
 
     def _item(self, reply: Reply, block: Block) -> Json:
-        is_cut = reply.finish == "length" and block is reply.blocks[-1] and block.kind != CALL
+        is_cut = reply.finish == "length" and block is reply.blocks[-1]
+        if block.kind == CALL:
+            is_cut = block.ending != WHOLE
         item = {"id": f"item_{block.id}", "status": "incomplete" if is_cut else "completed"}
         if block.kind == CALL:
-            call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-            return item | {"type": "function_call", **call, **self._namespace(block.name)}
+            kind, field = _call_fields(block)
+            call = {"call_id": f"call_{block.id}", "name": block.name, field: block.text}
+            return item | {"type": kind, **call, **self._namespace(block.name)}
         if block.kind == TEXT:
             return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
         return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
@@ -145,17 +156,20 @@ class ResponsesBody(Body):
         place: Json = {"item_id": item["id"], "output_index": block.index}
         if not is_call:
             place["content_index"] = 0
-        topic = "function_call_arguments" if is_call else item["content"][0]["type"]
+        kind, field = _call_fields(block)
+        topic = f"{kind}_{field}" if is_call else item["content"][0]["type"]
         if what == "opens":
-            empty: Json = {"arguments": ""} if is_call else {"content": []}
+            empty: Json = {field: ""} if is_call else {"content": []}
             empty["status"] = "in_progress"
             yield self._event("output_item.added", output_index=block.index, item=item | empty)
             if not is_call:
                 yield self._event("content_part.added", **place, part=_part(Block(block.kind, 0)))
         elif what == "grows":
             yield self._event(f"{topic}.delta", **place, delta=text, logprobs=logprobs)
+        elif is_call and block.ending != WHOLE:
+            return  # agents run every call that is said to be done
         elif is_call:
-            yield self._event(f"{topic}.done", **place, arguments=block.text, name=block.name)
+            yield self._event(f"{topic}.done", **place, **{field: block.text}, name=block.name)
         else:
             yield self._event(f"{topic}.done", **place, text=block.text, logprobs=block.logprobs)
             yield self._event("content_part.done", **place, part=_part(block))
@@ -167,10 +181,42 @@ class ResponsesBody(Body):
         self._events_sent += 1
         return event
 
+    def keep_alive(self, head: Json) -> Json:
+        return self._event("in_progress", response=self._begun(head))
+
     def failure(self, head: Json, body: Json) -> Json:
         error = {"code": "server_error", "message": body["error"]["message"]}
         response = self._begun(head) | {"status": "failed", "error": error}
         return self._event("failed", response=response)
+
+
+def _truncated(served: Served, conversation: Conversation) -> ServedPrompt:
+    """Drop the oldest turns but the system's, up to a turn of the user's, until the rest fits."""
+    messages = conversation.messages
+    starts = [0, *(n for n, message in enumerate(messages) if n and message["role"] == "user")]
+
+    def from_turn(start: int) -> ServedPrompt:
+        kept = [message for message in messages[:start] if message["role"] in SYSTEM_ROLES]
+        shortened = replace(conversation, messages=kept + messages[start:])
+        return encode_conversation(served, shortened, "input")
+
+    def fitting(start: int) -> ServedPrompt | None:
+        try:
+            return from_turn(start)
+        except RequestError as error:
+            if error.reason_code != TOO_LONG:
+                raise
+            return None
+
+    if (whole := fitting(0)) is not None:
+        return whole
+    first = bisect_left(starts, True, hi=len(starts) - 1, key=lambda n: fitting(n) is not None)
+    return from_turn(starts[first])
+
+
+def _call_fields(block: Block) -> tuple[str, str]:
+    """The type of a call's item, and the field that holds its text."""
+    return ("custom_tool_call", "input") if block.is_custom else ("function_call", "arguments")
 
 
 def _part(block: Block) -> Json:
@@ -211,7 +257,10 @@ def _messages(items: str | list[Json]) -> list[Json]:
             function = {"name": item["name"], "arguments": item["arguments"]}
             call = {"id": item["call_id"], "type": "function", "function": function}
             answer().setdefault("tool_calls", []).append(call)
-        elif kind == "function_call_output":
+        elif kind == "custom_tool_call":
+            call = custom_call(item["call_id"], item["name"], item["input"])
+            answer().setdefault("tool_calls", []).append(call)
+        elif kind in ("function_call_output", "custom_tool_call_output"):
             result = {"tool_call_id": item["call_id"], "content": item["output"]}
             messages.append({"role": "tool", **result})
         else:

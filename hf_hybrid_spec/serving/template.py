@@ -9,7 +9,7 @@ from hf_hybrid_spec.data.messages import Message
 from hf_hybrid_spec.hf.errors import RequestError
 from hf_hybrid_spec.serving import limits
 from hf_hybrid_spec.serving.media import VIDEO_FRAMES, MediaDecoder
-from hf_hybrid_spec.serving.served import Served
+from hf_hybrid_spec.serving.thinking import EFFORTS
 from hf_hybrid_spec.target import compat
 
 _TRANSCRIPT = (  # for a model that has no template
@@ -25,17 +25,33 @@ class Template:
     medium is therefore a mark in that text, until the template is applied.
     """
 
-    def __init__(self, served: Served, options: dict[str, Any]) -> None:
-        self._served = served
+    def __init__(self, tokenizer: Any, processor: Any, options: dict[str, Any]) -> None:
+        self._tokenizer, self._processor = tokenizer, processor
         self._media: list[dict[str, Any]] = []  # as parts of a message
         self.urls: list[str] = []  # of the same
         self._mark = secrets.token_hex(8)
-        processor_has_template = getattr(served.processor, "chat_template", None) is not None
-        self._owner = served.processor if processor_has_template else served.tokenizer
+        processor_has_template = getattr(processor, "chat_template", None) is not None
+        self._owner = processor if processor_has_template else tokenizer
         self.is_bare = self._owner.chat_template is None
         self.chat_template = str(self._owner.chat_template or _TRANSCRIPT)
-        self.shows_calls = "tool_calls" in self.chat_template
         self._options = self._variables_among(options)
+        if "reasoning_effort" in self.chat_template:
+            self._settle_effort()
+
+    def _settle_effort(self) -> None:
+        """Templates know only some efforts, and may refuse others. Take the nearest that works."""
+        asked = self._options.get("reasoning_effort")
+        if asked not in EFFORTS:
+            return
+        place = EFFORTS.index(asked)
+        # Any effort is nearer to another than to none.
+        nearest = sorted(EFFORTS[1:], key=lambda effort: abs(EFFORTS.index(effort) - place))
+        for effort in asked, *nearest:
+            self._options["reasoning_effort"] = effort
+            with suppress(Exception):  # a template is a program, and may raise anything
+                self.render([{"role": "user", "content": "?"}], None, opens_reply=True)
+                return
+        del self._options["reasoning_effort"]
 
     def _variables_among(self, options: dict[str, Any]) -> dict[str, Any]:
         """The options that may reach the template as its variables.
@@ -43,11 +59,11 @@ class Template:
         A processor would take any other option for its own, such as `images` to load.
         """
         arguments = inspect.signature(self._owner.apply_chat_template).parameters.keys()
-        reserved = {*arguments, *self._served.tokenizer.special_tokens_map, "messages", "self"}
+        reserved = {*arguments, *self._tokenizer.special_tokens_map, "messages", "self"}
         if taken := options.keys() & (reserved - {"documents", "kwargs"}):
             raise RequestError("chat_template_kwargs", f"`{min(taken)}` cannot be set")
-        if self._owner is not self._served.processor:
-            return options
+        if self._owner is not self._processor:
+            return dict(options)
         variables = compat.template_variables(self.chat_template)
         return {name: value for name, value in options.items() if name in variables}
 
@@ -67,6 +83,8 @@ class Template:
         source = part.get("source") or {}
         if kind in ("text", "input_text", "output_text", "refusal"):
             return "" + part["refusal" if kind == "refusal" else "text"]
+        if kind == "tool_reference":
+            return f"The tool {part['tool_name']} can now be called."
         if kind == "document" and source.get("type") == "text":
             return "" + source["data"]
         if kind == "image":
@@ -93,7 +111,7 @@ class Template:
         return f"{self._mark}{len(self._media) - 1}{self._mark}"
 
     def apply_chat_template(self, turns: list[Message], **given: Any) -> Any:
-        if self._owner is self._served.processor:
+        if self._owner is self._processor:
             turns = [turn | {"content": self._parts(turn["content"])} for turn in turns]
         options = {"add_generation_prompt": True, "tokenize": False, **given, **self._options}
         if self.is_bare:
@@ -108,17 +126,11 @@ class Template:
             if piece
         ]
 
-    def shown_with_tools(self) -> str | None:
-        """A short prompt with a tool, or None if the template does not show the tool."""
-        function = {"name": self._mark[::-1], "description": "", "parameters": {"properties": {}}}
-        with suppress(Exception):  # a template is a program, and may raise anything
-            tools = [{"type": "function", "function": function}]
-            text = self.apply_chat_template([{"role": "user", "content": "?"}], tools=tools)
-            return text if function["name"] in text else None
-        return None
+    def render(self, turns: list[Message], tools: Any, opens_reply: bool) -> str:
+        return self.apply_chat_template(turns, tools=tools, add_generation_prompt=opens_reply)
 
     def inputs(
-        self, turns: list[Message], tools: Any, begun: str, contents: list[bytes]
+        self, model: Any, turns: list[Message], tools: Any, begun: str, contents: list[bytes]
     ) -> dict[str, Any]:
         """All of the model's inputs. `contents` are the bytes behind `urls`."""
         kinds = [medium["type"] for medium in self._media]
@@ -137,4 +149,4 @@ class Template:
             raise ValueError(f"its media cannot be read: {error}") from error
         finally:
             self._media = [{"type": kind} for kind in kinds]
-        return dict(inputs.to(self._served.model.device, dtype=self._served.model.dtype))
+        return dict(inputs.to(model.device, dtype=model.dtype))

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
 from hf_hybrid_spec.hf.errors import RequestError, blaming
 from hf_hybrid_spec.serving.exchange import sse
+from hf_hybrid_spec.serving.lanes import Lanes
 from hf_hybrid_spec.serving.media import MediaDecoder
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.worker import Worker
@@ -17,8 +18,8 @@ from hf_hybrid_spec.serving.worker import Worker
 _REFUSED = ("include", "timestamp_granularities", "known_speaker_names", "known_speaker_references")
 
 
-async def transcribe(served: Served, worker: Worker, request: Request) -> Response:
-    if getattr(served.processor, "feature_extractor", None) is None:
+async def transcribe(lanes: Lanes, request: Request) -> Response:
+    if getattr(lanes.base.served.processor, "feature_extractor", None) is None:
         raise RequestError("model", "it takes no audio")
     async with request.form() as form:
         fields = {name.removesuffix("[]"): value for name, value in form.items()}
@@ -26,7 +27,7 @@ async def transcribe(served: Served, worker: Worker, request: Request) -> Respon
         if isinstance(file, str):
             raise RequestError("file", "it must be an uploaded file")
         content = await file.read()
-    served.check_name(fields.get("model"))
+    served, worker = lanes.named(fields.get("model"))
     if refused := fields.keys() & _REFUSED:
         raise RequestError(refused.pop(), "this server does not support it")
     response_format = fields.get("response_format", "json")
@@ -36,7 +37,9 @@ async def transcribe(served: Served, worker: Worker, request: Request) -> Respon
         worker.lone_calls.submit(_text, served, worker, content, fields)
     )
     if str(fields.get("stream")).lower() == "true":
-        return Response(sse(text), media_type="text/event-stream")
+        delta = sse({"type": "transcript.text.delta", "delta": text})
+        done = sse({"type": "transcript.text.done", "text": text})
+        return Response(delta + done, media_type="text/event-stream")
     return JSONResponse({"text": text}) if response_format == "json" else PlainTextResponse(text)
 
 

@@ -1,20 +1,13 @@
-"""Keeping the passes of two threads apart, for a model that changes itself in a pass."""
+"""Keeping the passes of several threads apart."""
 
 import threading
-from typing import Any
-
-from hf_hybrid_spec.backends.limits import rescales_positions
 
 
 class Turns:
-    """A lock that the waiting one of two threads gets next. For most models it does nothing.
+    """A lock that a waiting thread gets before its last holder does again."""
 
-    Dynamic RoPE and LongRoPE write each pass's frequencies into the model. A long request would
-    otherwise change them in the middle of its neighbours' pass.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self._is_needed = rescales_positions(model.config.get_text_config(decoder=True))
+    def __init__(self, is_needed: bool = True) -> None:
+        self._is_needed = is_needed
         self._queue = threading.Lock()
         self._model = threading.Lock()
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from hf_hybrid_spec.backends.limits import rescales_positions
 from hf_hybrid_spec.generator.generator import (
     HybridCandidateGenerator,
     begin_call,
@@ -19,6 +20,8 @@ from hf_hybrid_spec.generator.generator import (
 )
 from hf_hybrid_spec.hf.jobs import JobMaker, first_new_column, generate_alone
 from hf_hybrid_spec.policy.draft import TARGET
+from hf_hybrid_spec.serving.logprobs import Logprob
+from hf_hybrid_spec.serving.scoring import score_prompt
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.turns import Turns
 from hf_hybrid_spec.session.batcher import Batcher
@@ -34,9 +37,18 @@ class Stopped(Exception):
 
 class Worker:
     def __init__(
-        self, served: Served, generator: HybridCandidateGenerator, rows: int | None
+        self,
+        served: Served,
+        generator: HybridCandidateGenerator,
+        rows: int | None,
+        beside: "Worker | None" = None,
     ) -> None:
-        """A drafter or history that does not fit fails here, and not in every request."""
+        """A drafter or history that does not fit fails here, and not in every request.
+
+        It takes turns with the worker `beside` it, since either would keep the whole device busy.
+        """
+        self._served = served
+        self._steps: Turns = Turns() if beside is None else beside._steps
         self.generator, self._model = generator, served.model
         self.make_job = JobMaker(served.model, generator, GenerationConfig(), served.tokenizer)
         self.lone_calls = ThreadPoolExecutor(1)  # of the model's generate(), one at a time
@@ -44,7 +56,9 @@ class Worker:
         self.failure: Exception | None = None  # what stopped it, if not `stop`
         self._deliveries: dict[Job, Deliver] = {}  # of the jobs that the batcher has
         self._wake_ups = SimpleQueue[None]()  # unlike an Event, safe in a signal's handler
-        self._turns = Turns(served.model)
+        # Dynamic RoPE and LongRoPE write each pass's frequencies into the model. A long lone call
+        # would change them in the middle of its neighbours' pass.
+        self._turns = Turns(rescales_positions(served.model.config.get_text_config(decoder=True)))
         opened = Future[Batcher | None]()
         self._thread = threading.Thread(target=self._run, args=(rows, opened), daemon=True)
         self._thread.start()
@@ -66,6 +80,15 @@ class Worker:
         self._wake_ups.put(None)
         if self.is_stopped:  # the stepping thread may have ended without seeing the job
             self._end_as_stopped(job)
+
+    def score(self, ids: list[int], alternatives: int, salt: str | None) -> Future[list[Logprob]]:
+        """The log probabilities of a prompt's own tokens."""
+
+        def run() -> list[Logprob]:
+            with self._turns:
+                return score_prompt(self._served, setup_of(self.generator), ids, alternatives, salt)
+
+        return self.lone_calls.submit(run)
 
     def stop(self) -> None:
         """End all jobs with `Stopped`. Any thread, or a signal's handler, may call this."""
@@ -105,7 +128,7 @@ class Worker:
             self._end_as_stopped(job)
 
     def _step(self, batcher: Batcher) -> None:
-        with self._turns:
+        with self._turns, self._steps:
             updates = batcher.step()
         for update in updates:
             deliver = self._deliveries.get(update.job)

@@ -4,6 +4,8 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
+from torch import nn
+
 from hf_hybrid_spec.storage.extras import import_extra
 
 _NAME = "default"
@@ -34,6 +36,24 @@ def add_adapter(model: Any, name: str) -> None:
     if trained is not model:
         model.set_output_embeddings(trained.lm_head)
     model.eval()
+
+
+def adapted_twin(model: Any, name: str) -> Any:
+    """A copy of the model with this adapter. It shares the matrices that stay as they are."""
+    saved = import_extra("peft", "peft").load_peft_weights(name, device="cpu")
+    # An adapter that was trained on the text part alone has shorter keys.
+    replaced = tuple(".".join(key.replace(".base_layer", "").split(".")[-2:]) for key in saved)
+    named = list(model.named_parameters(remove_duplicate=False))
+    private = {id(weight) for key, weight in named if weight.ndim < 2 or key.endswith(replaced)}
+    shared = {id(weight): _alias(weight) for _, weight in named if id(weight) not in private}
+    twin = copy.deepcopy(model, shared)
+    add_adapter(twin, name)
+    return twin
+
+
+def _alias(weight: Any) -> Any:
+    """Some adapters, such as PiSSA, give a base weight new data. A quantized one takes none."""
+    return nn.Parameter(weight.data, False) if type(weight) is nn.Parameter else weight
 
 
 def check_keys(unexpected: Collection[str], missing: Collection[str]) -> None:

@@ -68,13 +68,6 @@ def is_speech_model(model_type: Any) -> bool:
     return isinstance(names, Mapping) and model_type in names
 
 
-def response_template(model_type: str) -> Any:
-    """The template that Transformers' server uses where a family's tokenizers have none, if any."""
-    known = _find("cli.serving.utils", "_RESPONSE_TEMPLATE_FALLBACKS")
-    families = known.items() if isinstance(known, Mapping) else ()
-    return next((template for types, template in families if model_type in types), None)
-
-
 def template_variables(template: str) -> frozenset[str]:
     """The names that a chat template reads. They are none if this release cannot tell."""
     find = _find("utils.chat_template_utils", "_get_template_variables")

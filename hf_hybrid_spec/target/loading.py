@@ -26,7 +26,7 @@ from hf_hybrid_spec.storage.extras import import_extra
 from hf_hybrid_spec.target.adapters import add_adapter, check_keys
 from hf_hybrid_spec.target.vocabulary import has_vocabulary
 
-_ADAPTER, _QUANTO_MAP = "adapter_config.json", "quanto_qmap.json"
+ADAPTER_CONFIG, _QUANTO_MAP = "adapter_config.json", "quanto_qmap.json"
 _WEIGHTS = "model*.safetensors", "pytorch_model*"
 _WEIGHT_FILES = (
     ("model*.safetensors", "adapter_model.safetensors"),
@@ -80,14 +80,14 @@ def base_of(name: str) -> str | None:
     has_weights = any(any(Path(name).glob(pattern)) for pattern in _WEIGHTS)
     if has_weights:
         return None
-    adapter = stored_config(name, _ADAPTER)
+    adapter = stored_config(name, ADAPTER_CONFIG)
     if not adapter:
         return None
     base = adapter.get("base_model_name_or_path")
     if not base:
-        raise ValueError(f"its {_ADAPTER} has no `base_model_name_or_path`; add it")
+        raise ValueError(f"its {ADAPTER_CONFIG} has no `base_model_name_or_path`; add it")
     if not stored_config(base):
-        raise ValueError(f"it adapts {base!r}, which cannot be found; correct its {_ADAPTER}")
+        raise ValueError(f"it adapts {base!r}, which cannot be found; correct its {ADAPTER_CONFIG}")
     return str(base)
 
 
@@ -101,7 +101,7 @@ def load_model(
         model = _checkpoint(base or name, pick_dtype(dtype, str(place)), place, auto)
         if base is not None:
             add_adapter(model, name)
-            _with_generation_config(model, name)
+            with_generation_config(model, name)
         return model
 
 
@@ -137,19 +137,21 @@ def _checkpoint(name: str, dtype: str, place: torch.device, auto: Any) -> Any:
     if stored_config(name, _QUANTO_MAP):  # Transformers cannot read these; they keep their dtype
         quanto = import_extra("optimum.quanto", "quanto")
         model = quanto.QuantizedModelForCausalLM.from_pretrained(name, trust_remote_code=False)
-        return _with_generation_config(model._wrapped, name).to(place)
+        return with_generation_config(model._wrapped, name).to(place)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": False}
     is_quantized = bool(stored_config(name).get("quantization_config"))
     if is_quantized:  # such a model may refuse to be moved
         options["device_map"] = place
     kind = auto or _class_of(name)
     model, report = kind.from_pretrained(name, output_loading_info=True, **options)
-    if stored_config(name, _ADAPTER):  # it lies beside the weights, and Transformers has loaded it
+    if stored_config(
+        name, ADAPTER_CONFIG
+    ):  # it lies beside the weights, and Transformers has loaded it
         check_keys(report["unexpected_keys"], ())
     return model if is_quantized else model.to(place)
 
 
-def _with_generation_config(model: Any, name: str) -> Any:
+def with_generation_config(model: Any, name: str) -> Any:
     if stored_config(name, _GENERATION):
         model.generation_config = GenerationConfig.from_pretrained(name)
     return model

@@ -1,3 +1,5 @@
+from itertools import chain, repeat
+
 import pytest
 import torch
 
@@ -15,15 +17,18 @@ def server(tmp_path_factory):
 def script(monkeypatch):
     """`script(server, text)` makes the model want to write that text, and then to stop.
 
-    A grammar still has the last word. `script.prompts` are the texts that the model was given.
+    Several texts answer one request each, and the last any further ones. A grammar still has the
+    last word. `script.prompts` are the texts that the model was given.
     """
     make = JobMaker.__call__
 
-    def use(server, text):
+    def use(server, *texts):
         tokenizer = server.served.tokenizer
-        tokens = [*tokenizer.encode(text), models.EOS]
+        replies = chain(texts, repeat(texts[-1]))
 
         def scripted(self, prompt, budget, arguments, **options):
+            tokens = [*tokenizer.encode(next(replies)), models.EOS]
+
             def prefer(ids, scores):
                 token = tokens[min(ids.shape[1] - len(prompt), len(tokens) - 1)]
                 return scores.index_fill(1, torch.tensor(token), 1e3)

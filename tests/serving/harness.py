@@ -21,6 +21,7 @@ from hf_hybrid_spec.policy.scheduling import throttle
 from hf_hybrid_spec.runners import reuse as prefix_reuse
 from hf_hybrid_spec.serving.app import Server
 from hf_hybrid_spec.serving.fetching import MediaAccess
+from hf_hybrid_spec.serving.lanes import Lane
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.serving.worker import Worker
 from hf_hybrid_spec.target.loading import load_tokenizer
@@ -85,23 +86,27 @@ class Clients:
 
 
 @contextmanager
-def in_thread(folder, rows=4, allowed=(), **options):
+def in_thread(folder, rows=4, allowed=(), adapters=None, name=None, **options):
     """Its `served` and `worker` are within the test's reach."""
     tokenizer = load_tokenizer(str(folder))
     served = Served(str(folder), tokenizer, None, "cpu")
+    served.name = name or served.name
     generator = HybridCandidateGenerator(tokenizer=tokenizer, cost={1: 1, 16: 1.5}, **options)
     worker = Worker(served, generator, rows)
+    adapted = [served.with_adapter(*each) for each in (adapters or {}).items()]
+    lanes = [Lane(each, Worker(each, generator, rows, worker)) for each in adapted]
     server = Server(
-        served, worker, KEY, MediaAccess(allowed), host=HOST, port=0, log_level="warning"
+        served, worker, KEY, MediaAccess(allowed), lanes, host=HOST, port=0, log_level="warning"
     )
     (thread := threading.Thread(target=server.run)).start()
     try:
         wait_until(lambda: server.started)
-        clients = Clients(str(folder), server.servers[0].sockets[0].getsockname()[1])
+        clients = Clients(served.name, server.servers[0].sockets[0].getsockname()[1])
         clients.served, clients.worker = served, worker
         yield clients
     finally:
-        worker.join()
+        for each in worker, *(lane.worker for lane in lanes):
+            each.join()
         thread.join()
 
 

@@ -115,7 +115,7 @@ def test_prompts_of_every_form(server):
     texts = ["[one]", "[two]"]
     ids = [models.tokenizer().encode(text) for text in texts]
     for prompt, count in (texts[0], 1), (ids[0], 1), (texts, 2), (ids, 2):
-        reply = server.complete(prompt, n=2, echo=True)
+        reply = server.complete(prompt, n=2, echo=True, temperature=0)
         expected = [text + plain(text) for text in texts[:count] for _ in range(2)]
         assert [choice.text for choice in reply.choices] == expected
         assert reply.usage.prompt_tokens == 5 * count

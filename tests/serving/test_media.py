@@ -10,7 +10,6 @@ import transformers
 from PIL import Image
 
 from hf_hybrid_spec.runners.model_runner import ModelRunner
-from hf_hybrid_spec.target import compat
 from tests.serving import harness, models
 from tests.serving.harness import text_of, user
 from tests.test_real_media import SPEECH
@@ -117,7 +116,3 @@ def test_a_lack_of_memory_is_not_blamed_on_the_requests_settings(server, monkeyp
     monkeypatch.setattr(ModelRunner, "prefill", fail)
     body = {"prompt": "hi", "generation_config": {"top_k": 3}}
     assert server.raw("POST", "/v1/completions", body)[0] == 500
-
-
-def test_transformers_still_knows_the_families_that_bring_no_response_template():
-    assert "tool_calls" in compat.response_template("qwen3_5")["fields"]

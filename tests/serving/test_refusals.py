@@ -16,7 +16,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 
 
 def schema(content):
-    return {"type": "json_schema", "json_schema": {"name": "a", "schema": content}}
+    return {"type": "json_schema", "json_schema": {"name": "a", "schema": content, "strict": True}}
 
 
 BAD = {

@@ -169,7 +169,7 @@ STRICT = """{% for each in messages %}
 {{ each.content }}{% endfor %}"""
 ONLY_USERS = "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}"
 NATIVE = """{% if tools %}OWN {{ tools | tojson }} %s{% endif %}
-{% for each in messages %}{{ each.content }}{{ each.tool_calls | default('') | tojson }}
+{% for each in messages %}{{ each.content }}{{ each.tool_calls | default('') | length }}
 {% endfor %}[a]"""
 
 
@@ -199,8 +199,8 @@ def test_a_model_with_a_form_of_its_own(server, script, monkeypatch, stream):
         "content": {"close": "</s>"},
     }
     template = {"start_anchor": "[a]", "fields": fields}
-    monkeypatch.setattr(server.served, "response_template", template)
-    monkeypatch.setattr(server.served.tokenizer, "chat_template", NATIVE)
+    monkeypatch.setattr(server.served.tokenizer, "response_template", template, raising=False)
+    monkeypatch.setattr(server.served.tokenizer, "chat_template", f"{NATIVE} ")
     script(server, '(hm) Wait. <s>time:{"a": 1};')
     choice = final(server, stream, LOOP, tools=TOOLS)
     assert (choice.message.reasoning_content, choice.message.content) == ("hm", "Wait.")

@@ -44,5 +44,5 @@ class SlotPlan(structs.Plan):
         return float(after - before)
 
     def gain_over(self, tokens: float, time: float, rate: float) -> float:
-        """The tokens that it expects beyond an earlier plan's, less those that its time is worth."""
+        """Its tokens beyond an earlier plan's, less those that its further time is worth."""
         return self.tokens - tokens - rate * (self.time - time)
