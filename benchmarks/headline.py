@@ -48,6 +48,7 @@ def parse() -> argparse.Namespace:
     add("--max-new-tokens", type=int, default=96)
     add("--lookup", type=int, nargs="*", default=[10], help="prompt lookup's draft lengths")
     add("--no-stock", action="store_true", help="leave out plain decoding and prompt lookup")
+    add("--float32", action="store_true", help="add plain decoding in float32")
     add("--sample", action="store_true", help="with the checkpoint's own settings")
     add("--server", action="append", default=[], metavar="NAME=COMMAND", help="of llama.cpp")
     add("--release", action="append", default=[], metavar="NAME=FOLDER", help="another checkout")
@@ -64,6 +65,8 @@ def contestants(arguments: argparse.Namespace, stack: ExitStack) -> dict[str, Me
         for length in arguments.lookup:
             lookup = generating(model, sample, prompt_lookup_num_tokens=length)
             methods[f"prompt lookup of {length}"] = lookup
+    if arguments.float32:
+        methods[f"{PLAIN} in float32"] = generating(load(arguments.model, dtype="float32"), sample)
     for name, _, command in (server.partition("=") for server in arguments.server):
         methods[name] = serving(command, stack)
     checkouts = dict(release.split("=", 1) for release in arguments.release)

@@ -107,6 +107,13 @@ def report_kinds(findings: dict[str, kinds.Finding]) -> None:
             print(f"{name}: {sentence}", flush=True)
 
 
+def report_rollouts(rates: dict[str, float]) -> None:
+    table(
+        ["rollouts, whole calls", "tokens a second", "ours over it"],
+        {name: [f"{rate:.0f}", f"{rates[OURS] / rate:.2f}"] for name, rate in rates.items()},
+    )
+
+
 def start_tests(tiny: bool) -> subprocess.Popen[bytes]:
     """Without a GPU, those of the graph runner are part of `make test` already."""
     tests = [test for test in TESTS if not (tiny and "/cuda/" in test)]
@@ -167,6 +174,7 @@ def run(settings: worker.Settings, deadline: float) -> int:
     compile_plain(most_rows)
     compare(most_rows, COMPILED)
     compare(1, LOOKUP)
+    report_rollouts(ask(worker.measure_rollouts))
     if kinds.NF4 in findings:
         print("\nThe same model in NF4:")
         settings, results = replace(settings, is_nf4=True), defaultdict(dict)

@@ -23,6 +23,7 @@ from hf_hybrid_spec.backends.table import choose_backend
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.target.model import CausalLM, left_padded
 
+DENSE = "Llama 3.1 8B"
 NF4 = "Llama 3.1 8B in NF4, 8 layers"
 _QWEN3_5 = {"hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 248320, "head_dim": 256}
 _QWEN3_5 |= {"num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 8}
@@ -36,7 +37,7 @@ _TINY_QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _TINY_MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 # Each one's type, its sizes, and what its tiny form has beside the common sizes.
 KINDS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
-    "Llama 3.1 8B": ("llama", EIGHT_B, {}),
+    DENSE: ("llama", EIGHT_B, {}),
     "Qwen3.5 9B, 8 layers": ("qwen3_5_text", _QWEN3_5, _TINY_QWEN3_5),
     "Qwen3 30B-A3B, 8 layers": ("qwen3_moe", _MIXTURE, _TINY_MIXTURE),
     NF4: ("llama", EIGHT_B | {"num_hidden_layers": 8}, {}),
@@ -76,7 +77,7 @@ def quantize(model: Any) -> None:
 
 
 @torch.no_grad()
-def examine(name: str, tiny: bool) -> Finding:
+def build(name: str, tiny: bool) -> Any:
     kind, sizes, tiny_sizes = KINDS[name]
     sizes = _TINY | tiny_sizes if tiny else sizes
     config = AutoConfig.for_model(kind, **sizes, eos_token_id=None, pad_token_id=0)
@@ -86,6 +87,11 @@ def examine(name: str, tiny: bool) -> Finding:
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     if name == NF4:
         quantize(model)
+    return model
+
+
+def examine(name: str, tiny: bool) -> Finding:
+    model = build(name, tiny)
     pick, (count, length, tokens) = random.Random(0), (2, 4, 4) if tiny else (8, 300, 32)
     prompts = [pick.choices(range(3, 60), k=length + row) for row in range(count)]
     equal, advice = _equal_answers(model, prompts, tokens)

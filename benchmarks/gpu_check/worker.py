@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import CompileConfig, StaticCache
 
-from benchmarks.gpu_check import kinds
+from benchmarks.gpu_check import kinds, rollouts
 from benchmarks.gpu_check.scripted import EIGHT_B, ROWS, TINY, Scripted
 from hf_hybrid_spec import attach, detach
 from hf_hybrid_spec.backends.needs import Needs
@@ -86,6 +86,11 @@ def measure(settings: Settings, method: str, rows: int) -> Result:
 def examine(settings: Settings, kind: str) -> kinds.Finding:
     _free_memory()
     return kinds.examine(kind, settings.tiny)
+
+
+def measure_rollouts(settings: Settings) -> dict[str, float]:
+    _free_memory()
+    return rollouts.tokens_a_second(settings.tiny)
 
 
 _benches: dict[Settings, "_Bench"] = {}  # at most one, which is all that a GPU may have room for

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from hf_hybrid_spec.backends.modules import Unsupported, check, check_unobserved, class_of
+from hf_hybrid_spec.backends.modules import Unsupported, check_unobserved, class_of
 
 _LAYERS = {f"peft.tuners.lora.{n}" for n in ("layer.Linear", "bnb.Linear4bit", "bnb.Linear8bitLt")}
 
@@ -42,8 +42,8 @@ def _update(layer: Any, name: str) -> LowRankUpdate:
             "`merge_and_unload()`"
         )
     # A new adapter is in training mode even if its model is not, which only matters to a dropout.
-    if type(dropout) is nn.Dropout:
-        check(dropout)
+    if type(dropout) is nn.Dropout and dropout.training and dropout.p:
+        raise Unsupported("`lora_dropout` is random in training mode; set it to 0, or call eval()")
     for part in down, up, dropout:
         check_unobserved(part)
     return LowRankUpdate(down.weight, up.weight, float(layer.scaling[name]))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from hf_hybrid_spec.target.patches import is_compiled
-from hf_hybrid_spec.target.provenance import is_foreign
+from hf_hybrid_spec.target.trainers import is_idle_hook, runs_own_forward
 
 FOUR_BIT_LAYERS = {f"bitsandbytes.nn.modules.Linear{name}" for name in ("4bit", "NF4", "FP4")}
 
@@ -19,28 +19,20 @@ class Unsupported(Exception):
 def check_modes() -> None:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("global module hooks are registered; remove them")
-    if torch.is_autocast_enabled("cpu"):
-        raise Unsupported("autocast is on; load the model in 16 bits instead")
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         raise Unsupported("the call is being compiled or traced")
-
-
-def check(module: nn.Module) -> None:
-    check_unobserved(module)
-    if module.training:
-        raise Unsupported("the model is in training mode; call its eval()")
 
 
 def check_unobserved(module: nn.Module) -> None:
     state, kind = module.__dict__, type(module)
     if is_compiled(module):
         raise Unsupported(f"{kind.__name__} is compiled")
-    if "forward" in state:
+    if not runs_own_forward(module):
         if "_hf_hook" in state:
             raise Unsupported(f"{kind.__name__} is offloaded or dispatched; leave out `device_map`")
         raise Unsupported(f"the forward of a {kind.__name__} is replaced")
     hooks = state["_forward_hooks"]
-    if state["_forward_pre_hooks"] or (hooks and not all(map(_is_idle, list(hooks.values())))):
+    if state["_forward_pre_hooks"] or (hooks and not all(map(is_idle_hook, list(hooks.values())))):
         raise Unsupported(f"a {kind.__name__} has a forward hook; remove it")
 
 
@@ -49,7 +41,7 @@ def child(parent: nn.Module, name: str, *kinds: type) -> Any:
     module = active_child(parent, name)
     if type(module) not in kinds:
         raise Unsupported(f"{name} is a {class_of(module)}: an adapter, quantized or unknown")
-    check(module)
+    check_unobserved(module)
     return module
 
 
@@ -67,8 +59,3 @@ def active_child(parent: nn.Module, name: str) -> Any:
 
 def class_of(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__name__}"
-
-
-def _is_idle(hook: Any) -> bool:
-    """Transformers leaves its hooks for `output_hidden_states` in place after the first use."""
-    return getattr(hook, "__name__", "") == "output_capturing_hook" and not is_foreign(hook)

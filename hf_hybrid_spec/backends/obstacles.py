@@ -7,6 +7,7 @@ from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.backends.windows import layer_windows, uniform_columns
 from hf_hybrid_spec.target.caches import has_own_layers
 from hf_hybrid_spec.target.prompts import Prompts, placeholders
+from hf_hybrid_spec.target.trainers import random_setting
 
 
 def obstacle_to_trees(use: ModelUse) -> str | None:
@@ -51,8 +52,8 @@ def obstacle_to_reuse(use: ModelUse) -> str | None:
         return f"{structure.code.any_foreign} is not stock code, and may depend on anything"
     if structure.unreadable:
         return f"the value of `{structure.unreadable}` cannot be read; make it a number or tensor"
-    if model.module.training:
-        return "the model is in training mode; call its eval()"
+    if setting := random_setting(model.module, structure.code.names):
+        return f"`{setting}` is random in training mode; set it to 0, or call eval()"
     if model.is_conditioned or has_own_layers(model.new_cache()):
         return "this architecture keeps more than keys and values"
     if use.limits is not None and use.limits.first < 0:  # the prompt is already past one

@@ -20,6 +20,7 @@ from hf_hybrid_spec.target.inputs import ExtraInputs
 from hf_hybrid_spec.target.knowledge import Knowledge
 from hf_hybrid_spec.target.model import CausalLM
 from hf_hybrid_spec.target.notices import Refusal
+from hf_hybrid_spec.target.trainers import autocast_dtype
 
 BACKENDS: list[type[Backend]] = [GraphBackend, FusedBackend, TreeBackend, ChainBackend]
 
@@ -69,7 +70,7 @@ def let_go(knowledge: Knowledge) -> None:
 def _tune_for_cpu(use: ModelUse) -> None:
     """Whichever backend runs, the model's own forward is probed, and may run the prompts."""
     model = use.model
-    if not use.is_compiled:
+    if not (use.is_compiled or autocast_dtype(model.module)):
         model.tuning = partial(linear.active, measured=use.needs.measured)
         use.stack.enter_context(linear.attached(model.module))
     if model.device.type == "cpu":

@@ -43,6 +43,7 @@ class ModelUse:
         self.stack = stack
         self.knowledge = knowledge_of(model.module)
         self.structure = structure_of(model.module)
+        self.is_training: bool = model.module.training  # then its weights will soon change
         self.advice: list[str] = []  # what holds this use back, for the user
         self.is_batch = needs.batch
         self.columns = math.inf  # the most that a row can come to

@@ -89,6 +89,7 @@ class GenerateActor:
                 int if field.type is int else object,
             )
             for field in fields(Answer)
+            if field.type in (int, str)
         }
         return {**batch, "generated_text": columns.pop("text"), **columns}
 

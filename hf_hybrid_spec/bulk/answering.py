@@ -1,7 +1,8 @@
 """Answering prompts, so that one that fails does not take the others with it."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from hf_hybrid_spec.dialects.marks import AddedTokens
 from hf_hybrid_spec.dialects.pieces import REASONING, TEXT, text_of
 from hf_hybrid_spec.dialects.reader import AnswerReader
 from hf_hybrid_spec.dialects.turn import Turn
+from hf_hybrid_spec.engine.reports import IMPOSSIBLE
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
 from hf_hybrid_spec.hf.arguments import WARPERS, Arguments, sampling_settings
 from hf_hybrid_spec.hf.batch import Output, run_batch
@@ -42,6 +44,8 @@ class Answer:
     error: str = ""
     drafted_tokens: int = 0  # how many of the new ones came from a draft
     reasoning: str = ""  # that came before an answer with a schema; any other is in the `text`
+    token_ids: list[int] | None = None  # these two are there if the job asks for the second
+    logprobs: list[float] | None = None
 
 
 def rule_of(prompt: Prompt, schema: Schema | None, lenient: bool = False) -> str | None:
@@ -86,8 +90,11 @@ class Answerer:
         temperature: float,
         schema: Schema | None = None,
         lenient: bool = False,
+        seed: int | None = None,
+        has_logprobs: bool = False,
     ) -> None:
         """`lenient` is as in `rule_of`."""
+        self._seed, self._has_logprobs = seed, has_logprobs
         self._lenient, self._temperature = lenient, temperature
         self._checkpoint = model.generation_config
         self._tokenizer, self._cap, self._schema = tokenizer, max_new_tokens, schema
@@ -108,6 +115,8 @@ class Answerer:
 
     def _job(self, row: _Row) -> Job:
         prompt, tokenizer = row.prompt, self._tokenizer
+        if not prompt.messages:
+            raise ValueError(f"{prompt.origin}: the prompt is empty.")
         settings = checked_settings(prompt.settings)
         _, ids, budget = EncodedPrompt.of(prompt, tokenizer, self._cap, self._context)
         row.arguments, row.stops = self._arguments(settings), settings.get("stop", [])
@@ -121,8 +130,15 @@ class Answerer:
             min(budget, self._context - len(ids)),
             row.arguments,
             prediction=encode(prompt.prediction, tokenizer),
-            seed=settings["seed"] % 2**64 if "seed" in settings else None,
+            seed=self._seed_of(prompt, settings.get("seed")),
+            alternatives=0 if self._has_logprobs else None,
         )
+
+    def _seed_of(self, prompt: Prompt, own: int | None) -> int | None:
+        """It follows from the row alone, and not from when or where that runs."""
+        if own is not None:
+            return _hashed(own, prompt.sample) if prompt.sample else own % 2**64
+        return None if self._seed is None else _hashed(self._seed, prompt.id, prompt.sample or 0)
 
     def _turn(self, ids: list[int]) -> Turn:
         ending = self._tokenizer.decode(ids[-_PROMPT_ENDING:])
@@ -164,4 +180,12 @@ class Answerer:
                 text = text[: len(text) - unwanted] if text_of(pieces, REASONING) else answer
         drafted = sum(source != TARGET for source in output.sources)
         reason = STOP if has_ended or stop is not None else LENGTH
-        return Answer(text, reason, prompt_tokens, len(tokens), "", drafted, reasoning)
+        result = Answer(text, reason, prompt_tokens, len(tokens), "", drafted, reasoning)
+        if not self._has_logprobs:
+            return result
+        logprobs = [max(IMPOSSIBLE, value) for ((_, value),) in output.logprobs]
+        return replace(result, token_ids=tokens, logprobs=logprobs)
+
+
+def _hashed(*parts: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())

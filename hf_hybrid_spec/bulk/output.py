@@ -30,11 +30,16 @@ def prompt_hash(prompt: Prompt) -> str:
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
+def key_of(id: str, sample: int | None) -> str:
+    """What tells a row of the output from all others."""
+    return id if sample is None else f"{id}#{sample}"
+
+
 def row_of(prompt: Prompt, answer: Answer) -> dict[str, Any]:
-    fields = asdict(answer)
-    if not answer.reasoning:
-        del fields["reasoning"]
-    return {"id": prompt.id, **fields, "prompt_hash": prompt_hash(prompt)}
+    row = {"id": prompt.id, "sample": prompt.sample, **asdict(answer)}
+    row["reasoning"] = answer.reasoning or None
+    row["prompt_hash"] = prompt_hash(prompt)
+    return {name: value for name, value in row.items() if value is not None}
 
 
 class OutputFile:
@@ -45,7 +50,7 @@ class OutputFile:
         if not self._beside.exists():  # `path` may be a link, with the settings beside its target
             self._beside = _settings_path(path.resolve())
         self._settings = {"format_version": FORMAT_VERSION, **settings}
-        self.answered: dict[str, str] = {}  # ids, with the hashes of their prompts
+        self.answered: dict[str, str] = {}  # keys, with the hashes of their prompts
         self.failed: set[str] = set()
         self._torn = False
         self._weights: str | None = None  # unknown in a new job, and in one of an older version
@@ -87,7 +92,7 @@ class OutputFile:
 
     def answers_another(self, prompt: Prompt) -> bool:
         """Whether the prompt's id is taken by the answer to a different prompt."""
-        stored = self.answered.get(prompt.id)
+        stored = self.answered.get(key_of(prompt.id, prompt.sample))
         if stored in (None, prompt_hash(prompt)):
             return False
         former = without_other_parts(prompt)
@@ -113,7 +118,8 @@ class OutputFile:
                 with at_line(self.path, number):
                     row = _parse(line, self._torn)
                 if row is not None:
-                    yield row["id"], row, line + b"\n" if self._torn else line
+                    key = key_of(row["id"], row.get("sample"))
+                    yield key, row, line + b"\n" if self._torn else line
 
 
 def _settings_path(output: Path) -> Path:

@@ -63,7 +63,9 @@ def run(arguments: Namespace) -> int:
 def _time(arguments: Namespace, warm: HistoryFiles, console: Console) -> int:
     output = arguments.output or Path("bench.json")
     paths = arguments.prompts or [BUILTIN_PROMPTS]
-    read = partial(read_prompts, paths, arguments.limit, arguments.field)
+    read = partial(
+        read_prompts, paths, arguments.limit, arguments.field, encoding=arguments.encoding
+    )
     prompts, digest = prompts_of_run(output, read)
     results = Results(output, _settings(arguments, digest, warm))
     options = {"predictor": resolve_predictor(arguments.predictor), "cost": arguments.cost}

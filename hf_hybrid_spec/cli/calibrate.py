@@ -82,9 +82,8 @@ def _read(arguments: Namespace, tokenizer: Any) -> tuple[list[Any], list[Any]]:
 
     def read(paths: list[Any]) -> list[Any]:
         if arguments.prompts:
-            return encode(
-                arguments, read_prompts(paths, arguments.limit, arguments.field), tokenizer
-            )
+            given = paths, arguments.limit, arguments.field
+            return encode(arguments, read_prompts(*given, encoding=arguments.encoding), tokenizer)
         traces: list[Trace] = [t for p in paths for t in islice(read_traces([p]), arguments.limit)]
         return [trace.shortened(arguments.max_new_tokens) for trace in traces]
 

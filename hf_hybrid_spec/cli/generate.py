@@ -6,6 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TextStreamer
 
 from hf_hybrid_spec.cli import generate_file
@@ -21,10 +22,15 @@ from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.target.loading import load_tokenizer
 from hf_hybrid_spec.target.model import left_padded
 
-_FOR_FILES = ("prompts", "output", "field", "limit", "workers", "ray_address")
+_FOR_FILES = (
+    *("prompts", "output", "field", "limit", "workers", "ray_address"),
+    *("template", "id_field", "encoding", "samples", "logprobs"),
+)
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.temperature is None:  # several greedy answers would all be the same
+        arguments.temperature = 1.0 if (arguments.samples or 1) > 1 else 0.0
     if arguments.schema is not None:
         arguments.schema = _read_schema(arguments.schema)
     if arguments.prompt is None:
@@ -43,10 +49,15 @@ def run(arguments: Namespace) -> int:
     with blaming("--schema"):
         rule = None if arguments.schema is None else answer_rule(arguments.schema)
     tokenizer = load_tokenizer(arguments.model)
-    ((_, ids, budget),) = encode(arguments, [Prompt.from_text(arguments.prompt)], tokenizer)
+    prompt = Prompt.from_text(arguments.prompt)
+    if arguments.system:
+        prompt.messages.insert(0, {"role": "system", "content": arguments.system})
+    ((_, ids, budget),) = encode(arguments, [prompt], tokenizer)
     generator, model = load_generator(arguments, tokenizer), load_model(arguments)
     constrained = Arguments()
     Vocabulary(model, tokenizer).constrain(constrained, grammar_of_rule(rule))
+    if arguments.seed is not None:
+        torch.manual_seed(arguments.seed)
     model.generate(
         **left_padded([ids], model.device),
         **decoding(arguments.temperature),

@@ -14,16 +14,19 @@ from rich.console import Console
 from rich.progress import Progress
 
 from hf_hybrid_spec.bulk.answering import ERROR, LENGTH, Answerer, rule_of
-from hf_hybrid_spec.bulk.output import OutputFile, row_of
+from hf_hybrid_spec.bulk.output import OutputFile, key_of, row_of
+from hf_hybrid_spec.bulk.reading import Reading
 from hf_hybrid_spec.bulk.settings import checked_settings
 from hf_hybrid_spec.bulk.workers import Work
 from hf_hybrid_spec.cli.loading import load_generator, load_model, portable, workers_of
-from hf_hybrid_spec.data.prompts import Prompt, stream_prompts
+from hf_hybrid_spec.data.prompts import Prompt
 from hf_hybrid_spec.data.released import as_version_1
 from hf_hybrid_spec.data.schemas import check_constrains
 from hf_hybrid_spec.hf.errors import blaming
 from hf_hybrid_spec.storage.lock import locked
 from hf_hybrid_spec.target.loading import load_tokenizer, pick_dtype, weights_digest
+
+_LASTING_FLAGS = ("template", "system", "id_field", "samples", "logprobs", "seed")
 
 
 def run(arguments: Namespace) -> int:
@@ -41,6 +44,7 @@ def run(arguments: Namespace) -> int:
         "max_new_tokens": arguments.max_new_tokens,
         "temperature": arguments.temperature,
         "schema": arguments.schema,
+        **{name: getattr(arguments, name) for name in _LASTING_FLAGS},
     }
     with locked(output):
         file = OutputFile(output, settings)
@@ -73,12 +77,23 @@ def run(arguments: Namespace) -> int:
     return int(sums[ERROR] > 0)
 
 
+def _reading(arguments: Namespace, version: int) -> Reading:
+    flags = "field", "template", "system", "id_field", "encoding"
+    return Reading(**{flag: getattr(arguments, flag) for flag in flags}, lenient=version < 3)
+
+
+def _samples(arguments: Namespace, prompt: Prompt) -> list[Prompt]:
+    if arguments.samples is None:
+        return [prompt]
+    return [replace(prompt, sample=sample) for sample in range(arguments.samples)]
+
+
 def _prompts(arguments: Namespace, version: int) -> Iterator[Prompt]:
     """The prompts of all files, under the ids that an output of this format `version` gives."""
     task_ids = set[str]()
     for path in arguments.prompts:
         prefix = f"{path.name}:" if len(arguments.prompts) > 1 else ""
-        prompts = stream_prompts(path, arguments.field, prefix=prefix, lenient=version < 3)
+        prompts = _reading(arguments, version).prompts(path, prefix)
         for prompt in islice(prompts, arguments.limit):
             older = as_version_1(prompt)
             if version == 1:
@@ -93,28 +108,41 @@ def _prompts(arguments: Namespace, version: int) -> Iterator[Prompt]:
 
 
 def _survey(arguments: Namespace, file: OutputFile) -> tuple[int, set[str]]:
-    """Check every row. Returns their number, and the ids that have no answer yet."""
-    seen = set[str]()
+    """Check every row. Returns the number of answers, and the keys of those yet to be written."""
+    for path in arguments.prompts:
+        _reading(arguments, file.version).check_columns(path)
+    seen, waiting, are_all_empty = set[str](), set[str](), True
     for prompt in _prompts(arguments, file.version):
         if prompt.id in seen:
             raise ValueError(f"{prompt.origin}: the id {prompt.id!r} is used twice.")
-        if file.answers_another(prompt):
+        seen.add(prompt.id)
+        are_all_empty &= not prompt.messages
+        samples = _samples(arguments, prompt)
+        if any(map(file.answers_another, samples)):
             raise ValueError(
                 f"{prompt.origin}: {file.path} answers another prompt under the id {prompt.id!r}. "
                 "Keep the prompts as they were, or choose another --output."
             )
-        if prompt.id not in file.answered:
+        keys = (key_of(each.id, each.sample) for each in samples)
+        if unanswered := [key for key in keys if key not in file.answered]:
+            waiting.update(unanswered)
             try:
                 rule_of(prompt, None, file.is_lenient)
                 checked_settings(prompt.settings)
             except ValueError as error:
                 raise ValueError(f"{prompt.origin}: {error}") from None
-        seen.add(prompt.id)
-    return len(seen), seen - file.answered.keys()
+    if are_all_empty:
+        raise ValueError(
+            f"{prompt.origin}: the prompt is empty, as are all others. "
+            "Name their column with --field."
+        )
+    return len(seen) * (arguments.samples or 1), waiting
 
 
-def _waiting(arguments: Namespace, version: int, ids: Collection[str]) -> Iterator[Prompt]:
-    return (prompt for prompt in _prompts(arguments, version) if prompt.id in ids)
+def _waiting(arguments: Namespace, version: int, keys: Collection[str]) -> Iterator[Prompt]:
+    for prompt in _prompts(arguments, version):
+        samples = _samples(arguments, prompt)
+        yield from (each for each in samples if key_of(each.id, each.sample) in keys)
 
 
 def _start(arguments: Namespace, lenient: bool) -> Work:
@@ -122,7 +150,8 @@ def _start(arguments: Namespace, lenient: bool) -> Work:
     generator = load_generator(arguments, tokenizer)
     model = load_model(arguments)
     settings = arguments.max_new_tokens, arguments.temperature, arguments.schema
-    answer = Answerer(model, tokenizer, generator, *settings, lenient)
+    options = {"seed": arguments.seed, "has_logprobs": bool(arguments.logprobs)}
+    answer = Answerer(model, tokenizer, generator, *settings, lenient, **options)
     return lambda prompts: (
         [row_of(*pair) for pair in pairs] for pairs in answer(prompts, arguments.batch_size)
     )

@@ -11,12 +11,35 @@ from hf_hybrid_spec.bulk.settings import checked_temperature
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY_VARIABLE = "HF_HYBRID_SPEC_API_KEY"
+MAX_SAMPLES = 10_000
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def samples(text: str) -> int:
+    if positive(text) > MAX_SAMPLES:
+        raise argparse.ArgumentTypeError(f"expected at most {MAX_SAMPLES:,}, not {text}")
+    return int(text)
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"expected a whole number below 2^64, not {text!r}")
+    return int(text)
+
+
+def encoding(text: str) -> str:
+    try:
+        "a".encode(text)
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"expected an encoding such as cp1252, latin-1 or shift_jis, not {text!r}"
+        ) from None
+    return text
 
 
 def port(text: str) -> int:
@@ -71,6 +94,17 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "prompts": {**_FILES, "help": "JSON Lines, JSON, CSV, TSV, Parquet, xlsx, or a prompt a line"},
     "logs": {**_FILES, "help": "prompts with their responses, to import without running a model"},
     "field": {"metavar": "NAME", "help": "the field or column that holds the prompt"},
+    "template": {"metavar": "TEXT", "help": 'the prompt, with columns in braces: "Sum up: {body}"'},
+    "system": {"metavar": "TEXT", "help": "a system message; it may name columns in braces too"},
+    "id-field": {"metavar": "NAME", "help": "the field or column that holds a row's id"},
+    "encoding": {"type": encoding, "metavar": "NAME", "help": "of the files, if it is not Unicode"},
+    "samples": {"type": samples, "metavar": "N", "help": "write N sampled answers for each row"},
+    "logprobs": {
+        "action": "store_true",
+        "default": None,
+        "help": "add each answer's token ids and their log-probabilities",
+    },
+    "seed": {"type": seed, "metavar": "N", "help": "makes sampled answers repeat"},
     "response-field": {"metavar": "NAME", "help": "the one that holds a log's response"},
     "held-out": {"type": share, "default": 0.2, "help": "share of prompts to evaluate on: 0.2"},
     "from-scratch": {"action": "store_true", "help": "do not start from the default predictor"},
@@ -163,8 +197,10 @@ def parser() -> argparse.ArgumentParser:
     command(
         "generate",
         "Stream the answer to one prompt, or work through a file of --prompts.",
-        "model! prompts field output limit batch-size workers ray-address history temperature "
-        f"prediction schema state-dir {running}",
+        "model! prompts field template system id-field encoding output limit batch-size workers "
+        "ray-address history temperature samples seed logprobs prediction schema state-dir "
+        + running,
+        temperature={"default": None, "help": "default: 0, which is greedy; 1 with --samples"},
         batch_size={"default": 8},
         history={"nargs": None},
         output={"help": "a JSON Lines file to write or resume"},
@@ -179,8 +215,8 @@ def parser() -> argparse.ArgumentParser:
     command(
         "bench",
         "Compare decoding methods on your model and prompts, or replay --traces under a --cost.",
-        "model! prompts field traces history methods limit batch-size temperature cost output "
-        + running,
+        "model! prompts field encoding traces history methods limit batch-size temperature cost "
+        f"output {running}",
         batch_size={"default": 1},
         output={"help": "a JSON file to write or resume (default when timing: bench.json)"},
         dtype=own_forward,
@@ -188,8 +224,8 @@ def parser() -> argparse.ArgumentParser:
     command(
         "record",
         "Record a model's greedy outputs as traces, or import them from logs.",
-        "model! prompts logs field response-field output! limit batch-size workers ray-address "
-        "max-new-tokens dtype device",
+        "model! prompts logs field response-field encoding output! limit batch-size workers "
+        "ray-address max-new-tokens dtype device",
         batch_size={"default": 8},
         output={"help": "a JSON Lines file to write or resume"},
     )
@@ -204,8 +240,8 @@ def parser() -> argparse.ArgumentParser:
     command(
         "calibrate",
         "Profile a companion, and report how much it tells about the target's acceptance.",
-        "model! assistant! companion! prompts field traces test output! limit batch-size "
-        "temperature predictor max-new-tokens dtype device",
+        "model! assistant! companion! prompts field encoding traces test output! limit "
+        "batch-size temperature predictor max-new-tokens dtype device",
         batch_size={"default": 8},
         output={"help": "a folder for a generator with the table, and the heat map"},
         dtype=own_forward,

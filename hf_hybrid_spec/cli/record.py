@@ -37,6 +37,7 @@ def run(arguments: Namespace) -> int:
         arguments.limit,
         arguments.field,
         responses if arguments.logs else (),
+        encoding=arguments.encoding,
     )
     with locked(arguments.output):
         _record(arguments, prompts, workers)

@@ -26,18 +26,23 @@ def row_too_long(path: Path, line: int) -> ValueError:
 
 
 def read_pieces(
-    path: Path, most_bytes: float, forms: str = "JSON Lines, CSV, .xlsx or .parquet"
+    path: Path,
+    most_bytes: float,
+    forms: str = "JSON Lines, CSV, .xlsx or .parquet",
+    encoding: str | None = None,
+    remedy: str = "save it as UTF-8",
 ) -> Iterator[str]:
     """The file's text in pieces, with every line ending as a newline.
 
-    If it is not text, the error tells the user to save it as `forms`.
+    If it is not text, the error tells the user to save it as `forms`. If it is in another
+    encoding, the error ends with `remedy`.
     """
     not_text = f"{path} is not a text file; save it as {forms}."
     line = 1
     blank = 0
     returns = ""  # those that end a piece wait for the next, where a newline may follow
     try:
-        for piece in _decoded(read_chunks(path, most_bytes)):
+        for piece in _decoded(read_chunks(path, most_bytes), encoding):
             if "\0" in piece:
                 raise ValueError(not_text)
             blank = blank + len(piece) if piece.isspace() else 0
@@ -56,14 +61,16 @@ def read_pieces(
             raise ValueError(not_text) from None
         line += error.object.count(b"\n", 0, error.start)
         raise ValueError(
-            f"{path}, line {line}: this is not Unicode text; save it as UTF-8."
+            f"{path}, line {line}: this is not {encoding or 'Unicode'} text; {remedy}."
         ) from None
 
 
-def _decoded(chunks: Iterator[bytes]) -> Iterator[str]:
-    """Decode UTF-8, UTF-16 or UTF-32, which are the encodings that JSON allows."""
+def _decoded(chunks: Iterator[bytes], encoding: str | None) -> Iterator[str]:
+    """By default UTF-8, UTF-16 or UTF-32, which are the encodings that JSON allows."""
     first = next(chunks, b"")
-    return codecs.iterdecode(chain([first], chunks), json.detect_encoding(first))
+    pieces = codecs.iterdecode(chain([first], chunks), encoding or json.detect_encoding(first))
+    yield next(pieces, "").removeprefix("\N{BYTE ORDER MARK}")
+    yield from pieces
 
 
 def split_lines(path: Path, pieces: Iterable[str]) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """The prompt reader that all commands share."""
 
 import json
-import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator
@@ -42,6 +41,11 @@ _NOT_SETTINGS = {*FIELDS, *OTHER_FIELDS, "model", "user", "metadata", "store", "
 _NOT_SETTINGS -= set(SAMPLING_FIELDS)
 
 
+class EmptyPrompt(ValueError):
+    def __init__(self) -> None:
+        super().__init__("the prompt is empty")
+
+
 class RowSource(NamedTuple):
     """Where in its row the parts of a prompt came from."""
 
@@ -65,6 +69,7 @@ class Prompt:
     prediction: tuple[str, ...] = ()  # texts that the answer may copy
     response_format: dict[str, Any] | None = None  # only a bulk job reads it
     settings: dict[str, Any] = field(default_factory=dict)  # likewise; they are not yet checked
+    sample: int | None = None  # which of a bulk job's several answers to it is meant
     source: RowSource | None = field(default=None, repr=False, compare=False)  # for `released.py`
 
     @classmethod
@@ -109,6 +114,7 @@ def read_prompts(
     column: str | None = None,
     responses: tuple[str, ...] = (),
     lenient: bool = False,
+    encoding: str | None = None,
 ) -> list[Prompt]:
     """The first `limit` prompts of each file.
 
@@ -116,39 +122,38 @@ def read_prompts(
     in one of these fields, or as its conversation's last message. `lenient` is as in
     `parse_prompt`.
     """
-    streams = (
-        stream_prompts(path, column, responses, MAX_BYTES, lenient=lenient) for path in paths
-    )
+    streams = (_prompts_of(path, column, responses, lenient, encoding) for path in paths)
     return [prompt for stream in streams for prompt in islice(stream, limit)]
 
 
-def stream_prompts(
-    path: Path,
-    column: str | None = None,
-    responses: tuple[str, ...] = (),
-    most_bytes: float = math.inf,
-    prefix: str = "",
-    lenient: bool = False,
+def _prompts_of(
+    path: Path, column: str | None, responses: tuple[str, ...], lenient: bool, encoding: str | None
 ) -> Iterator[Prompt]:
-    """A file's prompts, one at a time. One without an id gets `prefix` and its line number."""
     columns = FIELDS if column is None else (column_name(column),)
     responses = tuple(map(column_name, responses))
-    last_line = 0
-    rows_on_line = 0  # a whole JSON array may be one line
-    for line, row in read_rows(path, columns, most_bytes):
-        rows_on_line = rows_on_line + 1 if line == last_line else 1
-        last_line = line
-        number = f"{prefix}{line}" if rows_on_line == 1 else f"{prefix}{line}.{rows_on_line}"
+    for line, number, row in numbered_rows(path, columns, MAX_BYTES, encoding):
         with at_line(path, line):
             if column is not None and is_table(path) and not lenient:
-                row = _named_cells(row, (*columns, *responses))
+                row = named_cells(row, (*columns, *responses))
             prompt = parse_prompt(row, columns, responses, number, workload_name(path), lenient)
         yield replace(prompt, origin=f"{path}, line {line}")
+
+
+def numbered_rows(
+    path: Path, columns: tuple[str, ...], most_bytes: float, encoding: str | None
+) -> Iterator[tuple[int, str, Any]]:
+    """A file's rows, each after its line and the number that is its id if it has no other."""
+    last_line = 0
+    rows_on_line = 0  # a whole JSON array may be one line
+    for line, row in read_rows(path, columns, most_bytes, encoding):
+        rows_on_line = rows_on_line + 1 if line == last_line else 1
+        last_line = line
+        yield line, str(line) if rows_on_line == 1 else f"{line}.{rows_on_line}", row
     if not last_line:
         raise ValueError(f"{path} has no rows.")
 
 
-def _named_cells(row: dict[str, Any], named: tuple[str, ...]) -> dict[str, Any]:
+def named_cells(row: dict[str, Any], named: tuple[str, ...]) -> dict[str, Any]:
     """Only the `named` cells of a table's row, and its labels.
 
     An exported table may have any columns, such as the `system` that a ticket is about.
@@ -191,7 +196,7 @@ def parse_prompt(
         response = last["content"]
         reply = last if calls_tools(last) else None
     if not any(message["content"].strip() for message in conversation):
-        raise ValueError("the prompt is empty")
+        raise EmptyPrompt
     messages = with_other_parts(row, prompt_field, conversation, (*columns, *responses))
     if responses and not (reply or (response and isinstance(response, str))):
         raise ValueError(f"no response: give text in {either(responses)}, or as the last message")

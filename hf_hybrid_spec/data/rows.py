@@ -13,6 +13,7 @@ from hf_hybrid_spec.data.workbooks import workbook_rows
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
+_REMEDY = "save it as UTF-8, or name its encoding, as in --encoding cp1252"
 _FIRST_JSON_KEY = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
@@ -24,7 +25,9 @@ def _kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path, columns: Collection[str], most_bytes: float) -> Iterator[Row]:
+def read_rows(
+    path: Path, columns: Collection[str], most_bytes: float, encoding: str | None = None
+) -> Iterator[Row]:
     """The file's rows: dicts, or strings if it is plain text.
 
     A table's header is the row that names one of `columns`.
@@ -33,7 +36,7 @@ def read_rows(path: Path, columns: Collection[str], most_bytes: float) -> Iterat
         return parquet_rows(path, most_bytes)
     if path.suffix.lower() == ".xlsx":
         return workbook_rows(path, columns)
-    pieces = read_pieces(path, most_bytes)
+    pieces = read_pieces(path, most_bytes, encoding=encoding, remedy=_REMEDY)
     opening = next(pieces, "")
     pieces = chain([opening], pieces)
     kind = _kind(path)

@@ -1,5 +1,6 @@
 """Walking verified drafts token by token, and emitting what plain decoding would."""
 
+from contextlib import suppress
 from typing import Protocol
 
 import torch
@@ -7,7 +8,9 @@ from torch import Tensor
 
 from hf_hybrid_spec.engine.draws import Draws
 from hf_hybrid_spec.engine.logits import TargetLogits
-from hf_hybrid_spec.engine.sampler import CANNOT_SAMPLE, NO_TOKEN
+from hf_hybrid_spec.engine.reports import logprobs_of
+from hf_hybrid_spec.engine.sampler import CANNOT_SAMPLE, NO_TOKEN, draw_on_cpu
+from hf_hybrid_spec.engine.scoring import Scorer
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.engine.stream import can_draw_ahead
 from hf_hybrid_spec.machine.interpreting import is_interpreting
@@ -20,8 +23,8 @@ class RowGroup(Protocol):
     def begin(self) -> None:
         """A pass has ended, and its tokens are about to be chosen."""
 
-    def process(self, logits: dict[Id, Tensor]) -> Tensor | None:
-        """The scores [rows, vocab] of these rows, or None if each is to work out its own."""
+    def process(self, logits: Tensor) -> Tensor | None:
+        """The scores for these logits [rows, vocab], or None if the rows are to work them out."""
 
     def advance(self) -> bool:
         """Each row that was processed has a new token. This may stop sequences.
@@ -103,6 +106,7 @@ def accept(
             outcomes[id].path.append(node)
             sequences[id].sources[-1] = drafts[id].sources[node]
     logits.keep_draws(max(len(outcome.tokens) for outcome in outcomes.values()))
+    _report(sequences, outcomes, logits)
     return outcomes
 
 
@@ -119,9 +123,9 @@ def _choose(
         if id in logits.drawn_rows or (is_argmax and sequences[id].sampler.is_argmax):
             tokens[id] = logits.best(id, node)
         else:
-            undecided[id] = logits.at(id, node)
+            undecided[id] = node
     if undecided:
-        tokens |= zip(undecided, _draw(sequences, undecided, group), strict=True)
+        tokens |= zip(undecided, _draw(sequences, undecided, logits, group), strict=True)
     for id, token in tokens.items():
         if token == NO_TOKEN:
             _fail(sequences[id], group, RuntimeError(CANNOT_SAMPLE))
@@ -129,20 +133,76 @@ def _choose(
 
 
 def _draw(
-    sequences: dict[Id, Sequence], logits: dict[Id, Tensor], group: RowGroup | None
+    sequences: dict[Id, Sequence],
+    nodes: dict[Id, int],
+    logits: TargetLogits,
+    group: RowGroup | None,
 ) -> list[int]:
-    """One token for each of these rows, by its processors themselves."""
-    together = None if group is None else group.process(logits)
+    """The token after each of these rows' nodes, by their processors themselves."""
+    rows = [sequences[id] for id in nodes]
+    samplers = [row.sampler for row in rows]
+    scores = None if group is None else group.process(logits.at(nodes.items()))
+    if scores is None:
+        scores = _scores(rows, nodes, logits, group)
+    for index, row in enumerate(rows):
+        if row.report.wants_scores:
+            row.report.scores[row.request.generated] = scores[index]
+    if scores.is_cpu and all(sampler.noise is not None for sampler in samplers):
+        return draw_on_cpu(samplers, scores)
+    if not any(sampler.config.sample for sampler in samplers):
+        return scores.argmax(1).tolist()
     tokens = []
-    for index, id in enumerate(logits):
-        sampler = sequences[id].sampler
+    for row, row_scores in zip(rows, scores, strict=True):
         try:
-            scores = sampler.process(logits[id]) if together is None else together[index]
-            tokens.append(sampler.draw(scores))
+            tokens.append(row.sampler.draw(row_scores))
         except Exception as error:
-            _fail(sequences[id], group, error)
-            tokens.append(sampler.prompt.new_zeros(()))  # any token will do
+            _fail(row, group, error)
+            tokens.append(row.sampler.prompt.new_zeros(()))  # any token will do
     return torch.stack(tokens).tolist()
+
+
+def _scores(
+    rows: list[Sequence], nodes: dict[Id, int], logits: TargetLogits, group: RowGroup | None
+) -> Tensor:
+    """Rows share the calls of their processors if they all can."""
+    configs = [row.sampler.config for row in rows]
+    if len(rows) > 1 and all(
+        each.masker is None and each.all_stages is not None for each in configs
+    ):
+        with suppress(Exception):  # one row at a time then shows whose error it is
+            scorer = Scorer([(row.sampler, ()) for row in rows])
+            return scorer.without_noise(logits.at(nodes.items()))
+    scores = []
+    for row, row_logits in zip(rows, logits.at(nodes.items()), strict=True):
+        try:
+            scores.append(row.sampler.process(row_logits))
+        except Exception as error:
+            _fail(row, group, error)
+            scores.append(torch.zeros_like(row_logits, device=row.sampler.prompt.device).float())
+    return torch.stack(scores)
+
+
+def _report(
+    sequences: dict[Id, Sequence], outcomes: dict[Id, Outcome], logits: TargetLogits
+) -> None:
+    """Give the sequences that ask for them the distributions of their new tokens."""
+    places, tokens, listening = [], [], []
+    for id, outcome in outcomes.items():
+        report, count = sequences[id].report, len(outcome.tokens)
+        if report.alternatives is None and not report.wants_tensors:
+            continue
+        nodes = [(id, node) for node in (ROOT, *outcome.path)][:count]
+        if report.wants_tensors:
+            report.keep_logits(sequences[id].request.generated - count, logits.at(nodes))
+        if report.alternatives is not None:
+            places += nodes
+            tokens += outcome.tokens
+            listening += [(report.logprobs, report.alternatives)] * count
+    if places:
+        most = max(alternatives for _, alternatives in listening)
+        entries = logprobs_of(logits.at(places), tokens, most)
+        for (logprobs, alternatives), entry in zip(listening, entries, strict=True):
+            logprobs.append(entry[: 1 + alternatives])
 
 
 def _fail(sequence: Sequence, group: RowGroup | None, error: Exception) -> None:

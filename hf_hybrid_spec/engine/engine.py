@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from hf_hybrid_spec.engine.acceptance import RowGroup, accept, plan_draws
 from hf_hybrid_spec.engine.logits import TargetLogits
@@ -17,6 +18,7 @@ from hf_hybrid_spec.policy.protocols import Policy
 # Between two chunks of a long prompt, the running sequences get one pass. Those that overtake it
 # get up to this many steps, so that a short request is soon out of the way, and no more.
 _OVERTAKING_STEPS = 16
+_PADDED_ROWS, _PADDING_TOKENS = 8, 32  # in one pass over the padding of finished rows
 
 
 @dataclass
@@ -84,12 +86,31 @@ class Engine:
         if max_depth := self._max_depth():
             self._decode(max_depth, group)
 
+    def pad(self, length: int) -> None:
+        """Run the finished sequences on, up to `length` new tokens, for their padding's logits."""
+        while short := [row for row in self._running.values() if row.request.generated < length]:
+            feeds = {}
+            for row in islice(short, _PADDED_ROWS):
+                missing = length - row.request.generated
+                count = min(missing, _PADDING_TOKENS, max(self._target.room(row.id), 1))
+                padding = [row.stopping.pad] * (count - 1)
+                feeds[row.id] = Draft.chain([row.request.tokens[-1], *padding])
+            forward = self._target.forward(feeds)
+            for id, feed in feeds.items():
+                row = self._running[id]
+                logits = forward.logits[forward.starts[id] :][: len(feed)]
+                row.report.keep_logits(row.request.generated, logits.clone())
+                for _ in feed.tokens:
+                    row.append(row.stopping.pad)
+            self._target.commit({id: list(range(len(feed))) for id, feed in feeds.items()})
+            self._recorder.lap("verify")
+
     def _decode(self, max_depth: dict[Id, int], group: RowGroup | None) -> None:
         began = time.perf_counter()
         drafts, resting = self._propose(max_depth)
         self._recorder.lap("draft")
         is_whole = len(drafts) == len(max_depth)
-        running = self._running if is_whole else {id: self._running[id] for id in drafts}
+        running = self._running if self._lockstep else {id: self._running[id] for id in drafts}
         draft_seconds = time.perf_counter() - began
         while True:
             trees = self._trees_of(running, drafts)
@@ -149,8 +170,13 @@ class Engine:
         return forward
 
     def _retire_finished(self) -> None:
-        """In lockstep they stay until all are finished and others wait to start."""
-        finished = [id for id, sequence in self._running.items() if sequence.finished]
+        """In lockstep they stay until all are finished and others wait to start.
+
+        One whose logits are wanted stays for `pad`.
+        """
+        finished = [
+            id for id, row in self._running.items() if row.finished and not row.report.wants_tensors
+        ]
         if not self._lockstep or (self._waiting and len(finished) == len(self._running)):
             for id in finished:
                 self._retire(id)

@@ -1,6 +1,6 @@
 """A pass's logits, and the few numbers of them that go to the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.engine.draws import Draws
 from hf_hybrid_spec.engine.runner import Forward
+from hf_hybrid_spec.engine.transfer import rows_of
 from hf_hybrid_spec.policy.draft import ROOT, Draft, Id, TopK
 from hf_hybrid_spec.policy.tops import LAYOUT, PAD, TOP, PackedTops, top_tokens
 
@@ -115,9 +116,10 @@ class TargetLogits:
         if draws is not None:
             draws.keep(count)
 
-    def at(self, id: Id, node: int) -> Tensor:
-        """The logits after a node of a row's draft. ROOT is -1, and has the pass's first place."""
-        return self._forward.at(id, node - ROOT)
+    def at(self, nodes: Iterable[tuple[Id, int]]) -> Tensor:
+        """A copy of the logits after these nodes of the rows' drafts. ROOT is a row's first."""
+        places = (self._starts[id] + node - ROOT for id, node in nodes)
+        return rows_of(self._forward.logits, places)
 
     def best(self, id: Id, node: int) -> int:
         return self._best[self._starts[id] + node - ROOT]

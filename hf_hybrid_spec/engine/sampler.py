@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.policy.draft import Path
+from hf_hybrid_spec.policy.native.library import library
 from hf_hybrid_spec.policy.request import Request
 
 Processor = Callable[[Tensor, Tensor], Tensor]
@@ -93,6 +94,22 @@ def highest(scores: Tensor) -> Tensor:
     """The token of each [vocab], or NO_TOKEN where the scores allow none."""
     best, token = scores.max(-1)
     return token.masked_fill(~best.isfinite(), NO_TOKEN)
+
+
+def draw_on_cpu(samplers: Sequence["Sampler"], scores: Tensor) -> list[int]:
+    """The next token of rows with keyed noise, from their scores [rows, vocab], or NO_TOKEN."""
+    keys = []
+    for sampler in samplers:
+        assert sampler.noise is not None
+        keys.append(sampler.noise.key(sampler.request.generated))
+        sampler.noise.forget(sampler.request.generated)
+    scores = scores.float().contiguous()
+    maxima, halves = scores.amax(1), np.array(keys, np.int32)
+    tokens = np.empty(len(keys), np.int32)
+    library().draw_tokens(
+        scores.data_ptr(), *scores.shape, maxima.data_ptr(), halves.ctypes.data, tokens.ctypes.data
+    )
+    return tokens.tolist()
 
 
 @dataclass(frozen=True)
@@ -202,6 +219,8 @@ class Sampler:
             return scores.argmax()
         if self.noise is None:
             return torch.multinomial(scores[None].softmax(1), 1)[0, 0]
+        if scores.is_cpu:
+            return torch.tensor(draw_on_cpu([self], scores[None])[0], device="cpu")
         noise = self.noise.at(self.request.generated, scores)
         self.noise.forget(self.request.generated)
         return highest(scores + noise)

@@ -53,6 +53,14 @@ class Scorer:
 
     def __call__(self, logits: Tensor) -> Tensor:
         """Scores from `logits` [places, vocab], which this may overwrite."""
+        scores = self.without_noise(logits)
+        if self._noise is None:
+            return scores
+        first, second = self._noise[0].get().int().chunk(2, 1)
+        indices = self._noise[1].get()
+        return scores + gumbel(first, second, scores)[indices].masked_fill_(indices[:, None] < 0, 0)
+
+    def without_noise(self, logits: Tensor) -> Tensor:
         scores = logits.to(self._device, torch.float32)
         texts = None if self._texts is None else self._texts.ids()
         for stage, columns, places, skips, masks in self._calls:
@@ -73,11 +81,7 @@ class Scorer:
                 scores = stage.processor(ids, selected)
             else:
                 scores[index] = stage.processor(ids, selected)
-        if self._noise is None:
-            return scores
-        first, second = self._noise[0].get().int().chunk(2, 1)
-        indices = self._noise[1].get()
-        return scores + gumbel(first, second, scores)[indices].masked_fill_(indices[:, None] < 0, 0)
+        return scores
 
     def tokens(self, logits: Tensor) -> Tensor:
         """The token that each place's sampler would choose."""

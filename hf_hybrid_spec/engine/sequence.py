@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from hf_hybrid_spec.engine.reports import Report
 from hf_hybrid_spec.engine.sampler import Sampler
 from hf_hybrid_spec.policy.draft import TARGET
 from hf_hybrid_spec.policy.request import Request
@@ -25,6 +26,7 @@ class Sequence:
         self.request, self.sampler, self.stopping = request, sampler, stopping
         self.end = request.budget  # how many new tokens are its own; the rest is padding
         self.sources: list[str] = []  # who drafted each new token
+        self.report = Report()
         self.error: Exception | None = None  # what ended it, if something went wrong
 
     @property

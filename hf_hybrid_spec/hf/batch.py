@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_hybrid_spec.engine.logits import top_k
+from hf_hybrid_spec.engine.reports import LogprobRecorder, TokenLogprobs
 from hf_hybrid_spec.generator.generator import begin_call
 from hf_hybrid_spec.hf import context
 from hf_hybrid_spec.hf.jobs import JobMaker, first_new_column, generate_alone
@@ -31,6 +32,7 @@ class Output:
     tokens: list[int] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)  # who drafted each token
     tops: list[TopK] = field(default_factory=list)  # the likeliest tokens in each one's place
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # if its job asks for them
     times: list[float] = field(default_factory=list)  # when each token came
     error: Exception | None = None
     has_ended: bool = False
@@ -39,6 +41,7 @@ class Output:
         self.tokens += update.tokens
         self.sources += update.sources
         self.tops += update.tops
+        self.logprobs += update.logprobs
         self.times += [time.perf_counter()] * len(update.tokens)
         self.error, self.has_ended = update.error, update.is_last
 
@@ -96,6 +99,7 @@ def _answer_plainly(maker: JobMaker, job: Job, record: Record) -> Update:
     """It runs alone, since many settings would count the padding that a neighbour brings."""
     assert job.alone is not None
     tops: list[TopK] = []
+    recorder = LogprobRecorder(job.alternatives)
 
     def note_tops(_: Tensor, scores: Tensor) -> Tensor:
         tops.extend(top_k(scores)[1])
@@ -103,11 +107,12 @@ def _answer_plainly(maker: JobMaker, job: Job, record: Record) -> Update:
 
     def plain() -> Any:
         with context.bypassed():
-            return generate_alone(maker.model, job, logits_processor=[note_tops])
+            return generate_alone(maker.model, job, recorder, logits_processor=[note_tops])
 
     call, start = Call(maker.generator, (), record), first_new_column(maker.model, job)
     try:
         _, (tokens,) = run_plainly(call, Refusal(job.alone.reason), plain, start, maker.config)
     except Exception as error:
         return Update(job, is_last=True, error=error)
-    return Update(job, tokens, [TARGET] * len(tokens), tops[: len(tokens)], is_last=True)
+    sources, logprobs = [TARGET] * len(tokens), recorder.take(tokens)
+    return Update(job, tokens, sources, tops[: len(tokens)], is_last=True, logprobs=logprobs)

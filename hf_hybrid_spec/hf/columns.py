@@ -7,19 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.engine import Engine
+from hf_hybrid_spec.engine.reports import Report
 from hf_hybrid_spec.engine.sampler import CANNOT_SAMPLE, NO_TOKEN
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.hf.prepare import stopping_of
 from hf_hybrid_spec.hf.processors import is_stateless
+from hf_hybrid_spec.hf.returned import returned_columns
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.target.changes import ChangeWatch
 from hf_hybrid_spec.target.prompts import Prompts
 
 
-def needs_whole_columns(config: Any, processors: Any) -> bool:
-    """Whether something must see all rows' logits at each position together."""
+def needs_whole_columns(config: Any, processors: Any, is_watched: bool) -> bool:
+    """Whether something must see all rows' logits at each position together.
+
+    `is_watched` says that a stopping criterion or the user's code runs after each column. It may
+    read the scores so far, or end a row that has run ahead.
+    """
     returned = config.return_dict_in_generate and (config.output_scores or config.output_logits)
-    return bool(returned) or not all(map(is_stateless, processors))
+    return bool(returned and is_watched) or not all(map(is_stateless, processors))
 
 
 class Columns:
@@ -51,7 +58,14 @@ class Columns:
         self.scores: tuple[Tensor, ...] | None = () if returns and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if returns and config.output_logits else None
         self.done = False
-        self.needs_logits = needs_whole_columns(config, processors)
+        is_watched = self._criteria is not None or watch is not None
+        self.needs_logits = needs_whole_columns(config, processors, is_watched)
+        # Unless columns are needed as they come, each row keeps its own part of them.
+        wants_scores, wants_logits = self.scores is not None, self.logits is not None
+        self.is_owed_columns = (wants_scores or wants_logits) and not self.needs_logits
+        if self.is_owed_columns:
+            for sequence in sequences:
+                sequence.report = Report(wants_logits=wants_logits, wants_scores=wants_scores)
         self.is_argmax = not (processors or self.needs_logits)
         # Without an EOS to pad after, a row that a criterion stops writes on until all stop.
         self._pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
@@ -64,21 +78,28 @@ class Columns:
         if self.watch is not None:
             self.watch.settle()
 
-    def process(self, logits: dict[Id, Tensor]) -> Tensor | None:
+    def process(self, logits: Tensor) -> Tensor | None:
         """Rows only part ways where `needs_whole_columns` allows it."""
         requests, prompt = [row.request for row in self._sequences], self._prompt
         if len(logits) < len(requests) or len({request.generated for request in requests}) > 1:
             return None
-        scores = raw = torch.stack(list(logits.values())).to(prompt.device, torch.float32)
+        scores = raw = logits.to(prompt.device, torch.float32)
         if self._processors:
             ids = self._ids([request.output for request in requests])
             with self.watch or nullcontext():
                 scores = self._processors(ids, raw)
-        if self.scores is not None:
+        if self.scores is not None and self.needs_logits:
             self.scores += (scores,)
-        if self.logits is not None:
+        if self.logits is not None and self.needs_logits:
             self.logits += (raw,)
         return scores
+
+    def gather(self, engine: Engine) -> None:
+        """Once the rows are done, make the columns of scores or logits that are still owed."""
+        engine.pad(self._count)
+        scores, logits = returned_columns(self._sequences, self.sequences(), self._processors)
+        self.scores = None if self.scores is None else scores
+        self.logits = None if self.logits is None else logits
 
     def advance(self) -> bool:
         """Show the caller each column that no row is still working on."""
@@ -104,7 +125,7 @@ class Columns:
 
     def extend(self, logits: Tensor) -> None:
         """After `rewind`, add the column that these logits [rows, vocab] choose."""
-        scores = self.process(dict(enumerate(logits)))
+        scores = self.process(logits.clone())
         assert scores is not None
         for sequence, row_scores in zip(self._sequences, scores, strict=True):
             token = int(sequence.sampler.draw(row_scores))

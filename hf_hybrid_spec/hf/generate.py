@@ -78,6 +78,8 @@ def decode(plain: Method, model: Any, call: Call, /, *args: Any, **kwargs: Any) 
                 session.engine.step(columns)
             if columns.has_model_changed:
                 finish_plainly(session, columns, call.record)
+            if columns.is_owed_columns:
+                columns.gather(session.engine)
             session.close(columns.outputs())
         if streamer is not None:
             call.record.show()
@@ -108,6 +110,7 @@ def _start(
     tap = output_tap(external, model)
     callbacks = [*processors, *criteria] + ([] if streamer is None else [streamer])
     may_change = any(map(runs_users_code, callbacks))
+    is_watched = may_change or stopping.criteria is not None
     needs = setup.needs(
         prompts=prompts, budget=budget, reads_outputs=tap is not None, may_change=may_change
     )
@@ -120,7 +123,7 @@ def _start(
         call.record,
         needs,
         sample=sample,
-        lockstep=rows > 1 and needs_whole_columns(prompts.config, processors),
+        lockstep=rows > 1 and needs_whole_columns(prompts.config, processors, is_watched),
         tap=tap,
         new_policy=new_policy,
     )

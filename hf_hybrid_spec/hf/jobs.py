@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hf_hybrid_spec.backends import refusals
 from hf_hybrid_spec.backends.static_cache import STATIC_CACHES
+from hf_hybrid_spec.engine.reports import LogprobRecorder
 from hf_hybrid_spec.engine.sampler import draw_seed
 from hf_hybrid_spec.generator.generator import is_driven_directly
 from hf_hybrid_spec.hf import context, prepare
@@ -50,6 +51,7 @@ class JobMaker:
         prediction: Texts = (),
         seed: int | None = None,
         salt: str | None = None,
+        alternatives: int | None = None,
     ) -> Job:
         """Settings that generate() would not take raise a `ValueError`.
 
@@ -57,6 +59,7 @@ class JobMaker:
         """
         arguments = arguments or Arguments()
         job = Job(tokens, budget or 0, seed=seed, prediction=prediction, salt=salt)
+        job.alternatives = alternatives
         try:
             call = self._call_of(job, arguments)
             try:
@@ -139,12 +142,14 @@ class JobMaker:
         return prepare.jobs_of(prompts, logits_processor, target, self._setup, job)[0]
 
 
-def generate_alone(model: Any, job: Job, **more: Any) -> Any:
+def generate_alone(model: Any, job: Job, recorder: LogprobRecorder, **more: Any) -> Any:
     """The model's generate() for a job that cannot share passes. `more` adds to its keywords."""
     assert job.alone is not None
     call = job.alone.arguments | job.alone.media
     for name in "logits_processor", "stopping_criteria":
         call[name] = [*call[name], *more.pop(name, ())]
+    if job.alternatives is not None:
+        call["logits_processor"].insert(0, recorder)
     if job.seed is not None:
         torch.manual_seed(job.seed)
     return model.generate(**call, **more)

@@ -75,6 +75,15 @@ def free_bytes(device: torch.device) -> int:
     return max(int(min(free, cgroups.memory_room())), 0)
 
 
+def has_ample_room(device: torch.device) -> bool:
+    """Whether a GPU could spare a quarter of its memory, even when this process took the most."""
+    if device.type != "cuda":
+        return False
+    free, total = torch.cuda.mem_get_info(device)
+    available = free + torch.cuda.memory_reserved(device)
+    return available - torch.cuda.max_memory_reserved(device) >= total / 4
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True

@@ -7,6 +7,7 @@ from hf_hybrid_spec.policy.sources.grammar import Grammar
 from hf_hybrid_spec.policy.sources.history import History, store_of
 from hf_hybrid_spec.policy.sources.prediction import Prediction
 from hf_hybrid_spec.policy.sources.recycled import Context, RecycledTokens
+from hf_hybrid_spec.policy.sources.siblings import Sibling
 from hf_hybrid_spec.policy.sources.suffix_index import END, Match, Storage, SuffixIndex
 
 
@@ -34,6 +35,9 @@ class Request:
         self._prediction = Prediction(prediction) if any(map(len, prediction)) else None
         self._grammar = grammar
         self.recycled = RecycledTokens() if self._history is None else self._history.recycled
+        self._sibling: Sibling | None = None
+        if self._history is not None:
+            self._sibling = Sibling(self._history.family_of(prompt), self.tokens)
 
     @property
     def output(self) -> list[int]:
@@ -79,6 +83,9 @@ class Request:
     def hints(self, max_depth: int) -> list[Hint]:
         return [] if self._prediction is None else self._prediction.hints(self.output, max_depth)
 
+    def hints_of_siblings(self, max_depth: int) -> list[Hint]:
+        return [] if self._sibling is None else self._sibling.hints(max_depth)
+
     def grammar(self) -> Grammar | None:
         """The request's grammar, moved to the end of the output, or None if none holds there."""
         return self._grammar if self._grammar and self._grammar.catch_up(self.output) else None
@@ -100,6 +107,8 @@ class Request:
 
     def finish(self, length: int | None = None) -> None:
         """Hand the first `length` new tokens to the history, unless that was cleared meanwhile."""
+        if self._sibling is not None:
+            self._sibling.leave()
         if self._history is not None:
             self._history.add([self.output[:length]], self.recycled)
 

@@ -138,6 +138,10 @@ class PrefixCache:
         self._forget(id(lease), weights)
         return Owner(id(lease), weights, setting, epoch)
 
+    def forget(self, lease: Lease) -> None:
+        """Drop all that is kept for this lease's model."""
+        self._forget(id(lease), None)
+
     def drop(self, owner: Owner) -> None:
         with self._lock:
             self._drop(self._roots.pop(owner, _Segment()))

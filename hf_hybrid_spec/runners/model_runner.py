@@ -172,8 +172,11 @@ class ModelRunner:
         hand_back.finish(fed, wanted)
 
     def _keep_prefix(self, id: Id) -> None:
-        """Rows in lockstep have no snapshots, so only their prompts are kept, by the prefill."""
-        if self._reuse is not None and not self.lockstep:
+        """Rows in lockstep have no snapshots, so only their prompts are kept, by the prefill.
+
+        In training, no later call could use the rest.
+        """
+        if self._reuse is not None and not (self.lockstep or self._use.is_training):
             text = self._texts[id]
             self._reuse.write(id, text.prompt + text.after, self._runner.snapshot)
 

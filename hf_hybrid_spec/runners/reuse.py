@@ -54,6 +54,8 @@ class PrefixReuse:
         self._readable: list[Owner] = []
         self._disk: DiskPrefixes | None = None
         self._rows: dict[Id, _RowReuse] = {}  # that began after the checksum
+        if self._use.is_training:  # the step that follows needs the memory, and outdates the keys
+            self._use.stack.callback(cache.forget, cache.lease(self._model.module))
 
     @classmethod
     def if_sound(cls, cache: PrefixCache, backend: Backend) -> "PrefixReuse | None":
@@ -242,7 +244,8 @@ class PrefixReuse:
         ]
         self._owner = self._readable[-1]
         # An accelerator runs a prompt faster than a disk can be read.
-        if use.needs.state_dir is not None and self._model.device.type == "cpu" and pool is None:
+        is_worth_storing = self._model.device.type == "cpu" and pool is None and not use.is_training
+        if use.needs.state_dir is not None and is_worth_storing:
             identity = use.lasting_identity, of_this_call
             self._disk = DiskPrefixes(
                 use.needs.state_dir, self._cache, lease, self._owner, identity

@@ -18,7 +18,7 @@ from hf_hybrid_spec.hf.jobs import JobMaker
 from hf_hybrid_spec.hf.prediction import encode
 from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.serving import extensions, limits
-from hf_hybrid_spec.serving.logprobs import Logprob, LogprobRecorder
+from hf_hybrid_spec.serving.logprobs import Logprob
 from hf_hybrid_spec.serving.prompts import ServedPrompt
 from hf_hybrid_spec.serving.reply import Bounds, Event, Reply
 from hf_hybrid_spec.serving.served import Served
@@ -188,7 +188,7 @@ class Body(BaseModel):
             self._check_combination(prompt, budget, answers)
             seed = (first_seed + choice * _SEED_STEP) % 2**64
             with blaming(None):
-                arguments, recorder = self._arguments(vocabulary, prompt, settings)
+                arguments = self._arguments(vocabulary, prompt, settings)
                 job = make_job(
                     prompt.ids,
                     max(budget, 1),
@@ -196,6 +196,7 @@ class Body(BaseModel):
                     prediction=prediction,
                     seed=seed,
                     salt=self.cache_salt,
+                    alternatives=self.alternatives(),
                 )
             before = prompt.ids if self.continues_prompt else ()
             reader = AnswerReader(prompt.turn, self.stops(), before, streams=bool(self.stream))
@@ -205,25 +206,19 @@ class Body(BaseModel):
                 budget,
                 is_context=len(prompt.ids) + budget == served.context,
             )
-            replies.append(Reply(len(replies), job, reader, prompt.turn.tools, bounds, recorder))
+            replies.append(Reply(len(replies), job, reader, prompt.turn.tools, bounds, vocabulary))
         return replies
 
-    def _arguments(
-        self, vocabulary: Vocabulary, prompt: ServedPrompt, settings: Json
-    ) -> tuple[Arguments, LogprobRecorder | None]:
-        """generate()'s arguments for one answer, and among their processors any recorder."""
+    def _arguments(self, vocabulary: Vocabulary, prompt: ServedPrompt, settings: Json) -> Arguments:
+        """generate()'s arguments for one answer."""
         arguments = Arguments(dict(settings), media=prompt.media)
-        recorder = None
-        if (alternatives := self.alternatives()) is not None:
-            recorder = LogprobRecorder(vocabulary, alternatives)
-            arguments.processors.append(recorder)
         arguments.add_bias(self.logit_bias or {})
         arguments.add_penalties(self.presence_penalty, self.frequency_penalty)
         if prompt.thinking_budget is not None:
             closer = prompt.turn.thinking_budget(len(prompt.ids), prompt.thinking_budget)
             arguments.processors += filter(None, [closer])
         vocabulary.constrain(arguments, prompt.grammar)
-        return arguments, recorder
+        return arguments
 
     def _check_multiples(self, answers: int) -> None:
         """Check the limits on beams and listed tokens, which count once for each answer."""

@@ -10,8 +10,10 @@ from typing import NamedTuple
 from hf_hybrid_spec.dialects.pieces import ARGUMENTS, CALL, REASONING, TEXT, WHOLE, Piece
 from hf_hybrid_spec.dialects.reader import AnswerReader
 from hf_hybrid_spec.dialects.tools import Tools
+from hf_hybrid_spec.engine.reports import TokenLogprobs
+from hf_hybrid_spec.hf.vocabulary import Vocabulary
 from hf_hybrid_spec.policy.draft import PREDICTION, TARGET
-from hf_hybrid_spec.serving.logprobs import Logprob, LogprobRecorder
+from hf_hybrid_spec.serving.logprobs import Logprob, spelled_out
 from hf_hybrid_spec.session.job import Job, Update
 
 
@@ -58,7 +60,7 @@ class Reply:
         reader: AnswerReader,
         tools: Tools,
         bounds: Bounds,
-        recorder: LogprobRecorder | None,
+        vocabulary: Vocabulary,
     ) -> None:
         """`index` is its place among the request's choices."""
         self.index = index
@@ -74,7 +76,8 @@ class Reply:
         self.reasoned = 0
         self.bounds = bounds
         self.began = self.first_token_time = time.perf_counter()
-        self._reader, self._tools, self._recorder = reader, tools, recorder
+        self._reader, self._tools, self._vocabulary = reader, tools, vocabulary
+        self._unread = deque[TokenLogprobs]()  # of the update that is being read
         self._open: Block | None = None  # the last block, until it closes
         self._space = ""  # white space that is held back, since it may end a block
         self._unreleased = deque[Logprob]()  # of the tokens that may begin a stop text
@@ -99,6 +102,7 @@ class Reply:
             self.first_token_time = time.perf_counter()
         self.passes += 1
         self.cached = max(self.cached, update.reused)
+        self._unread += update.logprobs
         written = zip(update.tokens, update.sources, strict=True) if self.bounds.budget else ()
         for token, source in written:
             self.tokens += 1
@@ -118,8 +122,9 @@ class Reply:
         if token is None or is_last:
             pieces = reader.end(is_whole=token is not None)
         else:
-            if self._recorder is not None:
-                self._unreleased.append(self._recorder.take(self.tokens - 1, token, reader.decoded))
+            if self._unread:
+                logprob = spelled_out(self._vocabulary, self._unread.popleft(), reader.decoded)
+                self._unreleased.append(logprob)
             pieces = reader.add(token, may_stop=self.tokens > self.bounds.min_tokens)
         while self._unreleased and self._unreleased[0].offset < reader.released:
             self.logprobs.append(self._unreleased.popleft())

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from hf_hybrid_spec.backends.passes import FEED_TOKENS
 from hf_hybrid_spec.backends.table import choose_backend
+from hf_hybrid_spec.engine.reports import logprobs_of
 from hf_hybrid_spec.hf.text import Detokenizer
 from hf_hybrid_spec.policy.draft import Draft
 from hf_hybrid_spec.runners.model_runner import ModelRunner
-from hf_hybrid_spec.serving.logprobs import Logprob, reports
+from hf_hybrid_spec.serving.logprobs import Logprob, spelled_out
 from hf_hybrid_spec.serving.served import Served
 from hf_hybrid_spec.session.setup import Setup
 from hf_hybrid_spec.target.notices import Refusal
@@ -26,7 +27,8 @@ def score_prompt(
     logprobs = [Logprob(token=spelled, logprob=None, top_logprobs=None)]
     for logits in _logits(served, setup, ids[:-1], salt) if ids[1:] else ():
         tokens = ids[len(logprobs) :][: len(logits)]
-        logprobs += reports(served.vocabulary, logits.float().log_softmax(1), tokens, alternatives)
+        entries = logprobs_of(logits, tokens, alternatives)
+        logprobs += [spelled_out(served.vocabulary, entry) for entry in entries]
     detokenizer, offset = Detokenizer(served.tokenizer), 0
     for logprob, token in zip(logprobs, ids, strict=True):
         logprob.offset = offset

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from hf_hybrid_spec.backends.limits import rescales_positions
+from hf_hybrid_spec.engine.reports import LogprobRecorder
 from hf_hybrid_spec.generator.generator import (
     HybridCandidateGenerator,
     begin_call,
@@ -159,6 +160,7 @@ class Worker:
                 output = generate_alone(
                     self._model,
                     job,
+                    streamer.recorder,
                     candidate_generator=generator,
                     prediction=job.prediction,
                     stopping_criteria=[should_stop],
@@ -167,7 +169,7 @@ class Worker:
             if self.is_stopped:
                 raise Stopped
             unsent = output[0, first_new_column(self._model, job) + streamer.sent :]
-            deliver(_update(job, unsent, is_last=True))
+            streamer.send(unsent, is_last=True)
         except Exception as error:
             deliver(Update(job, is_last=True, error=error))
 
@@ -178,17 +180,19 @@ class _Streamer:
     def __init__(self, job: Job, deliver: Deliver) -> None:
         self._job, self._deliver = job, deliver
         self._has_seen_prompt = False
+        self.recorder = LogprobRecorder(job.alternatives)
         self.sent = 0  # tokens
 
     def put(self, tokens: Tensor) -> None:
         if self._has_seen_prompt:
-            self.sent += tokens.numel()
-            self._deliver(_update(self._job, tokens))
+            self.send(tokens)
         self._has_seen_prompt = True
 
     def end(self) -> None:
         """The last update waits until generate() has returned."""
 
-
-def _update(job: Job, tokens: Tensor, is_last: bool = False) -> Update:
-    return Update(job, tokens.flatten().tolist(), [TARGET] * tokens.numel(), is_last=is_last)
+    def send(self, ids: Tensor, is_last: bool = False) -> None:
+        tokens = ids.flatten().tolist()
+        self.sent += len(tokens)
+        sources, logprobs = [TARGET] * len(tokens), self.recorder.take(tokens)
+        self._deliver(Update(self._job, tokens, sources, is_last=is_last, logprobs=logprobs))

@@ -8,8 +8,9 @@ from hf_hybrid_spec.engine.stats import GenerationStats
 _ENOUGH_TOKENS, _LOW_SHARE, _LONG_SECONDS = 32, 0.25, 1.0
 _published_for = lru_cache(8)(partial(drafters_for, may_download=False))
 WHOLE_COLUMNS = (
-    "All rows advanced together, since a custom logits processor, `output_scores` or "
-    "`output_logits` needs whole columns. Without these, each row goes at its own pace."
+    "All rows advanced together, since a custom logits processor needs whole columns, as do "
+    "`output_scores` and `output_logits` beside a stopping criterion or a custom streamer. "
+    "Without these, each row goes at its own pace."
 )
 
 

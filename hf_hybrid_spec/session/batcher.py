@@ -126,6 +126,7 @@ class Batcher:
                     is_last=sequence.finished,
                     error=sequence.error,
                     reused=self._session.runner.reused(sequence.id),
+                    logprobs=sequence.report.logprobs[new],
                 )
                 updates.append(update)
             if sequence.finished:
@@ -146,6 +147,8 @@ class Batcher:
             running[0].sequence.fail(error)
         for progress in running:
             progress.is_suspect = True
+            if progress.job.alternatives is not None:  # a token without its report is taken back
+                progress.sequence.rewind(len(progress.sequence.report.logprobs))
         self._limit = max(len(running) // 2, 1)
         self._session.abandon()
         del self._session  # its memory may be what was lacking

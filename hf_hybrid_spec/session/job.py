@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hf_hybrid_spec.engine.reports import TokenLogprobs
 from hf_hybrid_spec.engine.sampler import KeyedNoise, Sampler, SamplingConfig
 from hf_hybrid_spec.engine.sequence import Sequence, Stopping
 from hf_hybrid_spec.policy.draft import Id, TopK
@@ -38,6 +39,7 @@ class Job:
     grammar: Grammar | None = None  # a view of the grammar that one of the processors enforces
     ids: Tensor | None = None  # [1, columns] as the processors are to see them, if not `tokens`
     salt: str | None = None  # a job shares its history and prefixes only with those of equal salt
+    alternatives: int | None = None  # if set, it gets log probabilities, each with so many others
     alone: Alone | None = None  # if set, it takes the place of `sampling` and `stopping`
     is_cancelled: bool = False  # any thread may set this, and the job then ends at the next step
 
@@ -50,7 +52,9 @@ class Job:
         noise = None
         if self.sampling.sample and self.seed is not None:
             noise = KeyedNoise(self.seed, self.stream)
-        return Sequence(request, Sampler(request, ids, self.sampling, noise), self.stopping)
+        sequence = Sequence(request, Sampler(request, ids, self.sampling, noise), self.stopping)
+        sequence.report.alternatives = self.alternatives
+        return sequence
 
 
 @dataclass(frozen=True)
@@ -64,3 +68,4 @@ class Update:
     is_last: bool = False  # whether the job has ended, failed or been cancelled
     error: Exception | None = None
     reused: int = 0  # the tokens of its prompt that were found in the prefix cache
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # if the job asks for them

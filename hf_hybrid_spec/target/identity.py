@@ -23,6 +23,7 @@ from hf_hybrid_spec.machine.memory import pin
 from hf_hybrid_spec.target.hooks import forward_hooks, global_hook_tables, hook_tables
 from hf_hybrid_spec.target.patches import CALL
 from hf_hybrid_spec.target.provenance import Provenance, is_foreign, provenance_of
+from hf_hybrid_spec.target.trainers import autocast_dtype, is_idle_hook
 
 _COLUMNS = 1021  # a prime, so that no model's rows are a multiple of it
 _MIN_SHARED_BYTES = 2**24  # fewer are hashed before other threads could start
@@ -53,12 +54,11 @@ def structure_of(model: Any) -> Structure:
     unreadable = None
     reader = _SettingsReader(by_version=code.foreign is not None)
     key: list[Any] = [handle for table in global_hook_tables() for handle in table]
-    kind = model.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        key.append(torch.get_autocast_dtype(kind))
+    key.append(autocast_dtype(model))
     for module in model.modules():
         key += type(module).__qualname__, len(module._modules)
-        key += [handle for table in hook_tables(module) for handle in table]
+        for table in hook_tables(module):  # a trainer adds its idle hook anew for every step
+            key += [handle for handle, hook in table.items() if not is_idle_hook(hook)]
         for name in sorted(vars(module).keys() - _BOOKKEEPING - _SCRATCH):
             value = vars(module)[name]
             if type(value) in _BUILT_IN:

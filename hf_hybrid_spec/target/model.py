@@ -19,6 +19,7 @@ from hf_hybrid_spec.target.compiling import compiled_part, eagerly
 from hf_hybrid_spec.target.inputs import CACHE_KEYWORDS, NO_EXTRA, ExtraInputs, Names
 from hf_hybrid_spec.target.prompts import Prompts, positions_of
 from hf_hybrid_spec.target.taps import HiddenStateTap
+from hf_hybrid_spec.target.trainers import autocast_dtype
 
 _POSITION_LIMITS = (
     *("max_target_positions", "max_decoder_position_embeddings", "max_text_positions"),
@@ -119,10 +120,9 @@ class CausalLM:
 
     @cached_property
     def is_full_precision(self) -> bool:
-        kind = self.device.type
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        if autocast_dtype(self.module) is not None:
             return False
-        if kind == "cuda" and allows_tf32():
+        if self.device.type == "cuda" and allows_tf32():
             return False
         return all(
             type(weight) is torch.nn.Parameter and weight.dtype in (torch.float32, torch.float64)

@@ -24,6 +24,7 @@ from xxhash import xxh3_128_hexdigest
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.hooks import forward_hooks
 from hf_hybrid_spec.target.patches import unpatched
+from hf_hybrid_spec.target.trainers import inside_trls_forward
 
 REMOTE = "transformers_modules"  # where `trust_remote_code` puts a repository's own code
 # Names are followed through these. Of other libraries, only the function that is named is checked.
@@ -128,8 +129,8 @@ def _layers(value: Any) -> Iterator[Any]:
         given = *value.args, *value.keywords.values(), vars(value).get("__wrapped__")
         inner = [value.func]
         inner += [argument for argument in given if isinstance(argument, FunctionType | MethodType)]
-    elif _is_trls_forward(value):
-        inner = [inspect.getclosurevars(value).nonlocals["original_forward"]]
+    elif (original := inside_trls_forward(value)) is not None:
+        inner = [original]
     else:
         yield value
         attributes = {} if isinstance(value, type) else getattr(value, "__dict__", {})
@@ -137,14 +138,6 @@ def _layers(value: Any) -> Iterator[Any]:
     for wrapped in inner:
         if wrapped is not None:
             yield from _layers(wrapped)
-
-
-def _is_trls_forward(value: Any) -> bool:
-    """TRL's trainers wrap `forward`. Unless it is asked for a loss, that calls the original."""
-    if not (isinstance(value, FunctionType) and library_of(value) == "trl"):
-        return False
-    code = value.__code__
-    return code.co_name == "_fused_forward" and "original_forward" in code.co_freevars
 
 
 def _identity(value: Any) -> Hashable:

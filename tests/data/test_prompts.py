@@ -6,6 +6,7 @@ import openpyxl
 import pyarrow.parquet
 import pytest
 
+from hf_hybrid_spec.bulk.reading import Reading
 from hf_hybrid_spec.data import files, prompts
 from hf_hybrid_spec.data.fields import RESPONSE_FIELDS
 from hf_hybrid_spec.data.prompts import Prompt, read_prompts
@@ -261,7 +262,7 @@ def test_an_endless_file_is_refused_before_its_end(tmp_path, name, head, unit, m
     body = gzip.compress(unit * (2**20 // len(unit))) * 20
     (path := tmp_path / f"{name}.gz").write_bytes(gzip.compress(head) + body + b"damaged end")
     with pytest.raises(ValueError, match=message):
-        list(prompts.stream_prompts(path))
+        list(Reading().prompts(path))
 
 
 def test_a_max_tokens_that_is_no_number_sets_no_limit_and_says_so(tmp_path):

@@ -5,8 +5,11 @@ import json
 import outlines
 import pytest
 import torch
+import trl
 import xgrammar
+from datasets import Dataset
 from outlines.backends import get_json_schema_logits_processor
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, WhisperForConditionalGeneration
 
 from hf_hybrid_spec import attach
@@ -36,7 +39,7 @@ def test_two_steps_of_grpo(tmp_path, monkeypatch):
         assert generate(**narrowed).equal(generate(**narrowed, candidate_generator=None))
         weights.append(model.model.norm.weight.clone())
         output = generate(**arguments)
-        print(generator.last_stats)
+        assert generator.last_stats.runner == "fused"
         assert generator.last_stats.accepted.total()
         return output
 
@@ -47,6 +50,34 @@ def test_two_steps_of_grpo(tmp_path, monkeypatch):
     assert recipes.run(recipes.CODE["TRL's GRPO"], names=names)["result"].global_step == 2
     assert len(weights) == 2 and not weights[0].equal(weights[1])
     recipes.assert_speculated(generator)
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+@pytest.mark.parametrize("method", ["GRPO", "RLOO"])
+def test_a_trainer_in_mixed_precision_gets_the_decoder(tmp_path, model_folder, method, has_lora):
+    def checked(**arguments):
+        output = generate(**arguments)
+        seen.append(generator.last_stats)
+        return output
+
+    model, seen = AutoModelForCausalLM.from_pretrained(model_folder), []
+    generator, tokenizer = attach(model), tiny.tokenizer()
+    tokenizer.eos_token = tokenizer.bos_token
+    sizes = {"per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 12}
+    settings = {"max_steps": 2, "bf16": True, "use_cpu": True, "save_strategy": "no"}
+    trainer = getattr(trl, f"{method}Trainer")(
+        model,
+        lambda completions, **_: [float(text.count("a")) for text in completions],
+        getattr(trl, f"{method}Config")(tmp_path, report_to="none", **settings, **sizes),
+        Dataset.from_list([{"prompt": "A prompt that is long enough to be shared."}] * 2),
+        processing_class=tokenizer,
+        peft_config=LoraConfig(task_type="CAUSAL_LM") if has_lora else None,
+    )
+    generate, trainer.model.generate = trainer.model.generate, checked
+    trainer.train()
+    assert [(stats.runner, stats.reused_tokens > 100) for stats in seen] == [("fused", True)] * 2
+    trainer.model.eval().generate(**tiny.prompts(9), max_new_tokens=4)
+    assert seen[-1].runner == "fused"
 
 
 def test_whispers_long_audio_is_one_call():

@@ -24,9 +24,9 @@ def drawn_singly(monkeypatch):
     """Makes the engine draw as on an accelerator, and lists the rows that it leaves out."""
     rows, draw = [], acceptance._draw
 
-    def noting(sequences, logits, group):
-        rows.extend(logits)
-        return draw(sequences, logits, group)
+    def noting(sequences, nodes, *others):
+        rows.extend(nodes)
+        return draw(sequences, nodes, *others)
 
     monkeypatch.setattr(acceptance, "is_interpreting", lambda: True)
     monkeypatch.setattr(acceptance, "_draw", noting)

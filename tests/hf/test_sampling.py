@@ -1,10 +1,12 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator, ModelCandidateGenerator
-from hf_hybrid_spec.engine.sampler import Sampler
+from hf_hybrid_spec.engine import acceptance
+from hf_hybrid_spec.engine.sampler import NO_TOKEN, draw_on_cpu, gumbel
 from tests import exact, tiny
 
 
@@ -62,11 +64,29 @@ def test_the_targets_distribution_is_kept(case):
 
 
 def test_a_biased_sampler_fails_that_test(monkeypatch):
-    draw, rng = Sampler.draw, random.Random(0)
+    rng = random.Random(0)
 
-    def lenient(self, scores):
+    def lenient(samplers, scores):
         """Now and then takes the likeliest token, as a too-forgiving acceptance rule would."""
-        return scores.argmax() if rng.random() < 0.15 else draw(self, scores)
+        pairs = zip(scores.argmax(1).tolist(), draw_on_cpu(samplers, scores), strict=True)
+        return [best if rng.random() < 0.15 else drawn for best, drawn in pairs]
 
-    monkeypatch.setattr(Sampler, "draw", lenient)
+    monkeypatch.setattr(acceptance, "draw_on_cpu", lenient)
     assert p_value(True, 30, 64) < 1e-4
+
+
+def test_the_compiled_draw_is_the_highest_score_with_its_noise():
+    generator = torch.Generator().manual_seed(0)
+    scores = torch.randn(400, 5001, generator=generator) * torch.logspace(-2, 2, 400)[:, None]
+    scores[::3, 100:] = -torch.inf
+    scores[1] += 1e30
+    keys = torch.randint(-(2**31), 2**31, (400, 2), generator=generator).int()
+    expected = (scores + gumbel(*keys.chunk(2, 1), scores)).argmax(1).tolist()
+    scores[-1], scores[-2, 7], scores[-3, 7] = -torch.inf, torch.nan, torch.inf
+
+    def sampler(key):
+        noise = SimpleNamespace(key=lambda _: key, forget=lambda _: None)
+        return SimpleNamespace(noise=noise, request=SimpleNamespace(generated=0))
+
+    drawn = draw_on_cpu([sampler(key) for key in keys.tolist()], scores)
+    assert drawn == expected[:-3] + [NO_TOKEN] * 3

@@ -8,9 +8,11 @@ from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.backends.cpu.runner import FusedRunner
 from hf_hybrid_spec.backends.cpu.small_copy import FusedCopy
+from hf_hybrid_spec.backends.eager.trials import chain_trial
 from hf_hybrid_spec.backends.obstacles import obstacle_to_trees
 from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.policy.cost import CostByContext, knee_of
+from hf_hybrid_spec.target.trainers import autocast_dtype
 
 # The fused decoder reads a prompt as fast in small chunks, and a short request waits less for one.
 _CHUNK_TOKENS = 64
@@ -25,6 +27,8 @@ class FusedBackend(Backend):
         decoder.picks_routes = use.needs.measured and routes.has_matrix_units()
         if self._prefill_would_lose:
             use.advice.append(prefill.ADVICE)
+        if use.is_training:  # the step that follows needs the memory, and outdates the copy
+            use.stack.callback(use.knowledge.once(CopyKeeper, CopyKeeper).forget)
 
     @classmethod
     def accept(cls, use: ModelUse) -> Backend | str:
@@ -80,8 +84,9 @@ class FusedBackend(Backend):
                 "its dequantized weights. Plain decoding rounds more, and often writes another "
                 "text."
             )
+        kind = "model under autocast" if autocast_dtype(model.module) else "16-bit model"
         return (
-            "this 16-bit model is computed in float32 on the CPU, so it gives the tokens of "
+            f"this {kind} is computed in float32 on the CPU, so it gives the tokens of "
             "`model.float()`. Plain decoding in 16 bits rounds more, and often writes another text."
         )
 
@@ -96,7 +101,10 @@ class FusedBackend(Backend):
         if use.prompts is None or not use.is_text:
             return False
         tokens = int(use.prompts.mask.sum())
-        return prefill.would_lose(self._decoder, use.model.width, tokens, use.needs.budget)
+        autocast = autocast_dtype(use.model.module)
+        return prefill.would_lose(
+            self._decoder, use.model.width, tokens, use.needs.budget, autocast
+        )
 
 
 def _checked_decoder(use: ModelUse) -> FusedDecoder | str:
@@ -112,6 +120,9 @@ def _checked_decoder(use: ModelUse) -> FusedDecoder | str:
     has_known_axes = offsets is None or (takes_axes and not offsets[-3:].any())
     if model.first_position or not has_known_axes:
         return "the model numbers its positions in its own way"
+    is_checkpointing = use.is_training and model.module.is_gradient_checkpointing
+    if is_checkpointing and not use.passes_probe(chain_trial):
+        return "gradient checkpointing turns this model's cache off; call its eval()"
     if not use.verdicts.remembered(FusedDecoder, lambda: decoder.matches(model.module) or None):
         return "its logits are not those of the model's own forward"
     return decoder

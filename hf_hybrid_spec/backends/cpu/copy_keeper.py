@@ -55,7 +55,11 @@ class CopyKeeper:
 
     def shrink(self, nbytes: float) -> None:
         if nbytes < self.nbytes:
-            self.copy, self._begun, self.steps = None, None, 0
+            self.forget()
+
+    def forget(self) -> None:
+        """Drop any copy, and the steps that count towards one."""
+        self.copy, self._begun, self.steps = None, None, 0
 
     def check(self, decoder: FusedDecoder) -> None:
         """Drop a copy of other weights. Training between short calls then makes no new one."""
@@ -73,7 +77,7 @@ class CopyKeeper:
     def finds_stored(self, use: ModelUse) -> bool:
         """Whether a `state_dir` has the copy. It looks once, so one that is dropped stays so."""
         folder = use.needs.state_dir
-        if folder is None or self._has_looked:
+        if folder is None or self._has_looked or use.is_training:
             return False
         self._has_looked = True
         return folder.has(_stored_name(use))
@@ -85,7 +89,9 @@ class CopyKeeper:
 
         Returns advice if there is no room.
         """
-        folder = use.needs.state_dir if use.needs.state_dir and use.checksum else None
+        folder = use.needs.state_dir
+        if folder and (use.is_training or not use.checksum):
+            folder = None
         with self._lock:
             if self.copy is not None:
                 return []

@@ -1,8 +1,10 @@
 """The fused decoder: trees of tokens in, float32 logits out."""
 
 import ctypes
+import functools
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,6 +25,20 @@ PROBE_TOKENS = 6
 MAX_ERROR = 2e-4  # of the largest logit; float32 rounding causes about a hundredth of it
 # Transformers' own delta rule, on several tokens at once, can differ from its steps by more.
 MAX_RECURRENT_ERROR = 2e-3
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _in_float32(function: _Function) -> _Function:
+    """Autocast must not round what PyTorch computes for us."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_autocast_enabled("cpu"):
+            return function(*args, **kwargs)
+        with torch.autocast("cpu", enabled=False):
+            return function(*args, **kwargs)
+
+    return cast(_Function, wrapped)
 
 
 class _Workspace(threading.local):
@@ -58,6 +74,7 @@ class FusedDecoder:
         library = native.library(weights.dtype)
         return "the compiled kernels are unavailable" if library is None else cls(weights, library)
 
+    @_in_float32
     def matches(self, model: nn.Module) -> bool:
         """Whether the logits of a few tokens are those of the model's own forward in float32."""
         vocab_size = self.weights.input_vocab_size
@@ -97,6 +114,7 @@ class FusedDecoder:
         logits, hidden = self.run(self._programs[hidden_layers], feeds)
         return logits, hidden if hidden_layers else None
 
+    @_in_float32
     def run(self, program: AssembledProgram, feeds: Sequence[Feed]) -> tuple[Tensor, Tensor]:
         """Runs any program of this model's shape, and returns its logits and what it taps."""
         weights = self.weights

@@ -18,9 +18,19 @@ ADVICE = (
 )
 
 
-def would_lose(decoder: FusedDecoder, width: int, prompt_tokens: int, budget: int) -> bool:
+def would_lose(
+    decoder: FusedDecoder,
+    width: int,
+    prompt_tokens: int,
+    budget: int,
+    autocast: torch.dtype | None = None,
+) -> bool:
     weights = decoder.weights
-    if weights.dtype is not torch.bfloat16 or weights.is_quantized or width < routes.MIN_WIDTH:
+    if (
+        (autocast or weights.dtype) is not torch.bfloat16
+        or weights.is_quantized
+        or width < routes.MIN_WIDTH
+    ):
         return False
     lost_steps = prompt_tokens / TOKENS_IN_A_STEP * (1 - 1 / routes.bfloat16_gain())
     return prompt_tokens >= routes.MIN_TOKENS and lost_steps > SAVED_SHARE * budget

@@ -35,7 +35,8 @@ def float32_logits(
     ids = torch.tensor([tokens], device="cpu")
     twin = _with_stand_ins(model, dtype, quantized)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), widened:
-        return twin(input_ids=ids, use_cache=False, return_dict=True).logits[0]
+        forward = type(twin).forward  # a trainer's wrapper of it may turn autocast on
+        return forward(twin, input_ids=ids, use_cache=False, return_dict=True).logits[0]
 
 
 def reads_quantized_layers(layers: Collection[nn.Module], dtype: torch.dtype) -> bool:

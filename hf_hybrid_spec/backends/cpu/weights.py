@@ -10,9 +10,10 @@ from hf_hybrid_spec.backends.cpu.builder import Builder
 from hf_hybrid_spec.backends.cpu.families import FAMILIES
 from hf_hybrid_spec.backends.cpu.kernels import structs
 from hf_hybrid_spec.backends.cpu.program import Op
-from hf_hybrid_spec.backends.modules import Unsupported, check, check_modes
+from hf_hybrid_spec.backends.modules import Unsupported, check_modes, check_unobserved
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.provenance import Provenance, provenance_of
+from hf_hybrid_spec.target.trainers import random_setting
 
 _KNOWN = ", ".join(family.__name__ for family in FAMILIES.values())
 
@@ -29,6 +30,10 @@ class Weights:
             raise Unsupported("the model runs its repository's own code")
         decoder = _find_decoder(model)
         _check_attention(decoder.config)
+        if setting := random_setting(decoder, code.names):
+            raise Unsupported(
+                f"`{setting}` is random in training mode; set it to 0, or call eval()"
+            )
         self.dtype: torch.dtype = decoder.embed_tokens.weight.dtype
         self._build = build = Builder(self.dtype)
         self.family = FAMILIES[type(decoder).__name__](build, model, decoder)
@@ -67,7 +72,7 @@ def _find_decoder(model: nn.Module) -> Any:
     if hasattr(model, "_orig_mod"):
         raise Unsupported("the model is compiled")
     while module is not None:
-        check(module)
+        check_unobserved(module)
         kind, children = type(module), module._modules
         if kind.__name__ in FAMILIES and kind.__module__.startswith("transformers.models."):
             return module

@@ -30,6 +30,7 @@ from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.prefixes.cache import Found
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.knowledge import Knowledge
+from hf_hybrid_spec.target.trainers import autocast_dtype
 
 _WITHOUT_TRITON = (
     "Attention ran in plain PyTorch, which is slower on long texts: our kernels need Triton, a C "
@@ -73,7 +74,7 @@ class GraphBackend(Backend):
             _logger.debug("The check of the graph runner raised.", exc_info=True)
             cause = f"they could not be checked ({type(error).__name__})"
         else:
-            use.stack.enter_context(passes.pool.in_use())
+            use.stack.enter_context(passes.pool.in_use(use.is_training))
             return cls(use, passes, doubt)
         if (pool := use.knowledge.made.get(Pool)) is not None:
             pool.shrink(0)  # whichever backend runs will need the memory
@@ -186,13 +187,11 @@ def _check_model(use: ModelUse) -> None:
 
 def _has_kernels(use: ModelUse) -> bool:
     """Triton's interpreter is silently wrong in bfloat16."""
-    device, dtypes = use.model.device, {use.model.dtype}
+    device, dtypes = use.model.device, {use.model.dtype, autocast_dtype(use.model.module)}
     if find_spec("triton") is None or torch.float64 in dtypes:
         return False
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    if torch.is_autocast_enabled("cpu"):
-        dtypes.add(torch.get_autocast_dtype("cpu"))
     return device.type == "cpu" and torch.bfloat16 not in dtypes
 
 

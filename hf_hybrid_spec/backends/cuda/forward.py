@@ -146,10 +146,15 @@ def _attention(
 
 @contextmanager
 def without_cast_weights() -> Iterator[None]:
-    """Autocast keeps copies of weights until its block ends, and a graph must not point to one."""
+    """Autocast keeps copies of weights until its block ends, and a graph must not point to one.
+
+    Accelerate's wrapper of `forward` turns that on again, so none may be left from another pass.
+    """
+    torch.clear_autocast_cache()
     before = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
         torch.set_autocast_cache_enabled(before)
+        torch.clear_autocast_cache()

@@ -46,6 +46,7 @@ class Pool:
         self.table = SlotTable()
         self.graphs = Graphs(device)
         self._users = set[object]()
+        self._was_training = False  # in its last use
         self._lock = threading.RLock()
         self._stream: Any = None  # on which it was last used
         # Each store's keys and then its values, [slots, heads, size].
@@ -88,16 +89,22 @@ class Pool:
             yield
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """When its last user leaves, a pool that has grown large gives memory back."""
+    def in_use(self, is_training: bool = False) -> Iterator[None]:
+        """When its last user leaves, a pool that has grown large gives memory back.
+
+        Between a trainer's calls it stays, with its graphs, only once a step has shown that it can.
+        """
         self._users.add(user := object())
         try:
             yield
         finally:
             self._users.discard(user)
+            has_seen_step, self._was_training = self._was_training, is_training
             if not self._users:
                 limit = IDLE_SHARE * (memory.free_bytes(self.device) + self.nbytes)
-                if self.nbytes > limit:
+                if is_training and not (has_seen_step and memory.has_ample_room(self.device)):
+                    self.shrink(0)
+                elif self.nbytes > limit:
                     self.shrink(limit)
 
     def extend(self, counts: dict[Claim, int]) -> None:

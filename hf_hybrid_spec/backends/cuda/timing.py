@@ -22,6 +22,7 @@ from hf_hybrid_spec.backends.cuda.runner import GraphRunner
 from hf_hybrid_spec.backends.probe import varied_tokens
 from hf_hybrid_spec.storage.state import release
 from hf_hybrid_spec.target.model import CausalLM, allows_tf32
+from hf_hybrid_spec.target.trainers import autocast_dtype
 
 WIDTHS = (8, 32, 256, 1024)  # the tokens of the pass that stands for each band
 _ROW_TOKENS = 128  # the most in a row of such a pass
@@ -79,7 +80,7 @@ def _identity(model: CausalLM, *settings: Any) -> str:
 
     device = model.device
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    precision = torch.is_autocast_enabled(device.type), allows_tf32()
+    precision = autocast_dtype(model.module), allows_tf32()
     kinds = [type(module).__name__ for module in model.module.modules()]
     weights = [(weight.shape, weight.dtype) for weight in model.module.parameters()]
     facts = release(), triton.__version__, name, precision, kinds, weights, settings

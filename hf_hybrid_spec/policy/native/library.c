@@ -2,6 +2,7 @@
 // Token ids are only compared, hashed and copied, except in `shape_of`, which checks its bounds.
 
 #include "allocation.h"
+#include "drawing.h"
 #include "estimation.h"
 #include "expansion.h"
 #include "ranking.h"

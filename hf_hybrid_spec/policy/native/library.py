@@ -25,6 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "recycled_dump": (c_int, c_void_p, c_void_p),
     "recycled_update": (None, c_void_p, c_void_p, c_int, c_int, c_void_p),
     "top_tokens": (None, c_void_p, c_int, c_int, c_void_p, c_int, c_int, c_void_p),
+    "draw_tokens": (None, c_void_p, c_int, c_int, c_void_p, c_void_p, c_void_p),
     "logistic_update": (None, c_void_p, c_void_p, c_int),
     "plant": (None, c_void_p, c_int, c_void_p, c_void_p, c_bool),
     "expand": (None, c_void_p, c_void_p, c_void_p, c_double),

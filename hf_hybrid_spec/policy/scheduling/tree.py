@@ -135,7 +135,10 @@ class DraftTree:
         current, earlier = state.storages
         earlier_address = None if earlier is None else earlier.address
         self._native.plant(forest.address, row, current.address, earlier_address, state.copies)
-        for hint in state.request.hints(self.max_depth):
+        hints = state.request.hints(self.max_depth)
+        if state.copies:
+            hints += state.request.hints_of_siblings(self.max_depth)
+        for hint in hints:
             self.add_hint(self.root, hint)
 
     @property

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
 from hf_hybrid_spec.policy.sources.history_file import Contents
 from hf_hybrid_spec.policy.sources.recycled import RecycledTokens, records_of
+from hf_hybrid_spec.policy.sources.siblings import Family
 from hf_hybrid_spec.policy.sources.suffix_index import END, SuffixIndex
 from hf_hybrid_spec.storage.files import PathLike, write_file
 
@@ -29,11 +30,12 @@ class HistoryStore:
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
             state = vars(self) | {"index": self.index.copy()}
-        del state["_lock"], state["dependents"], state["folders"]
+        del state["_lock"], state["dependents"], state["folders"], state["_families"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock(), dependents=WeakSet(), folders={})
+        self._families = WeakValueDictionary[int, Family]()
         self.index.sort()
 
     def load(self, contents: Contents) -> None:
@@ -55,6 +57,7 @@ class HistoryStore:
             self.recycled = RecycledTokens(self.max_tokens)
             self._tokenizers = frozenset[str]()  # fingerprints of those that wrote it
             self._loaded = False
+            self._families = WeakValueDictionary[int, Family]()  # by the hash of their prompt
         for dependent in [*self.dependents, *self.folders.values()]:
             dependent.clear()
 
@@ -73,6 +76,12 @@ class HistoryStore:
             if (excess := len(tokens) - self.max_tokens) > 0:
                 del tokens[: tokens.index(END, excess - 1) + 1]
             self.index.extend(tokens)
+
+    def family_of(self, prompt: Sequence[int]) -> Family:
+        """The answers to this prompt that are being written now."""
+        key = hash(tuple(prompt))
+        with self._lock:
+            return self._families.setdefault(key, Family())
 
     def admit(self, tokenizer: str | None) -> None:
         """Note a tokenizer's fingerprint. Only a history that was never stored may mix them."""
