@@ -48,6 +48,8 @@ class Draft:
     def after(self, tokens: Sequence[int]) -> "Draft":
         """This tree, hung from the end of a chain of `tokens`."""
         stem = Draft.chain(tokens)
+        if not self.tokens:
+            return stem
         shift = len(stem)
         parents = [parent + shift for parent in self.parents]
         return Draft(stem.tokens + self.tokens, stem.parents + parents, stem.sources + self.sources)

@@ -5,6 +5,7 @@ checkpoint, which has a copy of their state. Checkpoints are dropped independent
 """
 
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -21,6 +22,7 @@ SHARE = 0.1  # of the device's memory that is free, or that the cache itself hol
 MIN_TOKENS = 16  # a shorter prefix is not worth a look
 _MAX_OPENINGS = 4096
 LATEST_CHECKPOINTS = 4  # that a text keeps, beside its first, which often ends a system prompt
+_READING_SECONDS = 0.1  # for which the free memory is taken to stay as it is, within a call
 
 
 @dataclass(eq=False)
@@ -88,6 +90,7 @@ class PrefixCache:
         self._recent: OrderedDict[_Segment | _Checkpoint, None] = OrderedDict()  # children first
         self._openings: dict[int, None] = {}  # hashes of prompts' first tokens, oldest first
         self._leases = weakref.WeakKeyDictionary[Any, Lease]()  # by the model
+        self._shares: dict[torch.device, tuple[float, int]] = {}  # when it was read, and the bytes
         holders.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -136,6 +139,8 @@ class PrefixCache:
     def owner(self, lease: Lease, weights: Hashable, setting: Hashable, epoch: int) -> Owner:
         """What was kept for this lease's model under other weights is dropped."""
         self._forget(id(lease), weights)
+        with self._lock:
+            self._shares.clear()
         return Owner(id(lease), weights, setting, epoch)
 
     def forget(self, lease: Lease) -> None:
@@ -244,14 +249,19 @@ class PrefixCache:
 
     def _make_room(self, path: list[_Segment], nbytes: int, device: torch.device) -> bool:
         """Drop other texts until so much more fits beside the path. Returns whether it can."""
-        limit = self.max_bytes
-        if limit is None:
-            limit = int(self.share * (free_bytes(device) + self.nbytes))
+        limit = self._share_of(device) if self.max_bytes is None else self.max_bytes
         if nbytes + sum(segment.nbytes for segment in path) > limit:
             return False
         while self.nbytes > limit - nbytes:
             self._drop(next(iter(self._recent)))
         return True
+
+    def _share_of(self, device: torch.device) -> int:
+        """The rows of a batch share one reading of the free memory, which can outlast a write."""
+        now = time.monotonic()
+        if device not in self._shares or now - self._shares[device][0] > _READING_SECONDS:
+            self._shares[device] = now, int(self.share * (free_bytes(device) + self.nbytes))
+        return self._shares[device][1]
 
     def _walk(self, owner: Owner, tokens: list[int]) -> tuple[list[_Segment], int]:
         """The segments that `tokens` follow from the root, and how many tokens they follow."""

@@ -1,6 +1,7 @@
 """One sequence's keys, values and recurrent states."""
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -102,7 +103,7 @@ class SequenceKV:
             slots[:, : slots.shape[1] - count] = 0
             slots[:, slots.shape[1] - count :] = tensor[:, tensor.shape[1] - count :].detach()
 
-    def reserve(self, count: int, kept: Sequence[int] = ()) -> np.ndarray:
+    def reserve(self, count: int, kept: Sequence[int] = ()) -> "array[int]":
         """The stores as the kernel reads them, with `count` slots after the text.
 
         Of the nodes that were waiting there only the first stay, whose parents are `kept`.
@@ -110,9 +111,11 @@ class SequenceKV:
         if list(kept) != self._parents[: len(kept)]:
             raise ValueError("the nodes that are done must be the first of the last forward's tree")
         self._parents = list(kept)
+        fields = array("q")
         for store in self._stores:
             store.reserve(self._length, self._length + len(kept), self._length + count)
-        return np.array([store.fields() for store in self._stores], np.int64)
+            fields.extend(store.fields())
+        return fields
 
     def expect(self, length: int) -> None:
         """Make room at once for a text that will come in chunks, in the layers that keep it all."""

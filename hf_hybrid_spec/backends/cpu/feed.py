@@ -1,11 +1,12 @@
 """The rows of a pass: checked, numbered for the attention mask, and cut into chunks."""
 
+import functools
 import math
 import operator
+from array import array
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple, TypeVar
-
-import numpy as np
 
 from hf_hybrid_spec.backends.cpu.cache import SequenceKV
 from hf_hybrid_spec.policy.draft import ROOT, Draft
@@ -45,23 +46,31 @@ class FeedTree:
             tokens = [aliases.get(token, token) for token in tokens]
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
             raise IndexError(f"tokens must lie in 0..{vocab_size - 1}, the model's vocabulary")
-        for node, parent in enumerate(self.parents):
-            if not ROOT <= parent < node:
-                raise ValueError(f"parents[{node}] must be -1 or an earlier index, not {parent}")
-        tree = Draft(tokens, self.parents)
-        depths = tree.depths()
-        enters, leaves = tree.ranges()
+        depths, self._fork, nodes = _numbered(tuple(self.parents))
         self.positions = [feed.position + depth for depth in depths]
         self.last_position = max([feed.last_position, *self.positions])
-        self._fork = min((d for node, d in enumerate(depths) if d != node), default=self.size)
-        self._nodes = np.array([tokens, depths, enters, leaves], np.int32).T.copy()  # Node[size]
+        self._nodes = nodes[:]
+        self._nodes[::4] = array("i", tokens)
         self._stores = feed.cache.reserve(self.size, self.parents[: self.done])
         self._cached = feed.cache.length
-        self._addresses = self._stores.ctypes.data, self._nodes.ctypes.data
+        self._addresses = self._stores.buffer_info()[0], self._nodes.buffer_info()[0]
 
     def segment(self, first: int, stop: int, row: int) -> tuple[int, ...]:
         """The fields of sequence.h's `Segment`."""
         return *self._addresses, self._cached, self._fork, first, stop - first, row
+
+
+@functools.lru_cache(256)  # the rows of a wide batch have few shapes among them
+def _numbered(parents: tuple[int, ...]) -> tuple[list[int], int, "array[int]"]:
+    """A tree's depths, the depth of its first fork, and its `Node`s with blanks for the tokens."""
+    for node, parent in enumerate(parents):
+        if not ROOT <= parent < node:
+            raise ValueError(f"parents[{node}] must be -1 or an earlier index, not {parent}")
+    tree = Draft([0] * len(parents), list(parents))
+    depths = tree.depths()
+    fork = min((depth for node, depth in enumerate(depths) if depth != node), default=len(parents))
+    nodes = zip(tree.tokens, depths, *tree.ranges(), strict=True)
+    return depths, fork, array("i", chain.from_iterable(nodes))
 
 
 def chunks(rows: list[tuple[Row, int, int]]) -> Iterator[list[tuple[Row, int, int]]]:

@@ -69,6 +69,8 @@ class Store:
 
         That may drop the slots which a text of `length` no longer needs.
         """
+        if self.shape.history is None and needed <= self.slots.shape[1]:
+            return
         first = self.oldest(length) // structs.KEY_TILE * structs.KEY_TILE
         size = needed - first + max(MIN_HEADROOM, (needed - first) // 4)
         parts, capacity, _ = self.slots.shape

@@ -21,6 +21,7 @@ _AMPLE_CREDIT = 1.0  # with this much, the next draft need not wait for the last
 
 _OBSERVE_EVERY = 8  # steps at rest; on a small model, even updating the curve shows
 _LOOK_EVERY = 4  # steps at rest, for a sign that the output is copying
+_LOOKED_ROWS = 8  # the most, which stand for the others of a wide batch
 
 
 class Throttle(Policy):
@@ -149,8 +150,9 @@ class Throttle(Policy):
         """
         if next(self._looked) % _LOOK_EVERY or SUFFIX not in self._context.config.sources:
             return False
-        copying = sum(self.requests[id].copied() >= ledger.patience for id in rows)
-        if 2 * copying < len(rows):
+        sample = [*rows][:: -(-len(rows) // _LOOKED_ROWS)]
+        copying = sum(self.requests[id].copied() >= ledger.patience for id in sample)
+        if 2 * copying < len(sample):
             return False
         ledger.patience *= 3
         return True
