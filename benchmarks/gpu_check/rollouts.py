@@ -23,9 +23,9 @@ def tokens_a_second(tiny: bool) -> dict[str, float]:
     config = GenerationConfig(do_sample=True, top_k=0, max_new_tokens=tokens, pad_token_id=0)
     generator = HybridCandidateGenerator()
 
-    def padded(rows: list[list[int]], own: HybridCandidateGenerator | None) -> int:
+    def padded(rows: list[list[int]], candidate: HybridCandidateGenerator | None) -> int:
         inputs = left_padded(rows, model.device)
-        output = model.generate(**inputs, generation_config=config, candidate_generator=own)
+        output = model.generate(**inputs, generation_config=config, candidate_generator=candidate)
         return output[:, length:].cpu().numel()
 
     def continuous(rows: list[list[int]]) -> int:

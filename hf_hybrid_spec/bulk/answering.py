@@ -134,10 +134,10 @@ class Answerer:
             alternatives=0 if self._has_logprobs else None,
         )
 
-    def _seed_of(self, prompt: Prompt, own: int | None) -> int | None:
+    def _seed_of(self, prompt: Prompt, row_seed: int | None) -> int | None:
         """It follows from the row alone, and not from when or where that runs."""
-        if own is not None:
-            return _hashed(own, prompt.sample) if prompt.sample else own % 2**64
+        if row_seed is not None:
+            return _hashed(row_seed, prompt.sample) if prompt.sample else row_seed % 2**64
         return None if self._seed is None else _hashed(self._seed, prompt.id, prompt.sample or 0)
 
     def _turn(self, ids: list[int]) -> Turn:

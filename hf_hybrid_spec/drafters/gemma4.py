@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from hf_hybrid_spec.drafters.base import BaseDrafter
 from hf_hybrid_spec.drafters.kind import ASSISTANT, DrafterKind, Pairing, for_another_target, placed
 from hf_hybrid_spec.drafters.layouts import SLIDING, TAKE_MASKS
-from hf_hybrid_spec.drafters.states.network import DraftNetwork, Prediction
+from hf_hybrid_spec.drafters.states.network import DraftNetwork, NetworkOutput
 from hf_hybrid_spec.drafters.states.opening import drafter_for
-from hf_hybrid_spec.drafters.states.step import CacheView, Level, Step
+from hf_hybrid_spec.drafters.states.step import CacheView, DraftStep, Level
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from hf_hybrid_spec.target.model import CACHE_KEYWORDS
@@ -83,7 +83,7 @@ class Gemma4Network(DraftNetwork):
         place = vars(self.module), "create_attention_masks"
         pairing.stack.enter_context(patched([(place, partial(_given_masks, self.module))]))
 
-    def read(self, step: Step) -> None:
+    def read(self, step: DraftStep) -> None:
         parts = step.states[..., : sum(self._sizes)].split(self._sizes, 2)
         window = self.module.config.get_text_config().sliding_window
         pairs, masks = {}, {}
@@ -101,14 +101,14 @@ class Gemma4Network(DraftNetwork):
             "position_ids": step.anchors,
         }
 
-    def root(self, step: Step) -> Prediction:
+    def root(self, step: DraftStep) -> NetworkOutput:
         output = self._run(step.tokens[:, -1:], step.states[:, -1:, sum(self._sizes) :])
-        return Prediction(output.logits[:, 0], output.last_hidden_state)
+        return NetworkOutput(output.logits[:, 0], output.last_hidden_state)
 
-    def extend(self, step: Step, level: Level) -> Prediction:
+    def extend(self, step: DraftStep, level: Level) -> NetworkOutput:
         assert level.inputs is not None
         output = self._run(level.tokens, level.inputs)
-        return Prediction(level.pick(output.logits), output.last_hidden_state)
+        return NetworkOutput(level.pick(output.logits), output.last_hidden_state)
 
     def _run(self, tokens: Tensor, previous: Tensor) -> Any:
         embedded = self._embeddings(tokens.to(self._target.device)).to(previous)

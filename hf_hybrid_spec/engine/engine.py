@@ -1,13 +1,14 @@
 """The one decode loop. Sequences join and leave it between steps."""
 
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
 from hf_hybrid_spec.engine.acceptance import RowGroup, accept, plan_draws
 from hf_hybrid_spec.engine.logits import TargetLogits
-from hf_hybrid_spec.engine.overlap import Overlap, Tally
+from hf_hybrid_spec.engine.overlap import Overlap, StepSums
 from hf_hybrid_spec.engine.runner import Follower, Forward, Target
 from hf_hybrid_spec.engine.sequence import Sequence
 from hf_hybrid_spec.engine.stats import Recorder
@@ -83,29 +84,8 @@ class Engine:
         if self._has_just_prefilled:
             self._prefill(group)
             return
-        if max_depth := self._max_depth():
-            self._decode(max_depth, group)
-
-    def pad(self, length: int) -> None:
-        """Run the finished sequences on, up to `length` new tokens, for their padding's logits."""
-        while short := [row for row in self._running.values() if row.request.generated < length]:
-            feeds = {}
-            for row in islice(short, _PADDED_ROWS):
-                missing = length - row.request.generated
-                count = min(missing, _PADDING_TOKENS, max(self._target.room(row.id), 1))
-                padding = [row.stopping.pad] * (count - 1)
-                feeds[row.id] = Draft.chain([row.request.tokens[-1], *padding])
-            forward = self._target.forward(feeds)
-            for id, feed in feeds.items():
-                row = self._running[id]
-                logits = forward.logits[forward.starts[id] :][: len(feed)]
-                row.report.keep_logits(row.request.generated, logits.clone())
-                for _ in feed.tokens:
-                    row.append(row.stopping.pad)
-            self._target.commit({id: list(range(len(feed))) for id, feed in feeds.items()})
-            self._recorder.lap("verify")
-
-    def _decode(self, max_depth: dict[Id, int], group: RowGroup | None) -> None:
+        if not (max_depth := self._max_depth()):
+            return
         began = time.perf_counter()
         drafts, resting = self._propose(max_depth)
         self._recorder.lap("draft")
@@ -117,7 +97,8 @@ class Engine:
             feeds = {id: tree.after(running[id].request.tokens[-1:]) for id, tree in trees.items()}
             start = time.perf_counter()
             draws = plan_draws(running, trees, group)
-            forward = self._forward(feeds, resting)
+            with self._drafting_beside(resting):
+                forward = self._target.forward(feeds)
             # A device is busy until the logits are read.
             self._policy.catch_up()
             self._recorder.count(drafts)
@@ -138,8 +119,27 @@ class Engine:
         if self._overlap is not None and not forward.cold:
             emitted = sum(len(outcome.tokens) for outcome in outcomes.values())
             size = sum(map(len, feeds.values()))
-            tally = Tally(1, emitted, time.perf_counter() - began, draft_seconds, size)
-            self._overlap.observe(len(max_depth), is_whole, tally)
+            sums = StepSums(1, emitted, time.perf_counter() - began, draft_seconds, size)
+            self._overlap.observe(len(max_depth), is_whole, sums)
+
+    def pad(self, length: int) -> None:
+        """Run the finished sequences on, up to `length` new tokens, for their padding's logits."""
+        while short := [row for row in self._running.values() if row.request.generated < length]:
+            feeds = {}
+            for row in islice(short, _PADDED_ROWS):
+                missing = length - row.request.generated
+                count = min(missing, _PADDING_TOKENS, max(self._target.room(row.id), 1))
+                padding = [row.stopping.pad] * (count - 1)
+                feeds[row.id] = Draft.chain([row.request.tokens[-1], *padding])
+            forward = self._target.forward(feeds)
+            for id, feed in feeds.items():
+                row = self._running[id]
+                logits = forward.logits[forward.starts[id] :][: len(feed)]
+                row.report.keep_logits(row.request.generated, logits.clone())
+                for _ in feed.tokens:
+                    row.append(row.stopping.pad)
+            self._target.commit({id: list(range(len(feed))) for id, feed in feeds.items()})
+            self._recorder.lap("verify")
 
     def _propose(self, max_depth: dict[Id, int]) -> tuple[dict[Id, Draft], dict[Id, int]]:
         """The drafts of this pass, and the rows to draft for while it runs."""
@@ -157,17 +157,18 @@ class Engine:
             return False
         return not any(self._running[id].sampler.uses_global_stream for id in rows)
 
-    def _forward(self, feeds: dict[Id, Draft], resting: dict[Id, int]) -> Forward:
-        """Launch a pass, and meanwhile draft for the `resting` rows."""
+    @contextmanager
+    def _drafting_beside(self, resting: dict[Id, int]) -> Iterator[None]:
+        """The block launches a pass, and the `resting` rows are drafted for while that runs."""
         if self._overlap is None or not resting:
-            return self._target.forward(feeds)
+            yield
+            return
         self._overlap.fork()
-        forward = self._target.forward(feeds)
+        yield
         self._recorder.lap("verify")
         with self._overlap.aside():
             self._drafted = self._policy.propose_aside(resting)
         self._recorder.lap("draft")
-        return forward
 
     def _retire_finished(self) -> None:
         """In lockstep they stay until all are finished and others wait to start.

@@ -22,7 +22,7 @@ _MARGIN = 1.03  # and that which a trial must show
 _DRIFT = 1.25  # of the number of rows, beyond which two speeds cannot be compared
 
 
-class Tally(NamedTuple):
+class StepSums(NamedTuple):
     """Sums over some steps."""
 
     steps: int = 0
@@ -41,21 +41,21 @@ class Overlap:
         self.is_on = False
         self._cost, self._device = cost, device
         self._rows = 0  # when the measurements began
-        self._window = Tally()
+        self._window = StepSums()
         self._whole_speed = 0.0
         self._wins = 0
         self._pause, self._windows_to_wait = 1, 0  # the pause doubles with each trial that is lost
 
-    def observe(self, rows: int, is_whole: bool, step: Tally) -> None:
+    def observe(self, rows: int, is_whole: bool, step: StepSums) -> None:
         """Learn from a step. `rows` are running, and `is_whole` says whether all were verified."""
         if not self._rows / _DRIFT <= rows <= self._rows * _DRIFT:
-            self._rows, self._window, self.is_on = rows, Tally(), False
+            self._rows, self._window, self.is_on = rows, StepSums(), False
         if is_whole == self.is_on:  # it was drafted before a switch, or the rows cannot take turns
             return
-        window = self._window = Tally(*map(add, self._window, step))
+        window = self._window = StepSums(*map(add, self._window, step))
         if window.steps < (2 * WINDOW if self.is_on else WINDOW):
             return
-        self._window = Tally()
+        self._window = StepSums()
         if self.is_on:
             self._judge_trial(window)
         else:
@@ -79,7 +79,7 @@ class Overlap:
         finally:
             torch.cuda.current_stream(self._device).wait_stream(side)
 
-    def _consider_trial(self, whole: Tally) -> None:
+    def _consider_trial(self, whole: StepSums) -> None:
         self._whole_speed, self._wins = whole.speed, 0
         self._windows_to_wait -= 1
         size = whole.size / whole.steps
@@ -88,7 +88,7 @@ class Overlap:
         is_hopeful = whole.seconds > _HOPE * max(verifying, whole.draft_seconds)
         self.is_on = self._rows > 1 and self._windows_to_wait <= 0 and bool(is_hopeful)
 
-    def _judge_trial(self, halves: Tally) -> None:
+    def _judge_trial(self, halves: StepSums) -> None:
         if halves.speed > _MARGIN * self._whole_speed:
             self._wins += 1
             self._pause = 1

@@ -18,7 +18,7 @@ def spelled_out(vocabulary: Vocabulary, logprobs: TokenLogprobs, offset: int = 0
         logprob = max(IMPOSSIBLE, value)
         return {"token": spelled.decode(errors="replace"), "bytes": [*spelled], "logprob": logprob}
 
-    own, *others = (entry(token, value) for token, value in logprobs)
-    report = Logprob(own, top_logprobs=others)
+    chosen, *others = (entry(token, value) for token, value in logprobs)
+    report = Logprob(chosen, top_logprobs=others)
     report.offset = offset
     return report

@@ -94,13 +94,13 @@ def _encode(served: Served, conversation: Conversation, name: str) -> ServedProm
     # Transformers can parse by a `response_template`, but there is no grammar for one.
     is_stock = bool(served.response_template) and not (dialect.calls or is_enforced)
     uses_tools = tools.functions or any(message.get("tool_calls") for message in messages)
-    own = None
+    rendered = None
     if dialect.calls or is_stock or not uses_tools:
         with suppress(ValueError):
-            own = in_own_form(template, dialect, messages, tools)
-    if own is not None:
+            rendered = in_own_form(template, dialect, messages, tools)
+    if rendered is not None:
         with suppress(Inexpressible):
-            return prompt_of(own, is_stock)
+            return prompt_of(rendered, is_stock)
     return prompt_of(in_general_form(template, dialect, messages, tools))
 
 

@@ -9,12 +9,12 @@ from hf_hybrid_spec.serving.fields import Json
 from hf_hybrid_spec.serving.served import Served
 
 
-class _Text(BaseModel):
+class _TextToTokenize(BaseModel):
     prompt: str
     add_special_tokens: bool = True
 
 
-class _Tokens(BaseModel):
+class _TokensToSpell(BaseModel):
     tokens: list[int]
 
 
@@ -26,7 +26,7 @@ def tokenize(served: Served, given: Json) -> Json:
             raise RequestError("messages", "only text can be tokenized")
         tokens = prompt.ids
     else:
-        body = _Text.model_validate(given)
+        body = _TextToTokenize.model_validate(given)
         if len(body.prompt) > limits.TOKENIZED:
             raise RequestError("prompt", f"it may have at most {limits.TOKENIZED:,} characters")
         options = {"add_special_tokens": body.add_special_tokens, "verbose": False}
@@ -35,7 +35,7 @@ def tokenize(served: Served, given: Json) -> Json:
 
 
 def detokenize(served: Served, given: Json) -> Json:
-    tokens = _Tokens.model_validate(given).tokens
+    tokens = _TokensToSpell.model_validate(given).tokens
     if len(tokens) > limits.TOKENIZED:
         raise RequestError("tokens", f"there may be at most {limits.TOKENIZED:,}")
     served.vocabulary.check_tokens("tokens", tokens)

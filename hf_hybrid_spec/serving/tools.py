@@ -43,20 +43,24 @@ def openai_tools(tools: list[Any] | None, choice: Any, parallel: bool) -> Tools:
     with blaming("tools"):
         for tool in (member for given in tools or () for member in given.get("tools", [given])):
             if tool.get("type") == "custom":
-                function, grammar = _as_function(_fields(tool))
+                function, grammar = _as_function(_named_fields(tool))
                 functions.append(function)
                 custom[function["name"]] = grammar
             elif tool.get("type", "function") == "function":
-                functions.append(_fields(tool))
+                functions.append(_named_fields(tool))
     with blaming("tool_choice"):
         if isinstance(choice, str):
             return chosen_tools(functions, choice, None, parallel, custom)
         if choice["type"] in _OURS_TO_CALL:
-            return chosen_tools(functions, "required", [_fields(choice)["name"]], False, custom)
+            return chosen_tools(
+                functions, "required", [_named_fields(choice)["name"]], False, custom
+            )
         if choice["type"] != "allowed_tools":
             raise ValueError(f"the type {choice['type']!r:.40} is not supported")
         choice = choice.get("allowed_tools", choice)
-        names = [_fields(tool)["name"] for tool in choice["tools"] if tool["type"] in _OURS_TO_CALL]
+        names = [
+            _named_fields(tool)["name"] for tool in choice["tools"] if tool["type"] in _OURS_TO_CALL
+        ]
         return chosen_tools(functions, choice["mode"], names, parallel, custom)
 
 
@@ -66,7 +70,7 @@ def custom_call(id: Any, name: str, text: str) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": function}
 
 
-def _fields(tool: dict[str, Any]) -> dict[str, Any]:
+def _named_fields(tool: dict[str, Any]) -> dict[str, Any]:
     """A copy of a tool's fields, which are either nested under its type or beside that."""
     if nested := tool.get(tool.get("type", "function")):
         return {**nested}

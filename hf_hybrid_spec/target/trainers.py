@@ -54,6 +54,12 @@ def is_idle_hook(hook: Any) -> bool:
     return is_stock and name.rpartition(".")[2] in _IDLE_HOOKS
 
 
+def is_checkpointing(model: nn.Module) -> bool:
+    return any(
+        module.training and vars(module).get("gradient_checkpointing") for module in model.modules()
+    )
+
+
 def random_setting(model: Any, mentioned: Collection[str]) -> str | None:
     """A setting that makes a pass random in training mode, if a module with one is in that mode.
 

@@ -66,6 +66,18 @@ def test_each_step_gets_the_decoder_a_shared_prompt_and_its_own_weights(has_lora
     assert tiny.assert_same(model.eval(), GROUP)[1].last_stats.runner == "fused"
 
 
+def test_with_checkpointing_left_on_the_text_is_still_that_of_plain_decoding(inputs):
+    """Older releases of Transformers then drop the cache, which our decoder would not imitate."""
+    model = tiny.build().train()
+    model.gradient_checkpointing_enable()
+    plain = model.generate(**inputs, max_new_tokens=20)
+    generator = tiny.primed(plain)
+    assert model.generate(**inputs, max_new_tokens=20, candidate_generator=generator).equal(plain)
+    if plain.equal(model.eval().generate(**inputs, max_new_tokens=20)):
+        assert generator.last_stats.runner == "fused"
+        tiny.assert_speculated(generator, 20)
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_under_autocast_the_decoder_gives_the_tokens_of_float32(batch, is_wrapped):
     model = tiny.build()
@@ -87,8 +99,8 @@ def test_the_other_runners_allow_for_accelerates_rounding(own_forward, inputs):
 
 def test_a_wrapper_of_the_users_inside_a_trainers_is_still_seen(inputs):
     model = tiny.build()
-    own = model.forward
-    model.forward = functools.wraps(own)(lambda *args, **kwargs: own(*args, **kwargs))
+    stock = model.forward
+    model.forward = functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs))
     wrap_as_trl(model)
     generator = attach(model)
     with pytest.warns(match="custom code"):
@@ -170,8 +182,8 @@ def test_the_samples_of_a_group_follow_the_model_and_not_each_other():
     drawn = exact.sample(generator, 150, 16)
     assert exact.p_value(drawn) > 0.01
     groups = drawn.view(150, 16, -1)
-    for own, other in (0, 0), (1, 1), (3, 3), (1, 3), (3, 1):  # places in two neighbours' answers
-        pairs = groups[:, ::2, own].flatten().tolist(), groups[:, 1::2, other].flatten().tolist()
+    for one, other in (0, 0), (1, 1), (3, 3), (1, 3), (3, 1):  # places in two neighbours' answers
+        pairs = groups[:, ::2, one].flatten().tolist(), groups[:, 1::2, other].flatten().tolist()
         counts = Counter(zip(*pairs, strict=True))
         table = [[counts[a, b] for b in range(exact.VOCAB)] for a in range(exact.VOCAB)]
         assert chi2_contingency(table).pvalue > 0.002

@@ -33,8 +33,8 @@ def test_the_log_probabilities_of_a_prompt(server, stream, budget):
     assert text.startswith(prompt) and len(text) == len(prompt) + budget
     assert got["tokens"] == list(text) and got["text_offset"] == list(range(len(text)))
     assert got["token_logprobs"][0] is None and got["top_logprobs"][0] is None
-    own = expected.gather(1, ids[0, 1:, None])[:, 0].tolist()
-    assert got["token_logprobs"][1:] == pytest.approx(own, abs=1e-3)
+    chosen = expected.gather(1, ids[0, 1:, None])[:, 0].tolist()
+    assert got["token_logprobs"][1:] == pytest.approx(chosen, abs=1e-3)
     best = [max(top.values()) for top in got["top_logprobs"][1:]]
     assert best == pytest.approx(expected.amax(1).tolist(), abs=1e-3)
 

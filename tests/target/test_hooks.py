@@ -198,7 +198,7 @@ def test_trust_is_a_switch_and_is_not_saved(model, inputs, tmp_path):
     ("install", "runner"),
     [
         (lambda model: model(torch.tensor([[3]]), output_hidden_states=True), "fused"),
-        (lambda model: model.enable_input_require_grads(), "trees"),
+        (lambda model: model.enable_input_require_grads(), "fused"),
         (lambda model: add_hook_to_module(model.model.norm, AlignDevicesHook("cpu")), "trees"),
     ],
 )

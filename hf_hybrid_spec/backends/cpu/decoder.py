@@ -1,10 +1,8 @@
 """The fused decoder: trees of tokens in, float32 logits out."""
 
 import ctypes
-import functools
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import torch
@@ -25,20 +23,6 @@ PROBE_TOKENS = 6
 MAX_ERROR = 2e-4  # of the largest logit; float32 rounding causes about a hundredth of it
 # Transformers' own delta rule, on several tokens at once, can differ from its steps by more.
 MAX_RECURRENT_ERROR = 2e-3
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def _in_float32(function: _Function) -> _Function:
-    """Autocast must not round what PyTorch computes for us."""
-
-    @functools.wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_autocast_enabled("cpu"):
-            return function(*args, **kwargs)
-        with torch.autocast("cpu", enabled=False):
-            return function(*args, **kwargs)
-
-    return cast(_Function, wrapped)
 
 
 class _Workspace(threading.local):
@@ -74,7 +58,6 @@ class FusedDecoder:
         library = native.library(weights.dtype)
         return "the compiled kernels are unavailable" if library is None else cls(weights, library)
 
-    @_in_float32
     def matches(self, model: nn.Module) -> bool:
         """Whether the logits of a few tokens are those of the model's own forward in float32."""
         vocab_size = self.weights.input_vocab_size
@@ -82,9 +65,10 @@ class FusedDecoder:
         tokens = [vocab_size * (i + 1) // (PROBE_TOKENS + 2) for i in range(PROBE_TOKENS)]
         quantized = self.weights.quantized_layers
         try:
-            if not reads_quantized_layers(quantized, self.weights.dtype):
-                return False
-            expected = float32_logits(model, self.weights.dtype, tokens, quantized)
+            with torch.autocast("cpu", enabled=False):
+                if not reads_quantized_layers(quantized, self.weights.dtype):
+                    return False
+                expected = float32_logits(model, self.weights.dtype, tokens, quantized)
         except Exception:  # a forward that needs more than token ids is not the one fused here
             return False
         logits, _ = self.forward([Feed(self.new_cache(), tokens, range(-1, len(tokens) - 1), 0)])
@@ -114,7 +98,6 @@ class FusedDecoder:
         logits, hidden = self.run(self._programs[hidden_layers], feeds)
         return logits, hidden if hidden_layers else None
 
-    @_in_float32
     def run(self, program: AssembledProgram, feeds: Sequence[Feed]) -> tuple[Tensor, Tensor]:
         """Runs any program of this model's shape, and returns its logits and what it taps."""
         weights = self.weights
@@ -130,7 +113,8 @@ class FusedDecoder:
         for chunk in chunks([(tree, tree.done, tree.size) for tree in trees]):
             call, _arrays = self._describe(chunk, program, logits[answered:], hidden[done:])
             if self.picks_routes and call.all.tokens >= routes.MIN_TOKENS:
-                run_routed(self.library, call, program, weights.dtype)
+                with torch.autocast("cpu", enabled=False):
+                    run_routed(self.library, call, program, weights.dtype)
             else:
                 self.library.forward(ctypes.byref(call))
             done += call.all.tokens

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from hf_hybrid_spec.drafters.dflash.config import Sight
 from hf_hybrid_spec.drafters.dflash.network import DFlashNetwork
 from hf_hybrid_spec.drafters.kind import output_device
-from hf_hybrid_spec.drafters.states.network import BlockNetwork, Prediction
-from hf_hybrid_spec.drafters.states.step import CacheView, Level, Mask, Step
+from hf_hybrid_spec.drafters.states.network import BlockNetwork, NetworkOutput
+from hf_hybrid_spec.drafters.states.step import CacheView, DraftStep, Level, Mask
 from hf_hybrid_spec.drafters.vocabulary import resized, soft_capped, spread, within
 from hf_hybrid_spec.target.model import CausalLM
 from hf_hybrid_spec.target.taps import HiddenStateTap, final_norm, normed
@@ -38,7 +38,7 @@ class PairedDFlash(BlockNetwork):
         self._norms = [norm if state == last else nn.Identity() for state in config.state_ids]
         self._embeddings = _without_norm(target.module.get_input_embeddings())
 
-    def read(self, step: Step) -> None:
+    def read(self, step: DraftStep) -> None:
         config = self.module.config
         size = config.block_size
         parts = zip(self._norms, step.states.chunk(len(self._norms), 2), strict=True)
@@ -51,11 +51,11 @@ class PairedDFlash(BlockNetwork):
         outputs = self.module(self._embed(blocks), features, positions, cache)
         self._outputs = outputs[:, size - self.depth :]
 
-    def root(self, step: Step) -> Prediction:
+    def root(self, step: DraftStep) -> NetworkOutput:
         self._logits = self._output_layer(self._outputs).to(self.device)
         return super().root(step)
 
-    def extend(self, step: Step, level: Level) -> Prediction:
+    def extend(self, step: DraftStep, level: Level) -> NetworkOutput:
         module, config = self.module, self.module.config
         rows, depths = level.rows_and_depths()
         logits, confidence = self._logits[rows, depths], None
@@ -66,7 +66,7 @@ class PairedDFlash(BlockNetwork):
             logits, confidence = module.rescored(logits, states, previous, depths)
         if module.d2t is not None:
             logits = spread(logits, module.d2t, config.layer.vocab_size)
-        return Prediction(logits, confidence=confidence)
+        return NetworkOutput(logits, confidence=confidence)
 
     def _embed(self, ids: Tensor) -> Tensor:
         table, scale = self.module.embed_tokens, self.module.config.embedding_scale
@@ -85,7 +85,7 @@ class PairedDFlash(BlockNetwork):
         return soft_capped(layer(outputs) * config.logit_scale, config.logit_cap)
 
 
-def _mask(step: Step, sight: Sight, size: int) -> Mask:
+def _mask(step: DraftStep, sight: Sight, size: int) -> Mask:
     offsets = step.text_slots(sight.reach) - step.ends  # from the anchor
     places = step.range(size)
     sees_text = (offsets < 0)[:, None] & _in_sight(sight, offsets, places)

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from hf_hybrid_spec.drafters.eagle3.head import Eagle3Head
 from hf_hybrid_spec.drafters.eagle3.matching import beside, embed, logits_for, tap_for
-from hf_hybrid_spec.drafters.states.network import DraftNetwork, Prediction
-from hf_hybrid_spec.drafters.states.step import CacheView, Level, Step
+from hf_hybrid_spec.drafters.states.network import DraftNetwork, NetworkOutput
+from hf_hybrid_spec.drafters.states.step import CacheView, DraftStep, Level
 from hf_hybrid_spec.target.model import CausalLM
 
 
@@ -24,19 +24,19 @@ class HeadNetwork(DraftNetwork):
         super().__init__(head, head.fc.weight, tap_for(head.config, target.module))
         self._target = target
 
-    def read(self, step: Step) -> None:
+    def read(self, step: DraftStep) -> None:
         states = self.module.project(step.states)
         embedded = embed(self.module, self._target, step.tokens)
         for index, tensor in enumerate(self.module.keys_and_values(states, embedded, step.slots)):
             step.write(index, tensor, step.slots)
         self._roots = states[:, -1:], embedded[:, -1:], step.slots[:, -1:]
 
-    def root(self, step: Step) -> Prediction:
+    def root(self, step: DraftStep) -> NetworkOutput:
         mask = step.causal_mask(step.slots[:, -1:], self.module.config.window)
         outputs = self.module(*self._roots, *step.read(0, mask), mask.values)
-        return Prediction(logits_for(self.module, self._target, outputs[:, 0]), outputs)
+        return NetworkOutput(logits_for(self.module, self._target, outputs[:, 0]), outputs)
 
-    def extend(self, step: Step, level: Level) -> Prediction:
+    def extend(self, step: DraftStep, level: Level) -> NetworkOutput:
         head = self.module
         assert level.inputs is not None
         embedded = embed(head, self._target, level.tokens)
@@ -45,4 +45,4 @@ class HeadNetwork(DraftNetwork):
         slots = step.spare_slots(level.first, embedded.shape[1])
         cache = CacheView(step, slots, {0: mask}, is_kept=False)
         outputs = head(*inputs, *cache.update(*head.keys_and_values(*inputs), 0), mask.values)
-        return Prediction(logits_for(head, self._target, level.pick(outputs)), outputs)
+        return NetworkOutput(logits_for(head, self._target, level.pick(outputs)), outputs)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from hf_hybrid_spec.drafters.eagle3.matching import beside, embed, logits_for, tap_for
 from hf_hybrid_spec.drafters.eagle3.parallel import ParallelHead
-from hf_hybrid_spec.drafters.states.network import BlockNetwork, Prediction
-from hf_hybrid_spec.drafters.states.step import CacheView, Level, Mask, Step
+from hf_hybrid_spec.drafters.states.network import BlockNetwork, NetworkOutput
+from hf_hybrid_spec.drafters.states.step import CacheView, DraftStep, Level, Mask
 from hf_hybrid_spec.target.model import CausalLM
 
 
@@ -27,7 +27,7 @@ class ParallelNetwork(BlockNetwork):
         self.depth = module.depth
         self._target = target
 
-    def read(self, step: Step) -> None:
+    def read(self, step: DraftStep) -> None:
         module, masked = self.module, self.depth - 1
         rows, new = step.tokens.shape
         features = torch.cat([step.states, module.mask_hidden.expand(rows, masked, -1)], 1)
@@ -39,19 +39,19 @@ class ParallelNetwork(BlockNetwork):
         embedded = embed(module.head, self._target, tokens)
         self._outputs = module(features, embedded, positions, cache)[:, new - 1 :]
 
-    def root(self, step: Step) -> Prediction:
+    def root(self, step: DraftStep) -> NetworkOutput:
         logits = logits_for(self.module.head, self._target, self._outputs.flatten(0, 1))
         self._logits = logits.unflatten(0, (-1, self.depth))
         return super().root(step)
 
-    def extend(self, step: Step, level: Level) -> Prediction:
-        return Prediction(self._logits[level.rows_and_depths()])
+    def extend(self, step: DraftStep, level: Level) -> NetworkOutput:
+        return NetworkOutput(self._logits[level.rows_and_depths()])
 
 
-def _mask(step: Step, positions: Tensor, masked: int, window: int | None) -> Mask:
+def _mask(step: DraftStep, positions: Tensor, masked: int, window: int | None) -> Mask:
     """It is causal, and a window spares the block with its anchor."""
-    slots, own, ends = step.text_slots(window), positions[..., None], step.ends[..., None]
-    sees_text = (slots <= own) & (slots < ends)
+    slots, places, ends = step.text_slots(window), positions[..., None], step.ends[..., None]
+    sees_text = (slots <= places) & (slots < ends)
     if window is not None:
-        sees_text = sees_text & ((own - slots < window) | (slots == ends - 1))
-    return step.mask(sees_text, ends + step.range(masked) <= own)
+        sees_text = sees_text & ((places - slots < window) | (slots == ends - 1))
+    return step.mask(sees_text, ends + step.range(masked) <= places)

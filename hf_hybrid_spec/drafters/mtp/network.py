@@ -7,8 +7,8 @@ from torch import Tensor
 
 from hf_hybrid_spec.drafters.kind import Pairing, output_device
 from hf_hybrid_spec.drafters.layouts import FULL, SLIDING
-from hf_hybrid_spec.drafters.states.network import DraftNetwork, Prediction
-from hf_hybrid_spec.drafters.states.step import CacheView, Level, Step
+from hf_hybrid_spec.drafters.states.network import DraftNetwork, NetworkOutput
+from hf_hybrid_spec.drafters.states.step import CacheView, DraftStep, Level
 from hf_hybrid_spec.target import compat
 from hf_hybrid_spec.target.caches import PLAIN_LAYERS
 from hf_hybrid_spec.target.patches import patched
@@ -52,7 +52,7 @@ class MtpNetwork(DraftNetwork):
             patched([((vars(module), "create_masks_for_mtp_layer"), masks)])
         )
 
-    def read(self, step: Step) -> None:
+    def read(self, step: DraftStep) -> None:
         states, roots = normed(self._norm, step.states), []
         for index, window in enumerate(self._windows):
             if index:  # the outputs wait in the cache for their tokens, after all keys and values
@@ -65,10 +65,10 @@ class MtpNetwork(DraftNetwork):
             roots.append(states[:, -1:])
         self._roots = torch.stack(roots, 2)
 
-    def root(self, step: Step) -> Prediction:
-        return Prediction(self._logits(self._roots[:, 0, 0]), self._roots)
+    def root(self, step: DraftStep) -> NetworkOutput:
+        return NetworkOutput(self._logits(self._roots[:, 0, 0]), self._roots)
 
-    def extend(self, step: Step, level: Level) -> Prediction:
+    def extend(self, step: DraftStep, level: Level) -> NetworkOutput:
         assert level.inputs is not None
         last, depths = len(self._windows) - 1, level.depths[..., None]
         inputs = level.inputs.unbind(2)
@@ -83,7 +83,7 @@ class MtpNetwork(DraftNetwork):
             )
         by_layer = torch.stack(outputs, 2)
         scoring = by_layer.take_along_dim(depths.clamp(max=last)[..., None], 2)[:, :, 0]
-        return Prediction(self._logits(level.pick(scoring)), by_layer)
+        return NetworkOutput(self._logits(level.pick(scoring)), by_layer)
 
     def _run(
         self, index: int, states: Tensor, tokens: Tensor, positions: Tensor, cache: CacheView

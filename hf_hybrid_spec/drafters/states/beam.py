@@ -4,19 +4,24 @@ import torch
 from torch import Tensor
 
 from hf_hybrid_spec.drafters.guesses import Guesses, guess, tree_of
-from hf_hybrid_spec.drafters.states.network import BlockNetwork, DraftNetwork, Prediction
-from hf_hybrid_spec.drafters.states.step import Level, Step
+from hf_hybrid_spec.drafters.states.network import BlockNetwork, DraftNetwork, NetworkOutput
+from hf_hybrid_spec.drafters.states.step import DraftStep, Level
 from hf_hybrid_spec.drafters.vocabulary import resized
 
 
 def whole_draft(
-    network: DraftNetwork, step: Step, warps: Tensor | None, levels: int, width: int, vocab: int
+    network: DraftNetwork,
+    step: DraftStep,
+    warps: Tensor | None,
+    levels: int,
+    width: int,
+    vocab: int,
 ) -> list[Tensor]:
     """The `tree_of` the step's rows. Each level below the root has the `width` likeliest paths."""
     rows = len(step.tokens)
     confidences = []
 
-    def guesses_of(prediction: Prediction, depths: slice) -> Guesses:
+    def guesses_of(prediction: NetworkOutput, depths: slice) -> Guesses:
         if prediction.confidence is not None:
             confidences.append(prediction.confidence.view(rows, -1))
         return guess(resized(prediction.logits, vocab).unflatten(0, (rows, -1)), warps, depths)

@@ -8,7 +8,7 @@ from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.drafters.state_drafter import StateDrafter
 from hf_hybrid_spec.drafters.states.cache import RowCache
 from hf_hybrid_spec.drafters.states.network import DraftNetwork
-from hf_hybrid_spec.drafters.states.step import ROW_FIELDS, Extent, Step, aligned
+from hf_hybrid_spec.drafters.states.step import ROW_FIELDS, DraftStep, Extent, aligned
 from hf_hybrid_spec.engine.transfer import Upload
 from hf_hybrid_spec.policy.draft import Id
 
@@ -51,7 +51,7 @@ class NetworkDrafter(StateDrafter):
     def in_cache_order(self, states: dict[Id, list[Tensor]]) -> dict[Id, list[Tensor]]:
         return {id: states[id] for id in sorted(states, key=self._rows.__getitem__)}
 
-    def new_step(self, states: dict[Id, list[Tensor]], unread: int = 0) -> Step:
+    def new_step(self, states: dict[Id, list[Tensor]], unread: int = 0) -> DraftStep:
         """A step that fits these rows exactly. `unread` further states of theirs will follow."""
         shortest = min(self._lengths[id] for id in states)
         table = self.next_table(states, unread=unread)
@@ -62,12 +62,12 @@ class NetworkDrafter(StateDrafter):
             shortest, text, self.spare, slice(rows[0], rows[-1] + 1) if is_run else None
         )
         self.reserve(extent)
-        return Step(self.cache, extent, Upload(table, self.device).get(), self.joined(states))
+        return DraftStep(self.cache, extent, Upload(table, self.device).get(), self.joined(states))
 
     def next_table(
         self, states: dict[Id, list[Tensor]], width: int = 0, unread: int = 0
     ) -> np.ndarray:
-        """The table of a `Step`, with at least `width` tokens a row. They then count as cached."""
+        """A `DraftStep`'s table, of at least `width` tokens a row. They then count as cached."""
         counts = {id: sum(map(len, parts)) for id, parts in states.items()}
         table = np.empty((len(states), ROW_FIELDS + max(width, *counts.values())), np.int64)
         first = 0

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hf_hybrid_spec.drafters.states.step import Level, Step
+from hf_hybrid_spec.drafters.states.step import DraftStep, Level
 from hf_hybrid_spec.policy.draft import Path
 from hf_hybrid_spec.target.taps import HiddenStateTap
 
 UNLIMITED = 2**31
 
 
-class Prediction(NamedTuple):
+class NetworkOutput(NamedTuple):
     logits: Tensor  # [places, vocabulary]
     outputs: Tensor | None = None  # [rows, nodes, ...]: what the nodes' children take in
     confidence: Tensor | None = None  # [places]: that the likeliest token will be accepted
@@ -33,15 +33,15 @@ class DraftNetwork:
         self.module, self.tap = module, tap
         self.device, self.dtype = weight.device, weight.dtype
 
-    def read(self, step: Step) -> None:
+    def read(self, step: DraftStep) -> None:
         """Put the step's new states into the cache."""
         raise NotImplementedError
 
-    def root(self, step: Step) -> Prediction:
+    def root(self, step: DraftStep) -> NetworkOutput:
         """What follows each row's text, once that has been read."""
         raise NotImplementedError
 
-    def extend(self, step: Step, level: Level) -> Prediction:
+    def extend(self, step: DraftStep, level: Level) -> NetworkOutput:
         """What follows these nodes."""
         raise NotImplementedError
 
@@ -56,7 +56,7 @@ class BlockNetwork(DraftNetwork):
     is_blockwise = True
     memory = 0  # how many of the drafted tokens before a place its scores depend on
 
-    def root(self, step: Step) -> Prediction:
+    def root(self, step: DraftStep) -> NetworkOutput:
         no_path = step.tokens[:, None, :0]
         return self.extend(step, Level(no_path, step.ends * 0, no_path))
 

@@ -15,7 +15,7 @@ from hf_hybrid_spec.drafters.state_drafter import Asked
 from hf_hybrid_spec.drafters.states.beam import whole_draft
 from hf_hybrid_spec.drafters.states.drafter import MAX_NEW, NetworkDrafter
 from hf_hybrid_spec.drafters.states.network import DraftNetwork
-from hf_hybrid_spec.drafters.states.step import Extent, Step
+from hf_hybrid_spec.drafters.states.step import DraftStep, Extent
 from hf_hybrid_spec.drafters.states.workspace import borrowed_workspace
 from hf_hybrid_spec.engine.transfer import Upload
 from hf_hybrid_spec.policy.draft import Draft, Id, Path
@@ -69,7 +69,7 @@ class ReplayedDrafter(NetworkDrafter):
         integers, features = self._workspace.load(integers, self.joined(states), rows * new)
 
         def work() -> list[Tensor]:
-            step = Step(self.cache, extent, integers[:, :step_columns], features)
+            step = DraftStep(self.cache, extent, integers[:, :step_columns], features)
             settings = None if warps is None else integers[:, step_columns:]
             vocab = self.target.vocab_size
             return whole_draft(self.network, step, settings, self._levels, width, vocab)

@@ -60,7 +60,7 @@ class Level(NamedTuple):
         return self.pick(rows[:, None].expand_as(self.depths)), self.pick(self.depths)
 
 
-class Step:
+class DraftStep:
     """The rows' new states, each with the token that follows it.
 
     A row with fewer repeats its last, so the last column is always that of the draft's root.
@@ -112,16 +112,16 @@ class Step:
 
     def causal_mask(self, queries: Tensor, window: int | None, lowest: int = 0) -> Mask:
         """For the tokens in these slots [rows, queries]. The slots below `lowest` hold nothing."""
-        slots, own = self.text_slots(window), queries[..., None]
-        return self.mask((slots <= own) & (slots >= _floor(own, window, lowest)))
+        slots, places = self.text_slots(window), queries[..., None]
+        return self.mask((slots <= places) & (slots >= _floor(places, window, lowest)))
 
     def level_mask(self, level: Level, window: int | None, lowest: int = 0) -> Mask:
         """Each node sees its row's text and its lineage, as if that had been accepted."""
         rows, nodes, deepest = level.lineage.shape
         slots, ends = self.text_slots(window), self.ends[..., None]
-        own = ends + level.depths[..., None] - 1
-        floor = _floor(own, window, lowest)
-        is_near = (ends + self.range(deepest)).minimum(own) >= floor
+        places = ends + level.depths[..., None] - 1
+        floor = _floor(places, window, lowest)
+        is_near = (ends + self.range(deepest)).minimum(places) >= floor
         sees_spare = is_near.new_zeros((rows, nodes, level.first + nodes))
         sees_spare.scatter_(2, level.lineage, is_near)
         return self.mask((slots < ends) & (slots >= floor), sees_spare)
@@ -152,16 +152,17 @@ class Step:
                 self._tensors[index] = torch.nn.functional.pad(tensor, (0, 0, 0, more))
 
 
-def _floor(own: Tensor, window: int | None, lowest: int) -> Tensor:
+def _floor(places: Tensor, window: int | None, lowest: int) -> Tensor:
     """The first slot that a query sees. It sees its own in any case."""
-    floor = torch.full_like(own, lowest) if window is None else (own - window + 1).clamp(min=lowest)
-    return floor.minimum(own)
+    if window is None:
+        return places.clamp(max=lowest)
+    return (places - window + 1).clamp(min=lowest).minimum(places)
 
 
 class CacheView(NamedTuple):
     """What a network's layers are given as their cache, for one pass."""
 
-    step: Step
+    step: DraftStep
     slots: Tensor  # [rows, tokens]: where the pass's keys and values go
     masks: Mapping[int, Mask]  # by layer
     is_kept: bool = True  # whether any of the slots are the text's

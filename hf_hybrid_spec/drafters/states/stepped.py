@@ -10,8 +10,8 @@ from hf_hybrid_spec.drafters.kind import Pairing
 from hf_hybrid_spec.drafters.state_drafter import Asked
 from hf_hybrid_spec.drafters.states.cache import RowCache
 from hf_hybrid_spec.drafters.states.drafter import NetworkDrafter
-from hf_hybrid_spec.drafters.states.network import DraftNetwork, Prediction
-from hf_hybrid_spec.drafters.states.step import Level, Step
+from hf_hybrid_spec.drafters.states.network import DraftNetwork, NetworkOutput
+from hf_hybrid_spec.drafters.states.step import DraftStep, Level
 from hf_hybrid_spec.engine.transfer import Upload
 from hf_hybrid_spec.policy.draft import Id, Path
 
@@ -25,7 +25,7 @@ class SteppedDrafter(NetworkDrafter):
     be asked about only those.
     """
 
-    _step: Step
+    _step: DraftStep
 
     def __init__(self, network: DraftNetwork, pairing: Pairing) -> None:
         super().__init__(network, pairing, RowCache())
@@ -110,7 +110,7 @@ class SteppedDrafter(NetworkDrafter):
             wanted=wanted_upload.get(),
         )
 
-    def _take(self, prediction: Prediction, places: list[Place], wanted: list[int]) -> None:
+    def _take(self, prediction: NetworkOutput, places: list[Place], wanted: list[int]) -> None:
         if prediction.outputs is not None:
             outputs = prediction.outputs.flatten(0, 1)
             self._outputs |= {place: outputs[n] for place, n in zip(places, wanted, strict=True)}

@@ -283,7 +283,7 @@ class Packed(torch.Tensor):
 
 CHANGES = [
     ("not on the CPU", lambda m, _: m.to("meta")),
-    ("training", lambda m, _: m.train()),
+    ("training", lambda m, _: setattr(m.train().model.layers[0], "drop", nn.Dropout(0.1))),
     ("float64", lambda m, _: m.double()),
     ("differ in dtype", lambda m, _: up(m).half()),
     ("hook", lambda m, _: m.register_forward_hook(print)),
@@ -335,8 +335,6 @@ def test_it_steps_aside_for_other_models():
 
 def test_it_steps_aside_for_modes():
     model = build()
-    with torch.autocast("cpu"):
-        assert "autocast" in FusedDecoder.of(model)
     with nn.modules.module.register_module_forward_hook(print):
         assert "global" in FusedDecoder.of(model)
 

@@ -9,7 +9,7 @@ import torch
 from hf_hybrid_spec import HybridCandidateGenerator
 from hf_hybrid_spec.backends.cuda.backend import GraphBackend
 from hf_hybrid_spec.backends.cuda.runner import GraphRunner
-from hf_hybrid_spec.engine.overlap import WINDOW, Overlap, Tally
+from hf_hybrid_spec.engine.overlap import WINDOW, Overlap, StepSums
 from hf_hybrid_spec.policy.cost import FixedCost
 from hf_hybrid_spec.policy.scheduling.throttle import Throttle
 from tests import tiny
@@ -85,9 +85,9 @@ def share_of_halves(cost, draft_seconds, half_seconds, rows=lambda _: 8):
     for step in range(200 * WINDOW):
         states.append(overlap.is_on)
         if overlap.is_on:
-            overlap.observe(rows(step), False, Tally(1, 4, half_seconds, 0.0, 20))
+            overlap.observe(rows(step), False, StepSums(1, 4, half_seconds, 0.0, 20))
         else:
-            overlap.observe(rows(step), True, Tally(1, 8, 1.0, draft_seconds, 40))
+            overlap.observe(rows(step), True, StepSums(1, 8, 1.0, draft_seconds, 40))
     return np.mean(states)
 
 
