@@ -43,8 +43,8 @@ def headers(rows: Iterable[Cells], columns: Collection[str], source: str) -> Ite
 def best_header(path: Path, found: list[Header], columns: Collection[str]) -> Header:
     if not found:
         raise ValueError(
-            f"{path} has no column named {' or '.join(map(repr, columns))}. Add a header row, or "
-            "name the prompts' column with --field."
+            f"{path} has no column named {' or '.join(map(repr, columns))}. Check the spelling, "
+            "add a header row, or name the prompts' column with --field."
         )
     # A title may itself be "Prompt", so a row that names several columns wins over an earlier one.
     wide = [header for header in found if sum(map(bool, header.names)) > 1]

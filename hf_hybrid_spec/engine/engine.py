@@ -87,7 +87,8 @@ class Engine:
         if not (max_depth := self._max_depth()):
             return
         began = time.perf_counter()
-        drafts, resting = self._propose(max_depth)
+        drafts, resting = self._turns(max_depth)
+        drafts = drafts or self._policy.propose(max_depth)
         self._recorder.lap("draft")
         is_whole = len(drafts) == len(max_depth)
         running = self._running if self._lockstep else {id: self._running[id] for id in drafts}
@@ -141,12 +142,12 @@ class Engine:
             self._target.commit({id: list(range(len(feed))) for id, feed in feeds.items()})
             self._recorder.lap("verify")
 
-    def _propose(self, max_depth: dict[Id, int]) -> tuple[dict[Id, Draft], dict[Id, int]]:
-        """The drafts of this pass, and the rows to draft for while it runs."""
+    def _turns(self, max_depth: dict[Id, int]) -> tuple[dict[Id, Draft], dict[Id, int]]:
+        """If rows take turns: the drafts of this pass, and the rows to draft for while it runs."""
         drafts = {id: draft for id, draft in self._drafted.items() if id in max_depth}
         self._drafted = {}
         if not self._takes_turns(max_depth):
-            return drafts or self._policy.propose(max_depth), {}
+            return drafts, {}
         if not drafts:
             drafts = self._policy.propose_aside(dict([*max_depth.items()][::2]))
         return drafts, {id: depth for id, depth in max_depth.items() if id not in drafts}

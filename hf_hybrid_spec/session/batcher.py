@@ -141,14 +141,15 @@ class Batcher:
         The rows resume from their tokens, half as many at a time, so a row is only blamed once it
         has failed alone, and with no more memory than plain decoding would take.
         """
+        for progress in running:
+            if progress.job.alternatives is not None:  # a token without its report is taken back
+                progress.sequence.rewind(len(progress.sequence.report.logprobs))
         is_alone = len(running) == 1
         may_fit = is_alone and is_out_of_memory(error) and not self._session.backend.is_frugal
         if is_alone and not may_fit:
             running[0].sequence.fail(error)
         for progress in running:
             progress.is_suspect = True
-            if progress.job.alternatives is not None:  # a token without its report is taken back
-                progress.sequence.rewind(len(progress.sequence.report.logprobs))
         self._limit = max(len(running) // 2, 1)
         self._session.abandon()
         del self._session  # its memory may be what was lacking

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from hf_hybrid_spec.bulk.reading import Reading
+from hf_hybrid_spec.engine import acceptance
+from hf_hybrid_spec.engine.reports import logprobs_of
 from tests import tiny
 from tests.cli.test_generate_file import OUT, generate, write  # noqa: F401
 
@@ -97,3 +99,17 @@ def test_log_probabilities_are_the_models_own(generate, model):  # noqa: F811
         expected = logits.log_softmax(1)[range(row["new_tokens"]), row["token_ids"]]
         assert row["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
     assert sum(row["drafted_tokens"] for row in answers())
+
+
+def test_a_report_that_fails_once_is_made_again(generate, monkeypatch):  # noqa: F811
+    def failing(*given):
+        calls.append(given)
+        if len(calls) == 3:
+            raise MemoryError
+        return logprobs_of(*given)
+
+    calls = []
+    monkeypatch.setattr(acceptance, "logprobs_of", failing)
+    generate(write("in.jsonl", {"prompt": "abab"}, {"prompt": "cd"}), "--logprobs")
+    assert len(calls) > 3
+    assert [(row["new_tokens"], len(row["logprobs"])) for row in answers()] == [(20, 20)] * 2

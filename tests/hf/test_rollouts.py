@@ -16,6 +16,7 @@ from hf_hybrid_spec.generator.generator import setup_of
 from hf_hybrid_spec.policy.sources.siblings import Family, Sibling
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from tests import exact, tiny
+from tests.drafters.eagle3 import heads
 
 GROUP = {name: value.repeat(3, 1) for name, value in tiny.prompts(40).items()}
 
@@ -190,12 +191,15 @@ def test_the_samples_of_a_group_follow_the_model_and_not_each_other():
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.3, "min_new_tokens": 2}], ids=str)
-def test_returned_scores_let_each_row_go_at_its_own_pace(either_runner, model, batch, options):
+@pytest.mark.parametrize("drafter", [None, tiny.imitator, lambda _: heads.head(tiny.VOCAB)])
+def test_returned_scores_let_each_row_go_at_its_own_pace(either_runner, batch, options, drafter):
+    model = heads.target(vocab_size=tiny.VOCAB)
     options = {**batch, **options, "max_new_tokens": 50}
     options["eos_token_id"] = int(model.generate(**options)[0, 17])
     first = model.generate(**options)
     options |= {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-    plain, generator = model.generate(**options), tiny.primed(first[1:2])
+    plain = model.generate(**options)
+    generator = tiny.primed(first[1:2], assistant_model=drafter and drafter(model))
     ours = model.generate(**options, candidate_generator=generator)
     assert ours.sequences.equal(plain.sequences) and (plain.sequences[0, 20:] == 0).all()
     torch.testing.assert_close(ours.scores, plain.scores, atol=1e-4, rtol=1e-4)

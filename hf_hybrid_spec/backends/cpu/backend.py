@@ -8,8 +8,8 @@ from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.backends.cpu.runner import FusedRunner
 from hf_hybrid_spec.backends.cpu.small_copy import FusedCopy
-from hf_hybrid_spec.backends.eager.trials import chain_trial
 from hf_hybrid_spec.backends.obstacles import obstacle_to_trees
+from hf_hybrid_spec.backends.probe import resume_trial
 from hf_hybrid_spec.backends.use import ModelUse
 from hf_hybrid_spec.policy.cost import CostByContext, knee_of
 from hf_hybrid_spec.target.trainers import autocast_dtype, is_checkpointing
@@ -120,7 +120,7 @@ def _checked_decoder(use: ModelUse) -> FusedDecoder | str:
     has_known_axes = offsets is None or (takes_axes and not offsets[-3:].any())
     if model.first_position or not has_known_axes:
         return "the model numbers its positions in its own way"
-    if is_checkpointing(model.module) and not use.passes_probe(chain_trial):
+    if is_checkpointing(model.module) and not use.passes_probe(resume_trial):
         return "gradient checkpointing turns this model's cache off; call its eval()"
     if not use.verdicts.remembered(FusedDecoder, lambda: decoder.matches(model.module) or None):
         return "its logits are not those of the model's own forward"

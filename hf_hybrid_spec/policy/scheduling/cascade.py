@@ -5,12 +5,12 @@ free sources' guesses there, and adds its own next token, after which those gues
 pass moves the draft on by more than one token.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from hf_hybrid_spec.policy.context import PolicyContext
-from hf_hybrid_spec.policy.draft import ROOT, SELF, Id
+from hf_hybrid_spec.policy.draft import ROOT, SELF, Id, TopK
 from hf_hybrid_spec.policy.native.structs import Node
 from hf_hybrid_spec.policy.protocols import CascadeDrafter
 from hf_hybrid_spec.policy.scheduling.tree import BY_SELF, MAX_WIDTH, DraftForest, DraftTree
@@ -56,7 +56,12 @@ class Cascade:
                 break
             plan.charge(seconds)
             before = plan.tokens, plan.time
-            _merge(drafter, trees, asked)
+            queries = {
+                id: trees[id].draft(trees[id].ancestry(nodes)) for id, nodes in asked.items()
+            }
+            tops = drafter.evaluate({id: draft for id, (draft, _) in queries.items()})
+            for id, (_, nodes) in queries.items():
+                _merge(trees[id], nodes, tops[id])
             forest.grow()
             constrain()
             gate.observe(passes, miss, plan.gain_over(*before, rate) + checking)
@@ -66,14 +71,9 @@ class Cascade:
             self._time = _MEMORY * self._time + plan.time / plain_time
 
 
-def _merge(
-    drafter: CascadeDrafter, trees: dict[Id, DraftTree], asked: dict[Id, list[Node]]
-) -> None:
-    queries = {id: trees[id].draft(trees[id].ancestry(nodes)) for id, nodes in asked.items()}
-    tops = drafter.evaluate({id: draft for id, (draft, _) in queries.items()})
-    for id, (_, nodes) in queries.items():
-        views = enumerate([trees[id].root, *nodes], ROOT)
-        trees[id].merge(((node, tops[id][index]) for index, node in views), SELF)
+def _merge(tree: DraftTree, nodes: list[Node], tops: Mapping[int, TopK]) -> None:
+    views = enumerate([tree.root, *nodes], ROOT)
+    tree.merge(((node, tops[index]) for index, node in views), SELF)
 
 
 def _next_pass(
