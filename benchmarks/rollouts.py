@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hf_hybrid_spec import HybridCandidateGenerator
+from hf_hybrid_spec import History, HybridCandidateGenerator
 from hf_hybrid_spec.data.prompts import read_prompts
 from hf_hybrid_spec.policy.sources.siblings import Sibling
 
@@ -77,20 +77,23 @@ def in_grpo(model: Any, tokenizer: Any, chats: list[Any], arguments: argparse.Na
 
 
 def of_siblings(model: Any, call: dict[str, Any]) -> str:
-    """The same samples twice, under a fixed cost, so nothing here depends on a clock."""
+    """The same samples three times, under a fixed cost, so nothing here depends on a clock."""
     results = []
-    for name, context in (
-        ("without", mock.patch.object(Sibling, "hints", lambda *_: [])),
-        ("with", nullcontext()),
+    for name, has_history, context in (
+        ("each row for itself", False, nullcontext()),
+        ("sharing recycled tokens", True, mock.patch.object(Sibling, "hints", lambda *_: [])),
+        ("copying too", True, nullcontext()),
     ):
-        generator = HybridCandidateGenerator(sources=["suffix", "recycled"], cost=WIDE_PASSES)
+        history = History() if has_history else False
+        sources = ["suffix", "recycled"]
+        generator = HybridCandidateGenerator(sources=sources, cost=WIDE_PASSES, history=history)
         torch.manual_seed(0)
         with context:
             model.generate(**call, candidate_generator=generator)
         stats = generator.last_stats
         assert stats is not None
         tokens = stats.new_tokens / (stats.new_tokens - stats.accepted.total())
-        results.append(f"{name} siblings, {tokens:.3f} tokens a row and pass")
+        results.append(f"{name}, {tokens:.3f} tokens a row and pass")
     return "; ".join(results)
 
 

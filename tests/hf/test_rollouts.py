@@ -9,10 +9,13 @@ import torch
 from accelerate.utils import convert_outputs_to_fp32
 from peft import LoraConfig, get_peft_model
 from scipy.stats import chi2_contingency
+from transformers import GenerationConfig
 
 from hf_hybrid_spec import HybridCandidateGenerator, attach
 from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
 from hf_hybrid_spec.generator.generator import setup_of
+from hf_hybrid_spec.hf.batch import run_batch
+from hf_hybrid_spec.hf.jobs import JobMaker
 from hf_hybrid_spec.policy.sources.siblings import Family, Sibling
 from hf_hybrid_spec.target.knowledge import knowledge_of
 from tests import exact, tiny
@@ -129,7 +132,6 @@ def test_the_4_bit_copy_is_not_held_through_a_training_step(inputs):
 
 
 def test_a_row_drafts_from_a_sibling_that_is_ahead(model, inputs):
-    """Only the first row is given its answer, and nothing is recycled."""
     plain = model.generate(**inputs, max_new_tokens=40)[0].tolist()
     speculator = setup_of(HybridCandidateGenerator()).speculator
     ahead, behind = (speculator.request(id, plain[:9], 40) for id in (0, 1))
@@ -144,28 +146,32 @@ def test_a_row_drafts_from_a_sibling_that_is_ahead(model, inputs):
 
 def test_siblings_that_part_ways_are_trusted_less():
     family = Family()
-    texts = [1, 2, 3], [1, 2, 3]
+    texts = [1, 2, 3] * 3, [1, 2, 3] * 3
     ahead, behind = (Sibling(family, text) for text in texts)
-    before = family.chance(3)
+    before = family.chance(9)
     texts[0].extend([4, 5])
     ahead.hints(4)
     assert behind.hints(4)[0].tokens == [4, 5]
     texts[1].append(9)
-    assert not behind.hints(4) and family.chance(3) < before
+    assert not behind.hints(4) and family.chance(9) < before
 
 
-def test_siblings_save_passes_and_change_no_sample(model, inputs, monkeypatch):
-    def sample():
+def test_a_row_that_starts_late_copies_its_running_sibling(model, inputs, monkeypatch):
+    prompt = inputs["input_ids"][0].tolist()
+    plain = model.generate(**inputs, max_new_tokens=60)[0, 9:].tolist()
+
+    def drafted_tokens():
         generator = HybridCandidateGenerator(sources=["suffix"], cost=tiny.FLAT)
-        torch.manual_seed(0)
-        options = {"do_sample": True, "top_k": 2, "num_return_sequences": 16, "max_new_tokens": 60}
-        output = model.generate(**inputs, **options, candidate_generator=generator)
-        return output, generator.last_stats.accepted.total()
+        maker = JobMaker(model, generator, GenerationConfig())
+        rows = (prompt, 60), ([5, 6], 20), (prompt, 15)  # the last waits for the second
+        ended = run_batch(maker, rows, lambda row: maker(*row), rows=2)
+        first, _, late = (output for outputs in ended for output in outputs)
+        assert (first.tokens, late.tokens) == (plain, plain[:15])
+        return sum(source != "target" for source in late.sources)
 
-    together, accepted = sample()
+    together = drafted_tokens()
     monkeypatch.setattr(Sibling, "hints", lambda *_: [])
-    apart, accepted_apart = sample()
-    assert together.equal(apart) and accepted > accepted_apart
+    assert together >= 10 and drafted_tokens() < 5
 
 
 def test_a_later_epoch_drafts_from_the_last_ones_answers(batch):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from hf_hybrid_spec.policy.draft import SUFFIX, Hint
 
-_KEY = 3  # the last tokens by which a place is looked up
-_LONGEST = 16  # match that is told apart
+_KEY = 8  # the last tokens by which a place is looked up; recycled tokens cover shorter matches
+_LONGEST = 32  # match that is told apart
 _MOST_SIBLINGS = 16  # that a row looks at
 _MIN_CHANCE = 0.05
-_PRIOR = {2: 0.3, 3: 0.45, 4: 0.6, 5: 0.7}  # that a match goes on, by the bits of its length
+_PRIOR = {4: 0.6, 5: 0.7, 6: 0.75}  # that a match goes on, by the bits of its length
 _TRUST = 16  # the tokens that each prior weighs
 
 
