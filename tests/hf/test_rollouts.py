@@ -70,6 +70,7 @@ def test_each_step_gets_the_decoder_a_shared_prompt_and_its_own_weights(has_lora
     assert tiny.assert_same(model.eval(), GROUP)[1].last_stats.runner == "fused"
 
 
+@pytest.mark.filterwarnings("ignore:.*training mode")
 def test_with_checkpointing_left_on_the_text_is_still_that_of_plain_decoding(inputs):
     """Older releases of Transformers then drop the cache, which our decoder would not imitate."""
     model = tiny.build().train()
