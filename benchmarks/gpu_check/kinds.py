@@ -90,6 +90,7 @@ def build(name: str, tiny: bool) -> Any:
     return model
 
 
+@torch.no_grad()
 def examine(name: str, tiny: bool) -> Finding:
     model = build(name, tiny)
     pick, (count, length, tokens) = random.Random(0), (2, 4, 4) if tiny else (8, 300, 32)
