@@ -12,7 +12,6 @@ from hf_hybrid_spec.dialects.marks import AddedTokens
 from hf_hybrid_spec.dialects.probing import ANSWER, Probe, Render, between
 
 _THOUGHT = "Zqthought"
-_FIELDS = ("reasoning_content", "thinking", "reasoning")
 THINKING_ON = {"enable_thinking": True, "thinking": True}  # templates know either variable
 
 
@@ -98,9 +97,9 @@ def _opened_by(probe: Probe, header: str) -> str:
 
 def _messages_with_reasoning() -> Iterator[tuple[str, Message, Any]]:
     """Some templates take it as a part of the content, and some show it only before calls."""
-    for field in _FIELDS:
+    for field in stock.REASONING_FIELDS:
         yield field, {"content": ANSWER, field: _THOUGHT}, None
     parts = [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": ANSWER}]
-    yield _FIELDS[0], {"content": parts}, None
-    for field in _FIELDS:
+    yield stock.REASONING_FIELDS[0], {"content": parts}, None
+    for field in stock.REASONING_FIELDS:
         yield field, {"content": "", field: _THOUGHT, "tool_calls": [call(FIRST)]}, TOOLS

@@ -9,7 +9,7 @@ from hf_hybrid_spec.dialects.marks import Marks
 from hf_hybrid_spec.dialects.pieces import REASONING, TEXT, CallWriter, Piece
 from hf_hybrid_spec.dialects.tools import Tools
 
-_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 def markers_in(response_template: Any) -> str:
@@ -20,7 +20,7 @@ def markers_in(response_template: Any) -> str:
 def reasoning_in(response_template: Any) -> Reasoning | None:
     for name, region in response_template.get("fields", {}).items():
         opening, closing = region.get("open"), region.get("close")
-        if name in _REASONING_FIELDS and isinstance(opening, str) and isinstance(closing, str):
+        if name in REASONING_FIELDS and isinstance(opening, str) and isinstance(closing, str):
             return Reasoning(opening, closing, field=name)
     return None
 
@@ -61,7 +61,7 @@ class StockParser:
 
     def _add(self, event: dict[str, Any], pieces: list[Piece], has_ended: bool) -> None:
         if event["field"] != "tool_calls":
-            kind = REASONING if event["field"] in _REASONING_FIELDS else TEXT
+            kind = REASONING if event["field"] in REASONING_FIELDS else TEXT
             text = event.get("text", "")
             if kind == TEXT and not self._has_text:
                 text = text.lstrip()

@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 def special_tokens_of(tokenizer: Any) -> dict[int, str]:
@@ -77,7 +77,7 @@ class Detokenizer:
 
     def _whole_ending(self, tokens: Sequence[int]) -> list[int]:
         """The last few tokens, cut between characters, or else those of any whole character."""
-        for count in range(1, _LONGEST_CHARACTER + 1):
+        for count in range(1, LONGEST_CHARACTER + 1):
             text = self._decode(tokens[-count:])
             if text and not text.endswith(_REPLACEMENT):
                 return list(tokens[-count:])

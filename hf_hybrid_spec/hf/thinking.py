@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LONGEST_CHARACTER = 4  # in tokens
+from hf_hybrid_spec.hf.text import LONGEST_CHARACTER
 
 
 class ThinkingBudget:
@@ -22,7 +22,7 @@ class ThinkingBudget:
 
     def may_act(self, columns: int) -> bool:
         beyond = columns - self._start - self._budget
-        return 0 <= beyond < _LONGEST_CHARACTER + len(self._forced)
+        return 0 <= beyond < LONGEST_CHARACTER + len(self._forced)
 
     def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
         if not self.may_act(ids.shape[1]):
@@ -35,7 +35,7 @@ class ThinkingBudget:
 
     def _next_token(self, answer: list[int]) -> int | None:
         """The tag begins at the budget, or after it once a character is whole."""
-        for length in range(self._budget, min(len(answer) + 1, self._budget + _LONGEST_CHARACTER)):
+        for length in range(self._budget, min(len(answer) + 1, self._budget + LONGEST_CHARACTER)):
             text = self._tokenizer.decode(answer[:length])
             if not text.endswith("\N{REPLACEMENT CHARACTER}"):
                 is_open = text.lstrip().startswith(self._opening) and self._closing not in text

@@ -76,7 +76,7 @@ class Prediction:
                 backwards = zip(
                     reversed(text[max(at - DEPTH, 0) : at]), context[::-1], strict=False
                 )
-                lengths[at] = _agreeing(backwards)
+                lengths[at] = agreeing(backwards)
         for match in self._index.matches(context, _MATCHES):
             lengths[len(text) - match.age] = match.length
         return [
@@ -111,7 +111,7 @@ class Prediction:
     def _learn(self, new: list[int]) -> None:
         """Each place was a guess at what the output does if those before it are wrong."""
         for place in self._places:
-            agreed = _agreeing(zip(self._text[place.at : place.at + len(new)], new, strict=False))
+            agreed = agreeing(zip(self._text[place.at : place.at + len(new)], new, strict=False))
             for depth in range(min(agreed + 1, len(new))):
                 kind = place.kind(depth)
                 hits, tries = self._counts[kind]
@@ -122,5 +122,5 @@ class Prediction:
                 break
 
 
-def _agreeing(pairs: Iterable[tuple[int, int]]) -> int:
+def agreeing(pairs: Iterable[tuple[int, int]]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

@@ -6,6 +6,7 @@ An answer that has ended goes to the history, where the suffix cache finds it.
 from typing import NamedTuple
 
 from hf_hybrid_spec.policy.draft import SUFFIX, Hint
+from hf_hybrid_spec.policy.sources.prediction import agreeing
 
 _KEY = 8  # the last tokens by which a place is looked up; recycled tokens cover shorter matches
 _LONGEST = 32  # match that is told apart
@@ -83,7 +84,8 @@ class Sibling:
             place = other._places.get(key)
             if place is None or other is self:
                 continue
-            matched = _common_ending(tail, other._tokens[max(place - _LONGEST, 0) : place])
+            before = other._tokens[max(place - _LONGEST, 0) : place]
+            matched = agreeing(zip(reversed(tail), reversed(before), strict=False))
             if matched >= _KEY and (best is None or matched > best.matched):
                 best = _Guess(len(self._tokens), matched, other._tokens[place : place + max_depth])
         return best
@@ -97,12 +99,3 @@ class Sibling:
             self._family.observe(matched, guessed == written)
             if guessed != written:
                 break
-
-
-def _common_ending(first: list[int], second: list[int]) -> int:
-    length = 0
-    for one, other in zip(reversed(first), reversed(second), strict=False):
-        if one != other:
-            break
-        length += 1
-    return length
