@@ -1,6 +1,5 @@
 """Answering prompts, so that one that fails does not take the others with it."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +18,7 @@ from hf_hybrid_spec.dialects.pieces import REASONING, TEXT, text_of
 from hf_hybrid_spec.dialects.reader import AnswerReader
 from hf_hybrid_spec.dialects.turn import Turn
 from hf_hybrid_spec.engine.reports import IMPOSSIBLE
+from hf_hybrid_spec.engine.sampler import hashed_seed, sample_seed
 from hf_hybrid_spec.generator.generator import HybridCandidateGenerator
 from hf_hybrid_spec.hf.arguments import WARPERS, Arguments, sampling_settings
 from hf_hybrid_spec.hf.batch import Output, run_batch
@@ -78,6 +78,7 @@ class _Row:
     arguments: Arguments = field(default_factory=Arguments)
     stops: list[str] = field(default_factory=list)
     has_schema: bool = False
+    turn: Turn | None = None  # only with a schema or stop texts, which need the answer parsed
 
 
 class Answerer:
@@ -120,11 +121,15 @@ class Answerer:
         settings = checked_settings(prompt.settings)
         _, ids, budget = EncodedPrompt.of(prompt, tokenizer, self._cap, self._context)
         row.arguments, row.stops = self._arguments(settings), settings.get("stop", [])
-        if (rule := rule_of(prompt, self._schema, self._lenient)) is not None:
-            row.has_schema = True
-            self._vocabulary.constrain(row.arguments, self._turn(ids).grammar(rule))
-        if row.stops:
-            row.arguments.criteria.append(_UntilStop(AnswerReader(self._turn(ids), row.stops)))
+        rule = rule_of(prompt, self._schema, self._lenient)
+        row.has_schema = rule is not None
+        if row.has_schema or row.stops:
+            ending = tokenizer.decode(ids[-_PROMPT_ENDING:])
+            row.turn = Turn(tokenizer, self._added, self._dialect, prompt=ending)
+            if row.has_schema:
+                self._vocabulary.constrain(row.arguments, row.turn.grammar(rule))
+            if row.stops:
+                row.arguments.criteria.append(_UntilStop(AnswerReader(row.turn, row.stops)))
         return self._maker(
             ids,
             min(budget, self._context - len(ids)),
@@ -136,13 +141,10 @@ class Answerer:
 
     def _seed_of(self, prompt: Prompt, row_seed: int | None) -> int | None:
         """It follows from the row alone, and not from when or where that runs."""
+        sample = prompt.sample or 0
         if row_seed is not None:
-            return _hashed(row_seed, prompt.sample) if prompt.sample else row_seed % 2**64
-        return None if self._seed is None else _hashed(self._seed, prompt.id, prompt.sample or 0)
-
-    def _turn(self, ids: list[int]) -> Turn:
-        ending = self._tokenizer.decode(ids[-_PROMPT_ENDING:])
-        return Turn(self._tokenizer, self._added, self._dialect, prompt=ending)
+            return sample_seed(row_seed, sample)
+        return None if self._seed is None else hashed_seed(self._seed, prompt.id, sample)
 
     def _arguments(self, settings: dict[str, Any]) -> Arguments:
         """A row that has settings of its own is sampled as the server samples such a request."""
@@ -168,8 +170,8 @@ class Answerer:
         has_ended = tokens[-1] in self._vocabulary.eos_under(row.arguments.settings)
         written = tokens[:-1] if has_ended else tokens
         text, reasoning, stop = self._tokenizer.decode(written, skip_special_tokens=True), "", None
-        if row.has_schema or row.stops:
-            reader = AnswerReader(self._turn(output.job.tokens), row.stops)
+        if row.turn is not None:
+            reader = AnswerReader(row.turn, row.stops)
             pieces = [piece for token in written for piece in reader.add(token)]
             pieces += reader.end(has_ended)
             answer, stop = text_of(pieces, TEXT), reader.stop
@@ -185,7 +187,3 @@ class Answerer:
             return result
         logprobs = [max(IMPOSSIBLE, value) for ((_, value),) in output.logprobs]
         return replace(result, token_ids=tokens, logprobs=logprobs)
-
-
-def _hashed(*parts: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())

@@ -26,6 +26,16 @@ def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
+def hashed_seed(*parts: int | str) -> int:
+    """A seed that follows from these parts, and is unrelated to that of any others."""
+    return int.from_bytes(blake2b(repr(parts).encode(), digest_size=8).digest())
+
+
+def sample_seed(seed: int, sample: int) -> int:
+    """The seed of one of a request's samples. The first has the request's own."""
+    return hashed_seed(seed, sample) if sample else seed % 2**64
+
+
 class KeyedNoise:
     """Gumbel noise that depends on a seed, the row and the position, but not on how passes fell.
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from hf_hybrid_spec.data.prompts import prediction_texts
 from hf_hybrid_spec.data.schemas import response_schema
 from hf_hybrid_spec.dialects.reader import AnswerReader
+from hf_hybrid_spec.engine.sampler import sample_seed
 from hf_hybrid_spec.hf.arguments import WARPERS, Arguments, sampling_settings
 from hf_hybrid_spec.hf.constraint import answer_rule
 from hf_hybrid_spec.hf.errors import RequestError, blaming
@@ -33,7 +34,6 @@ TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS)]
 Messages = Annotated[list[Json], Field(min_length=1, max_length=limits.MESSAGES)]
-_SEED_STEP = 0x9E3779B97F4A7C15  # keeps a choice's seed far from those of the next `seed`
 _LONG_FIELDS = (
     "response_format",
     "text",
@@ -181,12 +181,11 @@ class Body(BaseModel):
         vocabulary.check_tokens("logit_bias", self.logit_bias or ())
         prediction = self._prediction(served, answers)
         settings = self._settings(served, prompts[0].turn.ends)
-        first_seed = secrets.randbits(63) if self.seed is None else self.seed
+        seed = secrets.randbits(63) if self.seed is None else self.seed
         replies = list[Reply]()
         for prompt, choice in product(prompts, range(self.choices())):
             budget = self._budget_after(served, prompt)
             self._check_combination(prompt, budget, answers)
-            seed = (first_seed + choice * _SEED_STEP) % 2**64
             with blaming(None):
                 arguments = self._arguments(vocabulary, prompt, settings)
                 job = make_job(
@@ -194,7 +193,7 @@ class Body(BaseModel):
                     max(budget, 1),
                     arguments,
                     prediction=prediction,
-                    seed=seed,
+                    seed=sample_seed(seed, choice),
                     salt=self.cache_salt,
                     alternatives=self.alternatives(),
                 )
