@@ -104,13 +104,14 @@ def main() -> None:
     add("--prompts", type=Path, required=True)
     for flag, default in {"--limit": 8, "--samples": 8, "--max-new-tokens": 64}.items():
         add(flag, type=int, default=default)
+    add("--dtype", default="float32")
     add("--grpo", action="store_true")
     add("--siblings", action="store_true")
     arguments = parser.parse_args()
     chats = [prompt.messages for prompt in read_prompts([arguments.prompts], arguments.limit)]
     for name in arguments.model:
         tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-        model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=arguments.dtype)
         rows = [chat for chat in chats for _ in range(arguments.samples)]
         options = {"add_generation_prompt": True, "return_tensors": "pt", "padding": True}
         call = {**tokenizer.apply_chat_template(rows, **options), "do_sample": True, "top_k": 0}

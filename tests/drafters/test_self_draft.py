@@ -194,6 +194,11 @@ def test_a_copy_that_is_half_made_gives_way_and_follows_the_weights(large):
     assert not keeper.nbytes
 
 
+def test_a_call_that_just_had_room_to_begin_it_also_finishes_and_uses_it(large):
+    knowledge_of(large).once(CopyKeeper, CopyKeeper).steps = copy_keeper.MIN_STEPS
+    assert stats_of(large, new(), copy_keeper.MIN_TOKENS_AHEAD + 2).accepted["self"]
+
+
 def test_short_calls_make_it_only_once_there_have_been_many(large):
     counts = [stats_of(large, new(), 40, seed).accepted["self"] for seed in range(5)]
     assert counts[:2] == [0, 0] and counts[-1]

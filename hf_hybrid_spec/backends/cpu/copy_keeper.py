@@ -19,6 +19,7 @@ MIN_BYTES = 2**27  # of a model's matrices; a smaller one's pass is over before 
 # Making the copy takes as long as 8 to 18 plain steps, and it then saves a third of each step.
 # A budget says little about when an answer will end, so some steps must already have been wasted.
 MIN_STEPS, MIN_TOKENS_AHEAD = 48, 48
+MIN_TOKENS_TO_FINISH = 16  # ahead, once it is begun: it is whole after half of them
 ENOUGH_STEPS = 96  # as after many short calls, whatever lies ahead
 _SHARE_OF_A_STEP = 1 / 8  # of its matrices, so that no token waits for the whole copy
 HEADROOM = 2  # times its size must be free
@@ -72,7 +73,8 @@ class CopyKeeper:
         A mixture's step counts for less, since making the copy reads every expert.
         """
         self.steps += 1 / sparsity.reads(math.inf)
-        return self.steps >= (MIN_STEPS if tokens_ahead >= MIN_TOKENS_AHEAD else ENOUGH_STEPS)
+        needed = MIN_TOKENS_AHEAD if self._begun is None else MIN_TOKENS_TO_FINISH
+        return self.steps >= (MIN_STEPS if tokens_ahead >= needed else ENOUGH_STEPS)
 
     def finds_stored(self, use: ModelUse) -> bool:
         """Whether a `state_dir` has the copy. It looks once, so one that is dropped stays so."""
