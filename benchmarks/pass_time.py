@@ -1,7 +1,8 @@
 """The time of the fused decoder's passes, beside this machine's limit measured in the same run.
 
 The limit is the larger of two times: one sweep through as many bytes as the matmuls' weights, and
-the matmuls at PyTorch's float32 rate on large square matrices. Attention is not counted in it.
+the matmuls at the best float32 rate on large square matrices, which is PyTorch's or our kernel's.
+Attention is not counted in it.
 A mixture's bytes are those of the experts that so many tokens would wake, choosing independently.
 The limit of the 4-bit copy's pass is one sweep through its own bytes.
 
@@ -21,6 +22,7 @@ from hf_hybrid_spec.backends.cpu import quantized
 from hf_hybrid_spec.backends.cpu.cache import SequenceKV
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.backends.cpu.feed import Feed
+from hf_hybrid_spec.backends.cpu.kernels import gemm
 from hf_hybrid_spec.backends.cpu.kernels.structs import OpKind
 from hf_hybrid_spec.target.model import sparsity_of
 
@@ -67,6 +69,7 @@ def main() -> None:
     work = {
         "read": partial(torch.dot, *torch.ones(2, size // 8)),
         "matmul": partial(torch.mm, square, square, out=torch.empty_like(square)),
+        "our matmul": partial(gemm.linear, square, square, None),
         **{name: partial(decoder.forward, [feed]) for name, (feed, _) in cases.items()},
     }
     decoder.forward([chain(cache, 1)])  # maps the checkpoint's pages
@@ -78,7 +81,7 @@ def main() -> None:
     rounds = [{name: seconds(run) for name, run in work.items()} for _ in range(args.rounds)]
     median = {name: statistics.median(times[name] for times in rounds) for name in work}
 
-    rate = 2 * SIDE**3 / median["matmul"]
+    rate = 2 * SIDE**3 / min(median["matmul"], median["our matmul"])
     print(f"{args.model}, {args.dtype}, {torch.get_num_threads()} threads, context {args.context}")
     print(f"reads {size / median['read'] / 1e9:.1f} GB/s, computes {rate / 1e9:.0f} GFLOP/s")
     share = copy.nbytes / quantized.bytes_of_original(decoder)
