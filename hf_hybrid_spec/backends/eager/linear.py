@@ -46,11 +46,14 @@ def _call(layer: nn.Linear, _: None, *args: Any, **kwargs: Any) -> Tensor:
     # The alias holds the storage, even if another thread replaces the weight's `.data`.
     weight = layer.weight.detach()
     x = args[0]
+    # Given strided rows and a detached weight, PyTorch may copy the weight once for each row.
+    tokens = x.reshape(-1, x.shape[-1])
     if _thread.packing is None or x.shape[:-1] != _thread.packing[0]:
-        return _matmul(x, weight, layer.bias)
-    (rows, width), real, copied = _thread.packing
-    out = _matmul(x.reshape(rows * width, -1).index_select(0, real), weight, layer.bias)
-    return out.index_select(0, copied).view(rows, width, -1)
+        out = _matmul(tokens, weight, layer.bias)
+    else:
+        _, real, copied = _thread.packing
+        out = _matmul(tokens.index_select(0, real), weight, layer.bias).index_select(0, copied)
+    return out.view(*x.shape[:-1], len(weight))
 
 
 def _takes(layer: nn.Linear, x: Any) -> bool:

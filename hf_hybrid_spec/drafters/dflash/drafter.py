@@ -49,7 +49,8 @@ class PairedDFlash(BlockNetwork):
         cache = CacheView(step, slots, dict(enumerate(map(masks.__getitem__, config.sights))))
         blocks = nn.functional.pad(step.tokens[:, -1:], (0, size - 1), value=config.mask_token_id)
         outputs = self.module(self._embed(blocks), features, positions, cache)
-        self._outputs = outputs[:, size - self.depth :]
+        # For strided rows, PyTorch would read a frozen output layer once for each, or copy it.
+        self._outputs = outputs[:, size - self.depth :].contiguous()
 
     def root(self, step: DraftStep) -> NetworkOutput:
         self._logits = self._output_layer(self._outputs).to(self.device)

@@ -179,3 +179,15 @@ def test_packing_skips_only_the_padding():
         expected = layer(torch.stack([x[0, [0, 0, 0]], x[1]]))
         with fast_linear.attached(layer), fast_linear.active(), fast_linear.packed([1, 3]):
             torch.testing.assert_close(layer(x), expected)
+
+
+def test_the_last_tokens_of_many_rows_take_one_matmul_and_no_copies_of_the_weight(monkeypatch):
+    monkeypatch.setattr(fast_linear, "_tuners", {})
+    layer, last_tokens = nn.Linear(128, 256, bias=False), torch.randn(8, 5, 128)[:, -1:]
+    expected = layer(last_tokens)
+    profile = torch.autograd.profiler.profile()
+    with torch.no_grad(), fast_linear.attached(layer), fast_linear.active(), profile:
+        for _ in range(3):  # each matmul has its trial
+            torch.testing.assert_close(layer(last_tokens), expected)
+    operations = {event.name for event in profile.function_events}
+    assert "aten::linear" in operations and "aten::bmm" not in operations
