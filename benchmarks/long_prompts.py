@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from hf_hybrid_spec import HybridCandidateGenerator
-from hf_hybrid_spec.backends.cpu import prefill
+from hf_hybrid_spec.backends.cpu import bfloat16
 from hf_hybrid_spec.bench.methods import DEFAULT, PLAIN, Method
 from hf_hybrid_spec.bench.timing import Case, measure
 
@@ -46,7 +46,9 @@ def main() -> None:
     for length, tokens in itertools.product(arguments.prompt_tokens, arguments.new_tokens):
         ratio = median(speed_up(model, generator, length, tokens) for _ in range(TURNS))
         assert generator.last_stats is not None
-        reader = "the model" if prefill.ADVICE in generator.last_stats.advice else "our code"
+        reader = (
+            "the model" if bfloat16.PROMPT_ADVICE in generator.last_stats.advice else "our code"
+        )
         print(f"| {length} | {tokens} | {ratio:.2f} | {reader} |", flush=True)
 
 

@@ -17,6 +17,7 @@ class Needs:
     is_target: bool = True  # False for a drafter, whose logits cannot affect the output
     batch: bool = False  # whether there may be several rows; `prompts` say that for themselves
     pads: bool = True  # whether prompts of different lengths may share a padded prefill
+    shares_prefixes: bool = False  # whether rows that begin alike may run that part only once
     budget: int = 256  # the most new tokens of a row
     prompts: Prompts | None = None  # None: each row is only its tokens, and rows come and go
     extra: ExtraInputs = NO_EXTRA  # for such rows, the inputs beside their tokens

@@ -4,9 +4,12 @@ These are tensors of keys and values, or for the graph runner the slots of its p
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor
+
+MIN_SHARED = 32  # tokens for which a row waits until another has run them
 
 
 class Span(Protocol):
@@ -77,3 +80,9 @@ def common_length(left: list[int], right: list[int]) -> int:
         return min(len(left), len(right))
     pairs = enumerate(zip(left, right, strict=False))
     return next(index for index, (a, b) in pairs if a != b)
+
+
+def unshared_tokens(texts: list[list[int]]) -> int:
+    """How many tokens a prefill runs, if those that several texts begin with are run once."""
+    shared = (common_length(left, right) for left, right in pairwise(sorted(texts)))
+    return sum(map(len, texts)) - sum(length for length in shared if length >= MIN_SHARED)

@@ -18,10 +18,9 @@ from hf_hybrid_spec.machine.memory import give_back, is_out_of_memory
 from hf_hybrid_spec.policy.draft import Id
 from hf_hybrid_spec.prefixes.cache import MIN_TOKENS, Found, Owner, PrefixCache
 from hf_hybrid_spec.prefixes.disk import DiskPrefixes
-from hf_hybrid_spec.prefixes.prefix import Prefix, Snapshot, Span, common_length
+from hf_hybrid_spec.prefixes.prefix import MIN_SHARED, Prefix, Snapshot, Span, common_length
 
 MAX_OVERHEAD = 0.02  # of a call's time, for the checksum, if nothing shows that reuse will follow
-_MIN_SHARED = 32  # tokens for which a row waits until another has run them
 _MASKED_COST = 2  # a guess at an accelerator's attention with a mask, over flash attention
 CHECKED_TOKENS = 2  # the last of a reused prefix, which are run again to see that it still holds
 # The share by which their keys and values may then differ, for the rounding of another pass.
@@ -92,7 +91,7 @@ class PrefixReuse:
         for id, prompt in prompts.items():
             key = self._key(id, prompt)
             shared = common_length(key, leader_key)
-            if shared - self._cache.length(self._owner, key) < _MIN_SHARED:
+            if shared - self._cache.length(self._owner, key) < MIN_SHARED:
                 leader, leader_key = id, key
                 branches[leader] = []
             else:

@@ -72,6 +72,7 @@ class Setup:
     def needs(self, **call: Any) -> Needs:
         call["state_dir"] = self.warm and self.warm.folder
         call["trusts_custom_code"] = self.trusts_custom_code
+        call["shares_prefixes"] = self.prefixes is not None
         return Needs(fast=self.fast_linear, measured=self.policy.cost is None, **call)
 
     def new_state(self, module: Any) -> TargetState:

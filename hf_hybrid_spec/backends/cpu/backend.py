@@ -1,9 +1,8 @@
 """The backend "fused": a whole pass in our compiled code, on a CPU, in float32."""
 
-from functools import cached_property
-
 from hf_hybrid_spec.backends.contract import NO_ADVICE, Backend, Lasting, SmallCopy
-from hf_hybrid_spec.backends.cpu import prefill, routes
+from hf_hybrid_spec.backends.cpu import bfloat16, routes
+from hf_hybrid_spec.backends.cpu.bfloat16 import ModelsPart
 from hf_hybrid_spec.backends.cpu.copy_keeper import CopyKeeper
 from hf_hybrid_spec.backends.cpu.decoder import FusedDecoder
 from hf_hybrid_spec.backends.cpu.runner import FusedRunner
@@ -16,17 +15,19 @@ from hf_hybrid_spec.target.trainers import autocast_dtype, is_checkpointing
 
 # The fused decoder reads a prompt as fast in small chunks, and a short request waits less for one.
 _CHUNK_TOKENS = 64
+_DID_NOT_RUN = "The fused CPU decoder did not run: {}."
 
 
 class FusedBackend(Backend):
     name = "fused"
 
-    def __init__(self, use: ModelUse, decoder: FusedDecoder) -> None:
+    def __init__(self, use: ModelUse, decoder: FusedDecoder, model_prefills: bool) -> None:
+        """With `model_prefills`, the model's own forward runs prompts that the decoder could."""
         super().__init__(use)
-        self._decoder = decoder
+        self._decoder, self._model_prefills = decoder, model_prefills
         decoder.picks_routes = use.needs.measured and routes.has_matrix_units()
-        if self._prefill_would_lose:
-            use.advice.append(prefill.ADVICE)
+        if model_prefills:
+            use.advice.append(bfloat16.PROMPT_ADVICE)
         if use.is_training:  # the step that follows needs the memory, and outdates the copy
             use.stack.callback(use.knowledge.once(CopyKeeper, CopyKeeper).forget)
 
@@ -39,8 +40,11 @@ class FusedBackend(Backend):
             return NO_ADVICE
         decoder = _checked_decoder(use)
         if isinstance(decoder, str):
-            return f"The fused CPU decoder did not run: {decoder}."
-        return cls(use, decoder)
+            return _DID_NOT_RUN.format(decoder)
+        models_part = bfloat16.models_part(use, decoder.weights)
+        if models_part is ModelsPart.ALL:
+            return _DID_NOT_RUN.format(bfloat16.TOO_WIDE)
+        return cls(use, decoder, model_prefills=models_part is ModelsPart.PROMPTS)
 
     def new_runner(self) -> FusedRunner:
         use = self.use
@@ -49,7 +53,7 @@ class FusedBackend(Backend):
 
     @property
     def prefills_itself(self) -> bool:
-        return self.use.is_text and not self._prefill_would_lose
+        return self.use.is_text and not self._model_prefills
 
     @property
     def is_full_precision(self) -> bool:
@@ -76,7 +80,7 @@ class FusedBackend(Backend):
 
     def precision_notice(self) -> str | None:
         model = self.use.model
-        if model.is_full_precision or model.extra.has_media or self._prefill_would_lose:
+        if model.is_full_precision or model.extra.has_media or self._model_prefills:
             return super().precision_notice()
         if self._decoder.weights.is_quantized:
             return (
@@ -93,18 +97,6 @@ class FusedBackend(Backend):
     def _cost_of_copy(self) -> CostByContext:
         """The 4-bit copy's bytes and its arithmetic both take a third of a 16-bit model's."""
         return self.cost_curves("copy", knee_of("cpu") / 2)
-
-    @cached_property
-    def _prefill_would_lose(self) -> bool:
-        """Whether the model's own forward should run prompts that the fused decoder could."""
-        use = self.use
-        if use.prompts is None or not use.is_text:
-            return False
-        tokens = int(use.prompts.mask.sum())
-        autocast = autocast_dtype(use.model.module)
-        return prefill.would_lose(
-            self._decoder, use.model.width, tokens, use.needs.budget, autocast
-        )
 
 
 def _checked_decoder(use: ModelUse) -> FusedDecoder | str:

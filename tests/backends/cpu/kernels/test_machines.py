@@ -9,8 +9,8 @@ import torch
 
 from hf_hybrid_spec import HybridCandidateGenerator
 from hf_hybrid_spec.backends.cpu import routes
+from hf_hybrid_spec.backends.cpu.bfloat16 import PROMPT_ADVICE, TOO_WIDE
 from hf_hybrid_spec.backends.cpu.kernels import gemm, native
-from hf_hybrid_spec.backends.cpu.prefill import ADVICE
 from hf_hybrid_spec.machine import cgroups
 from tests import tiny
 from tests.backends.cpu.families import build
@@ -106,12 +106,50 @@ def test_the_model_runs_a_long_prompt_itself_where_ours_would_lose(
     generator = tiny.primed(first[:, -budget - 9 :])
     assert model.generate(**inputs, candidate_generator=generator).equal(first)
     stats = generator.last_stats
-    assert (stats.runner, ADVICE in stats.advice) == ("fused", is_own)
+    assert (stats.runner, PROMPT_ADVICE in stats.advice) == ("fused", is_own)
     assert stats.target_passes < budget
     if is_own:  # the first token comes from the very pass that plain decoding runs
         assert first[:, -budget].equal(model.generate(**inputs)[:, -budget])
     else:
         assert first.equal(model.float().generate(**inputs))
+
+
+@pytest.mark.parametrize("feature", ["amx_bf16", "avx512_bf16"])
+def test_a_prompt_that_rows_share_counts_once_and_stays_in_float32(feature, processor):
+    processor(feature)
+    model, generator = tiny.build().bfloat16(), HybridCandidateGenerator()
+    inputs = {name: rows.repeat_interleave(8, 0) for name, rows in tiny.prompts(100, 90).items()}
+    output = model.generate(**inputs, max_new_tokens=8, candidate_generator=generator)
+    assert PROMPT_ADVICE not in generator.last_stats.advice
+    assert generator.last_stats.reused_tokens > 7 * (100 + 90) * 0.9
+    unshared = HybridCandidateGenerator(prefix_cache=False)
+    model.generate(**inputs, max_new_tokens=8, candidate_generator=unshared)
+    assert PROMPT_ADVICE in unshared.last_stats.advice
+    assert output.equal(model.float().generate(**inputs, max_new_tokens=8))
+
+
+@pytest.mark.parametrize(
+    ("feature", "family", "dtype", "lengths", "runner"),
+    [
+        ("amx_bf16", "llama", torch.bfloat16, [2] * 64, "trees"),
+        ("avx512_bf16", "llama", torch.bfloat16, [1] * 128, "trees"),
+        ("amx_bf16", "llama", torch.bfloat16, [2] * 16, "fused"),
+        ("amx_bf16", "llama", torch.bfloat16, [40] * 64, "fused"),  # plain's attention is slow
+        ("amx_bf16", "llama", torch.float32, [2] * 64, "fused"),
+        ("amx_bf16", "mixtral", torch.bfloat16, [2] * 64, "fused"),
+        ("amx_bf16", "lfm2", torch.bfloat16, [2] * 64, "fused"),
+        ("avx2", "llama", torch.bfloat16, [2] * 64, "fused"),
+    ],
+)
+def test_the_model_runs_a_wide_batch_itself_where_ours_would_lose(
+    feature, family, dtype, lengths, runner, processor
+):
+    processor(feature)
+    generator = HybridCandidateGenerator()
+    inputs = tiny.prompts(*lengths) | {"max_new_tokens": 6}
+    tiny.build(family).to(dtype).generate(**inputs, candidate_generator=generator)
+    assert generator.last_stats.runner == runner
+    assert any(TOO_WIDE in line for line in generator.last_stats.advice) == (runner == "trees")
 
 
 def test_keys_from_the_models_own_prefill_never_serve_a_float32_call(processor):
