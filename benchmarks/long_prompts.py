@@ -1,4 +1,4 @@
-"""Whole calls that are mostly prefill, which is where bfloat16 units favour plain decoding.
+"""Whole calls of long prompts or many rows, which is where bfloat16 units favour plain decoding.
 
     python benchmarks/long_prompts.py
 
@@ -23,8 +23,10 @@ TURNS = 3
 SEEDS = itertools.count()  # a case seeds PyTorch, so a repeated seed could repeat the next prompt
 
 
-def speed_up(model: Any, generator: HybridCandidateGenerator, length: int, tokens: int) -> float:
-    prompts = torch.randint(100, model.config.vocab_size // 2, (1, length)).tolist()
+def speed_up(
+    model: Any, generator: HybridCandidateGenerator, shape: tuple[int, int], tokens: int
+) -> float:
+    prompts = torch.randint(100, model.config.vocab_size // 2, shape).tolist()
     case = Case(next(SEEDS), "", prompts, tokens, temperature=1)
     whole = {"min_new_tokens": tokens}
     plain = measure(model, Method(PLAIN, arguments=whole), case)
@@ -32,24 +34,31 @@ def speed_up(model: Any, generator: HybridCandidateGenerator, length: int, token
     return (plain.first_seconds + plain.decode_seconds) / (ours.first_seconds + ours.decode_seconds)
 
 
+def part_of_model(generator: HybridCandidateGenerator) -> str:
+    stats = generator.last_stats
+    assert stats is not None
+    if stats.runner != "fused":
+        return "all"
+    return "the prompt" if bfloat16.PROMPT_ADVICE in stats.advice else "nothing"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[60, 250, 1000])
     parser.add_argument("--new-tokens", type=int, nargs="+", default=[1, 8, 32])
+    parser.add_argument("--rows", type=int, nargs="+", default=[1])
     arguments = parser.parse_args()
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(arguments.model)
     generator = HybridCandidateGenerator()
-    speed_up(model, generator, 8, 8)
-    print("| prompt | new tokens | speed-up | the prompt was read by |\n|---:|---:|---:|---|")
-    for length, tokens in itertools.product(arguments.prompt_tokens, arguments.new_tokens):
-        ratio = median(speed_up(model, generator, length, tokens) for _ in range(TURNS))
-        assert generator.last_stats is not None
-        reader = (
-            "the model" if bfloat16.PROMPT_ADVICE in generator.last_stats.advice else "our code"
-        )
-        print(f"| {length} | {tokens} | {ratio:.2f} | {reader} |", flush=True)
+    speed_up(model, generator, (1, 8), 8)
+    print("| rows | prompt | new tokens | speed-up | the model itself ran |")
+    print("|---:|---:|---:|---:|---|")
+    sizes = arguments.rows, arguments.prompt_tokens, arguments.new_tokens
+    for rows, length, tokens in itertools.product(*sizes):
+        ratio = median(speed_up(model, generator, (rows, length), tokens) for _ in range(TURNS))
+        print(f"| {rows} | {length} | {tokens} | {ratio:.2f} | {part_of_model(generator)} |")
 
 
 if __name__ == "__main__":
