@@ -11,6 +11,8 @@ from hf_hybrid_spec.storage.extras import import_extra
 _NAME = "default"
 _PREFIX = "base_model.model."  # of each key in an adapter's file
 _SECOND_COPIES = (".modules_to_save.", ".original_module.")  # PEFT may save an embedding twice
+# Other ways to start a LoRA, such as PiSSA, OLoRA and LoftQ, rewrite the matrices that it adapts.
+_HARMLESS_STARTS = (True, False, "gaussian", "orthogonal", "eva")
 
 
 def add_adapter(model: Any, name: str) -> None:
@@ -40,9 +42,7 @@ def add_adapter(model: Any, name: str) -> None:
 
 def adapted_twin(model: Any, name: str) -> Any:
     """A copy of the model with this adapter. It shares the matrices that stay as they are."""
-    saved = import_extra("peft", "peft").load_peft_weights(name, device="cpu")
-    # An adapter that was trained on the text part alone has shorter keys.
-    replaced = tuple(".".join(key.replace(".base_layer", "").split(".")[-2:]) for key in saved)
+    replaced = _replaced_weights(name)
     named = list(model.named_parameters(remove_duplicate=False))
     private = {id(weight) for key, weight in named if weight.ndim < 2 or key.endswith(replaced)}
     shared = {id(weight): _alias(weight) for _, weight in named if id(weight) not in private}
@@ -51,8 +51,21 @@ def adapted_twin(model: Any, name: str) -> Any:
     return twin
 
 
+def _replaced_weights(name: str) -> tuple[str, ...]:
+    """The last two parts of the names of the model's weights that this adapter may change.
+
+    An adapter that was trained on the text part alone has shorter keys, so only those parts tell.
+    """
+    peft = import_extra("peft", "peft")
+    keys = [key.replace(".base_layer", "") for key in peft.load_peft_weights(name, device="cpu")]
+    start = getattr(peft.PeftConfig.from_pretrained(name), "init_lora_weights", True)
+    if start not in _HARMLESS_STARTS:
+        keys += [f"{key.partition('.lora_')[0]}.weight" for key in keys if ".lora_" in key]
+    return tuple(".".join(key.split(".")[-2:]) for key in keys)
+
+
 def _alias(weight: Any) -> Any:
-    """Some adapters, such as PiSSA, give a base weight new data. A quantized one takes none."""
+    """Should an adapter give a shared weight new data, the model's own keeps the old."""
     return nn.Parameter(weight.data, False) if type(weight) is nn.Parameter else weight
 
 
