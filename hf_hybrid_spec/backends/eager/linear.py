@@ -51,7 +51,7 @@ def _call(layer: nn.Linear, _: None, *args: Any, **kwargs: Any) -> Tensor:
     if _thread.packing is None or x.shape[:-1] != _thread.packing[0]:
         out = _matmul(tokens, weight, layer.bias)
     else:
-        _, real, copied = _thread.packing
+        real, copied = _thread.packing[1:]
         out = _matmul(tokens.index_select(0, real), weight, layer.bias).index_select(0, copied)
     return out.view(*x.shape[:-1], len(weight))
 
