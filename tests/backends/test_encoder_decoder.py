@@ -161,7 +161,7 @@ def test_drafters_of_another_kind(inputs):
 def test_the_encoder_gets_our_matmul_and_is_left_as_it_was(fast, monkeypatch):
     model, widths, matmul = shared("t5"), [], gemm.linear
     monkeypatch.setattr(linear, "SMALLEST", 1)
-    monkeypatch.setattr(gemm, "linear", lambda x, *a: widths.append(x.shape[1]) or matmul(x, *a))
+    monkeypatch.setattr(gemm, "linear", lambda x, *a: widths.append(len(x)) or matmul(x, *a))
     inputs = text_or_speech(model, 77)
     generator = HybridCandidateGenerator(cost=tiny.FLAT, fast_linear=fast)
     generator.history.warm(model.generate(**inputs, max_new_tokens=24))
