@@ -148,6 +148,14 @@ class ModelRunner:
         if self._reuse is not None:
             self._reuse.release(id)
 
+    def disown_unfinished(self) -> None:
+        """Keep nothing of the long prompts that are still under way, as after a failure.
+
+        Python closes their paused prefills at some later time, and perhaps in another thread.
+        """
+        for id in self._in_chunks:
+            self.release(id)
+
     def close(self, outputs: list[list[int]] | None = None) -> None:
         """Hand back the cache, if the caller wants it. A call that failed has no `outputs`."""
         if self._use.wants_cache:

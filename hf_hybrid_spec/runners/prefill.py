@@ -49,12 +49,12 @@ def prefill_chunks(
         else:
             chunks = _resumed_passes(side, reuse, {id: prompt}, {id: []}, size)
         passes = [next(chunks)]
-        while side.snapshot(id).length < len(prompt):
+        while (length := side.snapshot(id).length) < len(prompt):
             try:
                 yield
             except GeneratorExit:  # the row was cancelled, and its client may well try again
                 if reuse is not None:
-                    reuse.write(id, prompt[: side.snapshot(id).length], side.snapshot)
+                    reuse.write(id, prompt[:length], side.snapshot)
                 side.release(id)
                 raise
             passes.append(next(chunks))

@@ -80,6 +80,7 @@ class Session:
                 record.advise([advice.WHOLE_COLUMNS])
             record.lap("setup")
             stack.callback(self._count_passes)
+            stack.callback(self.runner.disown_unfinished)
             stack.callback(self.runner.close)
             self._stack = stack.pop_all()
 

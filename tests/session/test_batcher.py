@@ -1,6 +1,8 @@
+import gc
 import random
 import threading
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -200,6 +202,24 @@ def test_a_long_prompt_can_be_cancelled_half_way(model, either_runner, short_chu
         tokens, last = drain(batcher)
     assert tokens[long] == [] and last[long].error is None
     assert tokens[other] == alone(model, other)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_half_read_prompt_is_kept_by_a_clean_end_and_never_later(
+    model, either_runner, short_chunks, fails
+):
+    generator = HybridCandidateGenerator(cost=tiny.FLAT)
+    with suppress(KeyError), opened(model, generator) as batcher:
+        batcher.submit(Job(prompt(100), 5))
+        for _ in range(4):
+            batcher.step()
+        if fails:
+            raise KeyError
+    kept = setup_of(generator).prefixes.nbytes
+    assert bool(kept) != fails
+    del batcher
+    gc.collect()
+    assert setup_of(generator).prefixes.nbytes == kept
 
 
 def test_a_failing_processor_ends_only_its_own_job(model):
